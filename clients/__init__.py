@@ -1,0 +1,1 @@
+"""What runs inside a trainer: the client, its streams, and the mlx and torch adapters."""

@@ -1,0 +1,87 @@
+"""A compiled calibration set: one immutable file, read through a memory map.
+
+In order, all little-endian:
+
+    float32 (2 * rows, width)   the query embeddings, then the document embeddings
+    int32   (tokens,)           the texts without prefix and eos, between margins of zeros
+    int64   (rows + 1,)         where each text starts in the tokens
+    int64   (samples,)          the rows that were not left out
+    JSON                        the Layout
+    uint64                      the length of that JSON
+
+The margins let any text be read as a window as wide as the longest row, starting one prefix early.
+"""
+
+import json
+import mmap
+import os
+import struct
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfeed.protocol.errors import NotReadyError
+from shardfeed.protocol.stamp import Stamp, stamp_of
+
+_LENGTH = struct.Struct("<Q")
+
+
+class StaleSnapshotError(NotReadyError):
+    """A stored file is not as the daemon last verified it."""
+
+    def __init__(self) -> None:
+        super().__init__("A file in the daemon's store changed, and is being checked or rebuilt.")
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    rows: int
+    samples: int
+    width: int
+    tokens: int
+    query_prefix: list[int]
+    doc_prefix: list[int]
+    eos: int
+    pad: int
+
+    def trailer(self) -> bytes:
+        text = json.dumps(asdict(self), sort_keys=True).encode()
+        return text + _LENGTH.pack(len(text))
+
+
+class CalibrationFile:
+    """The mapped arrays. The map and the descriptor are released with the last reference."""
+
+    def __init__(self, path: str, stamp: Stamp) -> None:
+        self._descriptor = -1
+        self._descriptor = os.open(path, os.O_RDONLY)
+        if stamp_of(os.fstat(self._descriptor)) != stamp:
+            raise StaleSnapshotError
+        self._size, self._mtime = stamp[:2]
+        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        self._taken = 0
+        end = self._size - _LENGTH.size
+        (length,) = _LENGTH.unpack(self._map[end:])
+        self.layout = layout = Layout(**json.loads(self._map[end - length : end]))
+        self.embeddings = self._next("<f4", 2 * layout.rows * layout.width).reshape(-1, layout.width)
+        self.tokens = self._next("<i4", layout.tokens)
+        self.starts = self._next("<i8", layout.rows + 1)
+        self.kept = self._next("<i8", layout.samples)
+
+    def require_unchanged(self) -> None:
+        """Raise if the file was written to. Its removal does no harm to an open map."""
+        status = os.fstat(self._descriptor)
+        if status.st_mtime_ns != self._mtime or status.st_size != self._size:
+            raise StaleSnapshotError
+
+    def _next(self, dtype: str, length: int) -> NDArray[Any]:
+        array: NDArray[Any] = np.frombuffer(self._map, dtype, length, self._taken)
+        self._taken += array.nbytes
+        return array
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self._descriptor >= 0:
+            close(self._descriptor)

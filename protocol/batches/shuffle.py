@@ -1,0 +1,74 @@
+"""Keyed randomness from integer arithmetic alone, so that no host or numpy release can change it.
+
+Any element of a permutation is computed without the others. That makes resuming a seek.
+"""
+
+import hashlib
+import json
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+_Words = NDArray[np.uint64]
+_FEISTEL_ROUNDS = 6
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def derive_key(*parts: int | str) -> int:
+    """64 bits from all of `parts` together: seed 1 in epoch 0 is unrelated to seed 0 in epoch 1."""
+    digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def coin_flips(values: Ints, key: int) -> NDArray[np.bool_]:
+    """A fair draw for each value."""
+    return _hash(values.astype(np.uint64) ^ np.uint64(key)) >= np.uint64(1 << 31)
+
+
+def permute(places: Ints, size: ArrayLike, key: ArrayLike) -> Ints:
+    """The elements at `places` of a keyed permutation of range(size).
+
+    `size` and `key` are scalars, or give each place its own permutation. This is a Feistel network
+    over a grid just larger than `size`; a result outside the range goes through it again.
+    """
+    sizes, keys = np.asarray(size, np.uint64), np.asarray(key, np.uint64)
+    result = _feistel(places.astype(np.uint64), sizes, keys)
+    outside = np.flatnonzero(result >= sizes)
+    while len(outside):
+        own_sizes = sizes[outside] if sizes.ndim else sizes
+        again = _feistel(result[outside], own_sizes, keys[outside] if keys.ndim else keys)
+        result[outside] = again
+        outside = outside[again >= own_sizes]
+    return result.view(np.int64)
+
+
+def permutation(size: int, key: int) -> Ints:
+    return permute(np.arange(size, dtype=np.int64), size, key)
+
+
+def _feistel(values: _Words, sizes: _Words, keys: _Words) -> _Words:
+    one = np.uint64(1)
+    width = np.sqrt(sizes.astype(np.float64)).astype(np.uint64) + one
+    height = (sizes + width - one) // width
+    left = values // width
+    right = values - left * width
+    for index in range(_FEISTEL_ROUNDS):
+        shift = _hash(right ^ (keys ^ np.uint64((index + 1) * _GOLDEN % (1 << 64))))
+        shift *= height
+        shift >>= np.uint64(32)
+        left += shift
+        # A sum below `height` wraps around to a huge number, so the minimum is the remainder.
+        left = np.minimum(left, left - height, out=left)
+        left, right, width, height = right, left, height, width
+    result: _Words = left * width + right
+    return result
+
+
+def _hash(words: _Words) -> _Words:
+    """32 well-mixed bits for each word, in place, with SplitMix64's multipliers."""
+    words *= np.uint64(0xBF58476D1CE4E5B9)
+    words ^= words >> np.uint64(29)
+    words *= np.uint64(0x94D049BB133111EB)
+    words >>= np.uint64(32)
+    return words

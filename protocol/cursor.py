@@ -1,0 +1,61 @@
+"""A job's position in its stream, and the step that moves it on.
+
+A stream is a series of segments, each of which reads one snapshot: the epochs of a calibration
+stream, the rounds of a token stream, the single pass of a validation stream. A cursor with no
+snapshot stands at the start of a segment. Nothing in a cursor depends on the rank.
+"""
+
+from typing import Any, NamedTuple
+
+from shardfeed.protocol.messages import Arrays, count, optional
+
+
+class Cursor(NamedTuple):
+    epoch: int = 0
+    round: int = 0
+    step: int = 0
+    """Steps taken in this epoch."""
+    snapshot: str | None = None
+    block: int = 0
+    offset: int = 0
+    """With `block`, the place within the segment. Each kind of stream counts in its own units."""
+    ledger: dict[str, Any] | None = None
+    """Token streams only: the shards and what was taken from each, as plain data."""
+
+    def next_epoch(self) -> "Cursor":
+        return Cursor(epoch=self.epoch + 1)
+
+    def to_plain(self) -> dict[str, Any]:
+        return self._asdict()
+
+    @classmethod
+    def from_plain(cls, plain: object) -> "Cursor":
+        return cls(
+            epoch=count(plain, "epoch"),
+            round=count(plain, "round"),
+            step=count(plain, "step"),
+            snapshot=optional(plain, "snapshot", str),
+            block=count(plain, "block"),
+            offset=count(plain, "offset"),
+            ledger=optional(plain, "ledger", dict),
+        )
+
+
+class Step(NamedTuple):
+    """One rank's batch, and where the job stands after it."""
+
+    arrays: Arrays
+    """Empty only in the sole step of a segment that holds no whole batch."""
+    weight: float
+    block: int
+    offset: int
+    following: Cursor | None = None
+    """In a segment's last step: the start of the next segment."""
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.arrays.values()), ()))
+
+    @property
+    def nbytes(self) -> int:
+        return sum([array.nbytes for array in self.arrays.values()])

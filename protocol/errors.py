@@ -1,0 +1,87 @@
+"""Every failure that a trainer can see. Each class has a `code` that names it on the wire."""
+
+
+class ShardfeedError(Exception):
+    """The base of all shardfeed errors. The message says what happened and what to do."""
+
+    code = "internal"
+
+
+class UsageError(ShardfeedError, ValueError):
+    """An argument is wrong, or past a limit."""
+
+    code = "usage"
+
+
+class StateError(ShardfeedError, ValueError):
+    """A stream state is damaged, too new, or from a stream with other settings."""
+
+    code = "state"
+
+
+class StreamExhaustedError(ShardfeedError):
+    """A stream that had ended was iterated again."""
+
+    code = "exhausted"
+
+
+class UnreachableError(ShardfeedError, ConnectionError):
+    """No daemon answered within the timeout."""
+
+    code = "unreachable"
+
+
+class NotReadyError(ShardfeedError, TimeoutError):
+    """The data is landing or being built. Clients ask again until their timeout has passed."""
+
+    code = "not_ready"
+
+
+class AccessError(ShardfeedError, PermissionError):
+    """The socket's permissions or the CURVE keys keep this client out."""
+
+    code = "access"
+
+
+class UnknownNameError(ShardfeedError):
+    """The daemon has no set or output of that name."""
+
+    code = "unknown_name"
+
+
+class RejectedInputError(ShardfeedError):
+    """The files behind the request were rejected, and there is no last good build."""
+
+    code = "rejected_input"
+
+
+class SnapshotGoneError(ShardfeedError):
+    """The daemon does not hold the snapshot or version that was asked for."""
+
+    code = "snapshot_gone"
+
+
+class ShardChangedError(ShardfeedError):
+    """A shard went missing or changed while a round was reading it."""
+
+    code = "shard_changed"
+
+
+class ProtocolError(ShardfeedError):
+    """The peer sent something that the protocol does not allow."""
+
+    code = "protocol"
+
+
+class VersionMismatchError(ProtocolError):
+    """The peer speaks another version of the protocol."""
+
+    code = "version"
+
+
+_BY_CODE = {kind.code: kind for kind in (*ShardfeedError.__subclasses__(), VersionMismatchError)}
+
+
+def error_from_code(code: str, message: str) -> ShardfeedError:
+    """The error that a peer described. A code from a later release gives the base class."""
+    return _BY_CODE.get(code, ShardfeedError)(message)

@@ -1,0 +1,107 @@
+"""Messages: a msgpack header, then one raw frame for each array that the header describes.
+
+Decoding trusts nothing, and ignores fields that it does not know. docs/protocol.md is the spec.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfeed.protocol.errors import (
+    ProtocolError,
+    ShardfeedError,
+    VersionMismatchError,
+    error_from_code,
+)
+
+VERSION = 1
+MAX_REQUEST_BYTES = 32 << 20
+MAX_ARRAY_BYTES = 1 << 32
+MAX_CREDIT = 128
+ARRAY_DTYPES = frozenset({"<i4", "<i8", "<f4", "|b1", "|u1"})
+OUTPUT_NAMES = ("val.bin", "val.json", "tokenizer.bpe.bin")
+
+Header = dict[str, Any]
+Arrays = dict[str, NDArray[Any]]
+T = TypeVar("T")
+
+
+def encode(kind: str, request_id: int, body: Mapping[str, Any], arrays: Arrays | None = None) -> bytes:
+    """The header frame. The frames of `arrays` follow it, in the same order."""
+    header = {"v": VERSION, "type": kind, "id": request_id, **body}
+    if arrays:
+        header["arrays"] = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
+    # File names need not be UTF-8; their bytes travel unchanged.
+    packed: bytes = msgpack.packb(header, unicode_errors="surrogateescape")
+    return packed
+
+
+def decode(frame: bytes) -> Header:
+    """The header in `frame`, once its version, type and id have been checked."""
+    try:
+        header = msgpack.unpackb(
+            frame, unicode_errors="surrogateescape", max_array_len=1 << 20, max_map_len=1 << 20
+        )
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise ProtocolError("The message does not start with a msgpack header.") from None
+    version = field(header, "v", int)
+    if version != VERSION:
+        older, newer = sorted((version, VERSION))
+        raise VersionMismatchError(
+            f"One side speaks version {older} of the shardfeed protocol and the other version "
+            f"{newer}. Upgrade shardfeed on the side that speaks version {older}."
+        )
+    field(header, "type", str)
+    field(header, "id", int)
+    return dict(header)
+
+
+def field(message: object, name: str, kind: type[T]) -> T:
+    """A field that must be there."""
+    value = optional(message, name, kind)
+    if value is None:
+        raise ProtocolError(f"The message lacks the field '{name}'.")
+    return value
+
+
+def optional(message: object, name: str, kind: type[T]) -> T | None:
+    """A field that may be nil or absent."""
+    if not isinstance(message, dict):
+        raise ProtocolError(f"Expected a map with the field '{name}'.")
+    value = message.get(name)
+    if value is not None and type(value) is not kind:
+        raise ProtocolError(f"The field '{name}' is {type(value).__name__}, not {kind.__name__}.")
+    return value
+
+
+def count(message: object, name: str) -> int:
+    """A field that holds a whole number, small enough to do int64 arithmetic with."""
+    value = field(message, name, int)
+    if not 0 <= value < 1 << 62:
+        raise ProtocolError(f"The field '{name}' is {value}, which is out of range.")
+    return value
+
+
+def allocate_arrays(header: Header) -> Arrays:
+    """Fresh arrays, aligned and writable, to receive the frames that follow `header` into."""
+    arrays: Arrays = {}
+    try:
+        for name, dtype, shape in header.get("arrays", ()):
+            if dtype not in ARRAY_DTYPES or math.prod(shape) > MAX_ARRAY_BYTES:
+                raise ValueError(f"{dtype} {shape}")
+            arrays[name] = np.empty(shape, dtype)
+    except (TypeError, ValueError) as error:
+        raise ProtocolError(f"The message describes an impossible array: {error}.") from None
+    return arrays
+
+
+def error_body(error: ShardfeedError) -> Header:
+    return {"code": error.code, "message": str(error)}
+
+
+def error_in(header: Header) -> ShardfeedError:
+    return error_from_code(field(header, "code", str), field(header, "message", str))
