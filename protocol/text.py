@@ -1,6 +1,7 @@
 """Users' text on its way into a message, a terminal or a metric label."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
+from itertools import islice
 
 
 def printable(text: str) -> str:
@@ -10,8 +11,8 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def listed(items: Iterable[object], most: int = 5) -> str:
+def listed(items: Collection[object], most: int = 5) -> str:
     """The first few items, and how many were left out."""
-    names = [printable(str(item)) for item in items]
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    names = [printable(str(item)) for item in islice(items, most)]
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(names) + more

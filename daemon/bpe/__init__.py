@@ -1,0 +1,1 @@
+"""The BPE table for C inference."""

@@ -1,0 +1,90 @@
+"""Finding and loading the tokenizer, in a builder. Only an `hf:` source uses the network."""
+
+import fnmatch
+import os
+from pathlib import Path
+from typing import Any
+
+from shardfeed.daemon.files import digest_of, digest_of_file
+from shardfeed.daemon.problems import InputError, SetbackError
+
+MAX_FILE_BYTES = 1 << 28
+_PATTERNS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.bpe", "*.codes")
+
+
+def is_tokenizer_file(name: str) -> bool:
+    """A model's folder may be the source, and its weights are not worth reading."""
+    return name[:1] != "." and any(fnmatch.fnmatchcase(name.lower(), p) for p in _PATTERNS)
+
+
+def download(source: str, repository: str) -> Path:
+    """The hub's tokenizer files, in its cache. Offline, the cached ones do."""
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["HF_HUB_VERBOSITY"] = "error"
+    from huggingface_hub import snapshot_download
+
+    name, _, revision = repository.partition("@")
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision or None, allow_patterns=list(_PATTERNS), ignore_patterns="*/*"
+            )
+        )
+    except Exception as failure:  # the hub's errors share no base class
+        raise SetbackError(
+            source,
+            f"it cannot be downloaded ({_first_line(failure)})",
+            "Check the name, the network and HF_TOKEN, or save the tokenizer in a folder",
+            "bpe.source",
+        ) from None
+
+
+def content_digest(location: Path) -> str:
+    files = [location] if location.is_file() else sorted(location.iterdir())
+    parts = []
+    for file in files:
+        if file.is_file() and (file == location or is_tokenizer_file(file.name)):
+            if file.stat().st_size > MAX_FILE_BYTES:
+                cause = f"it passes the limit of {MAX_FILE_BYTES >> 20} MiB for a tokenizer's file"
+                raise InputError(file, cause, "Keep the tokenizer in a folder of its own")
+            parts += [os.fsencode(file.name), digest_of_file(file).encode()]
+    return digest_of(*parts)
+
+
+def load_backend(source: str, location: Path, special_tokens: tuple[str, ...]) -> Any:
+    """The `tokenizers` object behind the tokenizer, with the special tokens added."""
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    import transformers
+
+    lone = location / "tokenizer.json"
+    described = any((location / name).exists() for name in ("tokenizer_config.json", "config.json"))
+    try:
+        if location.is_file() or (lone.exists() and not described):
+            file = location if location.is_file() else lone
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(file))
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                location, local_files_only=True, trust_remote_code=False
+            )
+        # As a method of its own: `add_special_tokens` would also demote the tokenizer's own extras.
+        tokenizer.add_tokens(list(special_tokens), special_tokens=True)
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as failure:  # transformers raises all kinds, bare Exception among them
+        raise InputError(
+            source,
+            f"transformers cannot load it ({_first_line(failure)})",
+            "Save it again with `save_pretrained`; a tokenizer that needs remote code is not run",
+        ) from None
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    kind = type(backend.model if backend else tokenizer).__name__
+    if kind != "BPE":
+        raise InputError(source, f"it is {kind}, not BPE", "Set bpe.source to a BPE tokenizer")
+    if not backend.get_vocab_size(with_added_tokens=False) > len(tokenizer.all_special_tokens):
+        raise InputError(source, "it has no vocabulary", "Add tokenizer.json, or vocab.json and merges.txt")
+    return backend
+
+
+def _first_line(failure: Exception) -> str:
+    return (str(failure).strip() or type(failure).__name__).splitlines()[0][:200].rstrip(".: ")

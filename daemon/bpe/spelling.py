@@ -1,0 +1,57 @@
+"""How a tokenizer spells bytes in its token strings, and so what a table's entries hold."""
+
+import re
+from typing import Any
+
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+# Byte-level BPE writes visible bytes as themselves, and the others from U+0100 on.
+_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
+_CHAR_OF = {byte: char for char, byte in _BYTE_OF.items()}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def components(part: Any) -> list[dict[str, Any]]:
+    """A normalizer or pre-tokenizer as a flat list, with its Sequences opened."""
+    if not isinstance(part, dict):
+        return []
+    inner = part.get("normalizers") or part.get("pretokenizers")
+    return [leaf for child in inner for leaf in components(child)] if inner else [part]
+
+
+class Spelling:
+    """Turns the model's token strings into entries and back."""
+
+    def __init__(self, description: dict[str, Any], entries: str) -> None:
+        steps = components(description.get("normalizer")) + components(description.get("pre_tokenizer"))
+        as_bytes = entries == "bytes"
+        self._byte_level = as_bytes and any(step.get("type") == "ByteLevel" for step in steps)
+        plain = as_bytes and not self._byte_level
+        self._byte_tokens = plain and bool(description["model"].get("byte_fallback"))
+        self._space = next(filter(None, map(_space_mark, steps)), None) if plain else None
+
+    def entry(self, token: str) -> bytes:
+        if self._byte_level and all(char in _BYTE_OF for char in token):
+            return bytes(_BYTE_OF[char] for char in token)
+        if self.is_byte_token(token):
+            return bytes.fromhex(token[3:5])
+        return (token.replace(self._space, " ") if self._space else token).encode()
+
+    def token(self, entry: bytes, byte_token: bool) -> str:
+        """The inverse. A fallback byte and the token for the same character have equal entries."""
+        if self._byte_level:
+            return "".join(_CHAR_OF[byte] for byte in entry)
+        if byte_token:
+            return f"<0x{entry.hex().upper()}>"
+        return entry.decode().replace(" ", self._space) if self._space else entry.decode()
+
+    def is_byte_token(self, token: str) -> bool:
+        return self._byte_tokens and _BYTE_TOKEN.fullmatch(token) is not None
+
+
+def _space_mark(step: dict[str, Any]) -> str | None:
+    if step.get("type") == "Metaspace":
+        return step.get("replacement")
+    if step.get("type") == "Replace" and step.get("pattern") == {"String": " "}:
+        return step.get("content")
+    return None

@@ -1,0 +1,1 @@
+"""What all jobs share: compare the files with the catalog, and have builders make what differs."""

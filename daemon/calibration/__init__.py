@@ -1,0 +1,1 @@
+"""Compiling calibration sets into snapshots."""

@@ -1,0 +1,1 @@
+"""shardfeed.toml: its keys, and how it is read."""

@@ -1,0 +1,132 @@
+"""Reading shardfeed.toml, with errors that name the key and the nearest valid one."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from shardfeed.daemon.config.addresses import parse_bind
+from shardfeed.daemon.config.schema import CONFIG_NAME, Config, Sections
+from shardfeed.daemon.files import encoding_of
+from shardfeed.daemon.problems import ConfigError
+
+MAX_CONFIG_BYTES = 16 << 20
+
+
+def load_config(root: Path) -> Config:
+    root = root.expanduser().absolute()
+    if not root.is_dir():
+        raise ConfigError(root, "this is not a folder", "Give the data root, or create it")
+    file = root / CONFIG_NAME
+    table = _parse(file)
+    if "root" in table:
+        raise _unknown_key(file, ("root",))
+    try:
+        config = Config.model_validate({**table, "root": root.resolve() if ".." in root.parts else root})
+    except ValidationError as failure:
+        raise _explain(file, failure.errors()[0]) from None
+    _check_access(config)
+    _check_outputs(config)
+    if config.shards.dtype == "uint16" and config.shards.separator > 0xFFFF:
+        raise ConfigError(
+            file,
+            f'{config.shards.separator} does not fit shards.dtype = "uint16"',
+            'Set shards.dtype = "uint32"',
+            "shards.separator",
+        )
+    return config
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        with open(file, "rb") as stream:
+            raw = stream.read(MAX_CONFIG_BYTES + 1)
+    except OSError as failure:
+        if isinstance(failure, FileNotFoundError) and not file.is_symlink():
+            return {}
+        raise ConfigError(file, str(failure.strerror), "Make it a file that can be read") from None
+    if len(raw) > MAX_CONFIG_BYTES:
+        raise ConfigError(file, f"it passes the limit of {MAX_CONFIG_BYTES >> 20} MiB", "Use globs")
+    try:
+        text = re.sub(r"\r+\n|\r", "\n", raw.decode(encoding_of(raw)))
+    except UnicodeDecodeError as failure:
+        line = raw.count(b"\n", 0, failure.start) + 1
+        raise ConfigError(file, "this is not UTF-8", "Save it as UTF-8", f"line {line}") from None
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as failure:
+        cause, _, place = str(failure).removesuffix(")").partition(" (at ")
+        if not place.startswith("line"):
+            place = f"line {len(text.rstrip().splitlines())}"
+        raise ConfigError(file, f"this is not valid TOML ({cause})", "Correct it", place) from None
+
+
+def _explain(file: Path, detail: Mapping[str, Any]) -> ConfigError:
+    path = tuple(part for part in detail["loc"] if isinstance(part, str))
+    if detail["type"] == "extra_forbidden":
+        return _unknown_key(file, path)
+    value, key = detail["input"], ".".join(path)
+    if detail["type"] == "model_type":
+        return ConfigError(file, "this must be a section", f"Write [{key}] on its own line", key)
+    reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    remedy = "Correct it, or remove the key to take its default"
+    if detail["type"] == "literal_error":
+        choices = re.findall(r"'(\w+)'", detail["msg"])
+        remedy = f'The nearest valid value is "{_nearest(str(value), choices)}"'
+    return ConfigError(file, f"the value is {value!r:.200}, but {reason}", remedy, key)
+
+
+def _unknown_key(file: Path, path: tuple[str, ...]) -> ConfigError:
+    sections: dict[str, Any] = {name: f.annotation for name, f in Sections.model_fields.items()}
+    keys = [f"{name}.{key}" for name, section in sections.items() for key in section.model_fields]
+    # The right key under the wrong section is nearer than any other spelling.
+    misplaced = [key for key in keys if key.endswith(f".{path[-1]}")]
+    candidates = misplaced or (keys if len(path) > 1 else [*sections, *keys])
+    nearest = _nearest(".".join(path), candidates)
+    return ConfigError(file, "there is no such key", f"The nearest is {nearest}", ".".join(path))
+
+
+def _nearest(word: str, choices: list[str]) -> str:
+    return difflib.get_close_matches(word[:200].lower(), choices, n=1, cutoff=0)[0]
+
+
+def _check_access(config: Config) -> None:
+    server = config.server
+    if (server.secret_key is None) != (server.allowed_keys is None) or (
+        server.curve_on_loopback and server.secret_key is None
+    ):
+        raise ConfigError(
+            config.file,
+            "CURVE needs both server.secret_key and server.allowed_keys",
+            "Set both; `shardfeed keygen` makes the keys",
+            "server",
+        )
+    for bind in server.bind:
+        if not (parse_bind(bind).is_loopback or server.secret_key or server.insecure):
+            raise ConfigError(
+                config.file,
+                f"{bind} would let anyone on the network read your data",
+                "Set server.secret_key and server.allowed_keys for CURVE (see `shardfeed keygen`), "
+                "or server.insecure = true",
+                "server.bind",
+            )
+
+
+def _check_outputs(config: Config) -> None:
+    """No output may land on another, on the configuration, or on the tokenizer."""
+    taken = {
+        config.file: "the configuration",
+        config.resolve(config.bpe.source): "bpe.source",
+        config.socket: "the socket",
+    }
+    for name, path in config.outputs.items():
+        key = "val.path" if name.startswith("val") else "bpe.path"
+        clash = "a folder" if path.is_dir() else taken.get(path)
+        if clash:
+            cause = f"{name} would be written to {path}, which is {clash}"
+            raise ConfigError(config.file, cause, "Give it a file name of its own", key)
+        taken[path] = name

@@ -1,0 +1,155 @@
+"""The keys of shardfeed.toml, with their defaults and ranges. docs/configuration.md explains them."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from shardfeed.daemon.config.addresses import parse_address, parse_bind
+from shardfeed.protocol.local_socket import DEFAULT_STATE_DIR, SOCKET_NAME
+
+CONFIG_NAME = "shardfeed.toml"
+HUB_PREFIX = "hf:"
+T = TypeVar("T")
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _text(value: str) -> str:
+    if not value or "\0" in value:
+        raise ValueError("it must not be empty or hold a NUL")
+    return value
+
+
+def _bind(value: str) -> str:
+    parse_bind(value)
+    return value
+
+
+def _address(value: str) -> str:
+    parse_address(value)
+    return value
+
+
+def _mode(value: object) -> object:
+    if not isinstance(value, str) or not re.fullmatch(r"(0o?)?[0-7]{3}", value):
+        raise ValueError('it must be an octal mode in quotes, such as "0660"')
+    return value
+
+
+def _pattern(value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as failure:
+        raise ValueError(f"it is not a regular expression ({failure})") from None
+    return value
+
+
+List = Annotated[list[T], BeforeValidator(_as_list)]
+Text = Annotated[str, AfterValidator(_text)]
+TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
+Seconds = Annotated[float, Field(ge=0, le=86_400)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+
+class Server(Section):
+    bind: List[Annotated[str, AfterValidator(_bind)]] = []
+    state_dir: Text = DEFAULT_STATE_DIR
+    retention_days: float = Field(14, ge=0)
+    socket: Text | None = None
+    socket_mode: Annotated[str, BeforeValidator(_mode)] = "0660"
+    socket_group: Text | None = None
+    metrics: Annotated[str, AfterValidator(_address)] | None = None
+    secret_key: Text | None = None
+    allowed_keys: Text | None = None
+    curve_on_loopback: bool = False
+    insecure: bool = False
+    feeders: int = Field(min(4, max(2, (os.cpu_count() or 1) // 2)), ge=1, le=64)
+    hang_seconds: float = Field(20, ge=2, le=86_400)
+
+
+class Watch(Section):
+    settle_seconds: Seconds = 0.5
+    rescan_seconds: float = Field(10, gt=0, le=86_400)
+
+
+class Shards(Section):
+    dir: Text = "tokenized"
+    dtype: Literal["uint16", "uint32"] = "uint16"
+    separator: TokenId = 4
+    separator_position: Literal["after", "before"] = "after"
+    allow_zero_tail: bool = False
+
+
+class Val(Section):
+    path: Text = "val.bin"
+    sources: List[Text] = ["*"]
+    exclude: List[Text] = []
+    docs_per_source: int = Field(100, ge=1, le=10_000_000)
+    group_by: Annotated[str, AfterValidator(_pattern)] | None = None
+    format: Literal["raw", "llmc"] = "raw"
+
+
+class Bpe(Section):
+    source: Text = "tokenizer"
+    path: Text = "tokenizer.bpe.bin"
+    special_tokens: List[Text] = ["<THINK>", "<HALT>"]
+    entries: Literal["text", "bytes"] = "text"
+
+
+class Calibration(Section):
+    dir: Text = "."
+    dim: int = Field(640, ge=1, le=65_536)
+    query_prefix: List[TokenId] = [2, 6]
+    doc_prefix: List[TokenId] = [2, 7]
+    bos: TokenId = 2
+    eos: TokenId = 1
+    pad: TokenId = 0
+    partial_wait_seconds: Seconds = 60
+
+
+class Sections(Section):
+    server: Server = Field(default_factory=Server)
+    watch: Watch = Field(default_factory=Watch)
+    shards: Shards = Field(default_factory=Shards)
+    val: Val = Field(default_factory=Val)
+    bpe: Bpe = Field(default_factory=Bpe)
+    calibration: Calibration = Field(default_factory=Calibration)
+
+
+class Config(Sections):
+    """The sections, and the root at which their relative paths start."""
+
+    root: Path
+
+    def resolve(self, path: str) -> Path:
+        return Path(os.path.normpath(self.root / os.path.expanduser(path)))
+
+    @property
+    def file(self) -> Path:
+        return self.root / CONFIG_NAME
+
+    @property
+    def state_dir(self) -> Path:
+        return self.resolve(self.server.state_dir)
+
+    @property
+    def socket(self) -> Path:
+        return self.resolve(self.server.socket) if self.server.socket else self.state_dir / SOCKET_NAME
+
+    @property
+    def outputs(self) -> dict[str, Path]:
+        """Where each output goes, by the name that clients fetch it under."""
+        val = self.resolve(self.val.path)
+        return {
+            "val.bin": val,
+            "val.json": val.parent / f"{val.stem}.json",
+            "tokenizer.bpe.bin": self.resolve(self.bpe.path),
+        }

@@ -1,0 +1,1 @@
+"""Feeders: the processes that hold the trainers' connections and publish batches."""

@@ -1,0 +1,98 @@
+"""Writing files whole, digesting them, and decoding text."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from shardfeed.daemon.problems import InputMovedError, PathLike
+from shardfeed.protocol.stamp import Stamp, stamp_at
+
+_CHUNK = 1 << 18
+
+
+def temporary_beside(path: Path) -> Path:
+    """Each file has one writer, so the name is fixed and what a crash leaves is easy to find."""
+    return path.with_name(f".{path.name}.shardfeed-tmp")
+
+
+@contextmanager
+def written_whole(path: Path, *, durable: bool, temporary: Path | None = None) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` when the block ends well, and vanishes if it does not."""
+    temporary = temporary or temporary_beside(path)
+    try:
+        temporary.unlink(missing_ok=True)
+        with open(temporary, "xb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except BaseException as failure:
+        with suppress(OSError):
+            temporary.unlink()
+        if isinstance(failure, OSError) and failure.filename in (None, str(temporary)):
+            failure.filename = str(path)
+        raise
+    if durable:
+        sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems cannot sync a folder
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:
+    """Write all of `data`, and return the offset after it."""
+    view = memoryview(data)
+    rest = view.cast("B") if view.nbytes else memoryview(b"")
+    while rest:
+        written = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[written:], offset + written
+    return offset
+
+
+def digest_of(*parts: bytes) -> str:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def digest_of_file(path: PathLike, advance: Callable[[int], None] | None = None) -> str:
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK))
+    with open(path, "rb", buffering=0) as file:
+        while length := file.readinto(buffer):
+            digest.update(buffer[:length])
+            if advance:
+                advance(length)
+    return digest.hexdigest()
+
+
+@contextmanager
+def unchanged(stamps: dict[Path, Stamp | None]) -> Iterator[None]:
+    """Raise InputMovedError, in place of any result or error, unless the files stay as stamped."""
+
+    def check() -> None:
+        if any(stamp_at(path) != stamp for path, stamp in stamps.items()):
+            raise InputMovedError from None
+
+    check()
+    try:
+        yield
+    finally:
+        check()
+
+
+def encoding_of(start: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, from a byte-order mark or the zeros in a file's first bytes."""
+    return json.detect_encoding(start)

@@ -1,0 +1,67 @@
+"""What the daemon tells its users about their files: the file, the place, the cause, the remedy."""
+
+import os
+from typing import Literal, NamedTuple
+
+from shardfeed.protocol.text import printable
+
+PathLike = str | os.PathLike[str]
+
+
+class Problem(NamedTuple):
+    level: Literal["error", "warning"]
+    file: str
+    place: str
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        where = f"{self.file}, {self.place}" if self.place else self.file
+        return printable(f"{where}: {self.cause}. {self.remedy}.")
+
+
+def error(file: PathLike, cause: str, remedy: str, place: str = "") -> Problem:
+    return Problem("error", os.fspath(file), place, cause, remedy)
+
+
+def warning(file: PathLike, cause: str, remedy: str, place: str = "") -> Problem:
+    return Problem("warning", os.fspath(file), place, cause, remedy)
+
+
+class ProblemError(Exception):
+    """Something that a user must put right. It is shown without a traceback."""
+
+    def __init__(self, file: PathLike, cause: str, remedy: str, place: str = "") -> None:
+        super().__init__(file, cause, remedy, place)
+        self.problem = error(file, cause, remedy, place)
+
+    def __str__(self) -> str:
+        return str(self.problem)
+
+
+class InputError(ProblemError):
+    """An input is bad, and stays rejected until it changes."""
+
+
+class SetbackError(ProblemError):
+    """A build failed for a reason that may pass without any input changing."""
+
+
+class ConfigError(ProblemError):
+    """The configuration, or the way a command was called, is wrong."""
+
+
+class InputMovedError(Exception):
+    """An input changed while it was being read."""
+
+
+def os_problem(failure: OSError, file: PathLike) -> Problem:
+    if isinstance(failure, PermissionError):
+        remedy = "Give the user that runs shardfeed access to it"
+    elif failure.strerror and ("space" in failure.strerror or "quota" in failure.strerror):
+        remedy = "Free some space, or lower server.retention_days"
+    else:
+        remedy = "Check the path and its volume"
+    where = failure.filename2 or failure.filename
+    named = os.fsdecode(where) if isinstance(where, str | bytes | os.PathLike) else file
+    return error(named, failure.strerror or str(failure), remedy)

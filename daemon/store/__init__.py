@@ -1,0 +1,1 @@
+"""The state folder: immutable objects, the catalog that describes them, and pins."""

@@ -1,0 +1,106 @@
+"""Immutable files, named by the digest of their bytes: `store/KIND/DIGEST`.
+
+Small objects are verified whenever they are read, so they are written without fsync. Calibration
+snapshots are mapped instead of read: they are synced first, and trusted while their stamp holds.
+"""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardfeed.daemon.files import digest_of, digest_of_file, sync_folder, written_whole
+from shardfeed.protocol.batches.calibration_file import StaleSnapshotError
+from shardfeed.protocol.stamp import Stamp, stamp_at
+
+KINDS = ("bpe", "calibration", "corpus", "piece", "val")
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+_serial = itertools.count()
+
+
+def version_of(key: str) -> str:
+    """A key is `KIND/DIGEST`. Clients see the digest, as a snapshot's name or a version."""
+    return key.partition("/")[2]
+
+
+@dataclass(frozen=True)
+class Store:
+    state_dir: Path
+
+    def path(self, key: str) -> str:
+        return f"{self.state_dir}/store/{key}"
+
+    def put(self, kind: str, data: bytes) -> str:
+        key = f"{kind}/{digest_of(data)}"
+        if not self.is_sound(key):
+            with written_whole(self._place(key), durable=False, temporary=self._scratch()) as file:
+                file.write(data)
+        return key
+
+    def read(self, key: str) -> bytes:
+        with suppress(FileNotFoundError), open(self.path(key), "rb", buffering=0) as file:
+            data = file.readall()
+            if digest_of(data) == version_of(key):
+                return data
+        raise StaleSnapshotError
+
+    def is_sound(self, key: str, advance: Callable[[int], None] | None = None) -> bool:
+        try:
+            return digest_of_file(self.path(key), advance) == version_of(key)
+        except OSError:
+            return False
+
+    @contextmanager
+    def scratch_file(self) -> Iterator[tuple[Path, int]]:
+        """A path and an open descriptor. The file is removed unless it was adopted."""
+        path = self._scratch()
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
+        try:
+            yield path, descriptor
+        except OSError as failure:
+            failure.filename = failure.filename or str(self.state_dir)
+            raise
+        finally:
+            os.close(descriptor)
+            path.unlink(missing_ok=True)
+
+    def adopt(self, key: str, synced: Path, advance: Callable[[int], None]) -> None:
+        """Move a scratch file into the store. A sound copy stays, since streams may be reading it."""
+        if not self.is_sound(key, advance):
+            place = self._place(key)
+            os.replace(synced, place)
+            sync_folder(place.parent)
+
+    def remove(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path(key))
+
+    def scan(self) -> dict[str, Stamp]:
+        found = {}
+        for kind in KINDS:
+            with suppress(FileNotFoundError):
+                for name in filter(_DIGEST.fullmatch, os.listdir(self.path(kind))):
+                    if stamp := stamp_at(self.path(key := f"{kind}/{name}")):
+                        found[key] = stamp
+        return found
+
+    def clear_scratch_of(self, pid: int) -> None:
+        for path in (self.state_dir / "tmp").glob(f"{pid}-*"):
+            path.unlink(missing_ok=True)
+
+    def _place(self, key: str) -> Path:
+        path = Path(self.path(key))
+        if not path.parent.is_dir():
+            # Not the state folder itself: if that is gone, the supervisor starts afresh.
+            path.parent.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(exist_ok=True)
+        return path
+
+    def _scratch(self) -> Path:
+        folder = self.state_dir / "tmp"
+        if not folder.is_dir():
+            folder.mkdir(exist_ok=True)
+        return folder / f"{os.getpid()}-{next(_serial)}"

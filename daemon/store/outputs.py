@@ -1,0 +1,81 @@
+"""Putting an output in place: whole, only if its bytes change, and never over a stranger's file."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from shardfeed.daemon.files import digest_of, digest_of_file, temporary_beside, written_whole
+from shardfeed.protocol.stamp import Stamp, stamp_of
+
+BACKUP_SUFFIX = ".bak"
+
+
+class Published(NamedTuple):
+    stamp: Stamp
+    backup: Path | None
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    path: Path
+    state_dir: Path
+
+    def publish(self, parts: Sequence[bytes]) -> Published:
+        target = self._target()
+        digest = digest_of(*parts)
+        try:
+            before, present = target.stat(), digest_of_file(target)
+        except FileNotFoundError:
+            before, present = None, ""
+        if before and present == digest:
+            self._remember(digest)
+            return Published(stamp_of(before), None)
+        backup = _back_up(target) if present and present not in self._remembered() else None
+        # Before the rename, so that after a crash either file is known to be ours.
+        self._remember(present, digest)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with written_whole(target, durable=True) as file:
+            file.writelines(parts)
+        return Published(stamp_of(target.stat()), backup)
+
+    def clear_temporary(self) -> None:
+        temporary_beside(self._target()).unlink(missing_ok=True)
+
+    def _target(self) -> Path:
+        """An output that is a link stays one."""
+        return self.path.resolve() if self.path.is_symlink() else self.path
+
+    def _record(self) -> Path:
+        return self.state_dir / "outputs" / self.name
+
+    def _remembered(self) -> list[str]:
+        try:
+            return self._record().read_text(errors="replace").split()
+        except FileNotFoundError:
+            return []
+
+    def _remember(self, *digests: str) -> None:
+        record = self._record()
+        record.parent.mkdir(exist_ok=True)
+        descriptor = os.open(record, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            os.pwrite(descriptor, " ".join(digests).encode().ljust(80), 0)
+        finally:
+            os.close(descriptor)
+
+
+def _back_up(path: Path) -> Path:
+    numbers = itertools.chain([""], (f".{n}" for n in itertools.count(2)))
+    names = (Path(f"{path}{number}{BACKUP_SUFFIX}") for number in numbers)
+    backup = next(name for name in names if not os.path.lexists(name))
+    with (
+        written_whole(backup, durable=True, temporary=temporary_beside(path)) as copy,
+        open(path, "rb") as original,
+    ):
+        shutil.copyfileobj(original, copy)
+    return backup

@@ -1,0 +1,1 @@
+"""The one loop that owns the catalog and runs the other processes."""

@@ -1,0 +1,1 @@
+"""val.bin and val.json, assembled from the heads of the shards."""

@@ -1,0 +1,1 @@
+"""Finding out which input files exist, and when they have stopped changing."""

@@ -1,0 +1,44 @@
+"""Deciding when a changed file has been still for long enough. No I/O."""
+
+import math
+import time
+from dataclasses import replace
+
+from shardfeed.daemon.watching.scan import Listing
+from shardfeed.protocol.stamp import Stamp
+
+
+class Settling:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._files: dict[str, Stamp] | None = None
+        self._until: dict[str, float] = {}
+        self._closed: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._until
+
+    @property
+    def next_look(self) -> float:
+        return min(self._until.values(), default=math.inf)
+
+    def judge(self, listing: Listing, closed: set[str], now: float) -> Listing:
+        """`listing`, with its unsettled files marked. `closed` names files closed after writing."""
+        files, before = listing.files, self._files
+        if before is None:
+            # Nothing was seen yet, so go by the clock: most files have been still for days.
+            wall = time.time()
+            ages = {name: max(0.0, wall - stamp[2] / 1e9) for name, stamp in files.items()}
+            self._until = {name: now + self._seconds - age for name, age in ages.items()}
+            self._closed |= closed & files.keys()
+        else:
+            changed = {name for name, stamp in files.items() if before.get(name) != stamp}
+            # A new stamp causes a new read by itself.
+            self._closed = (self._closed | closed & files.keys()) - changed
+            for name in changed | before.keys() - files.keys() | closed & files.keys():
+                self._until[name] = now + self._seconds
+        self._files = files
+        self._until = {name: until for name, until in self._until.items() if until > now}
+        rewritten = self._closed - self._until.keys()
+        self._closed -= rewritten
+        return replace(listing, unsettled=frozenset(self._until), rewritten=frozenset(rewritten))
