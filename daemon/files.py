@@ -1,11 +1,10 @@
-"""Writing files whole, digesting them, and decoding text."""
+"""Small helpers for writing, digesting and decoding files."""
 
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import xxhash
 
@@ -13,42 +12,6 @@ from shardfeed.daemon.problems import InputMovedError, PathLike
 from shardfeed.protocol.stamp import Stamp, stamp_at
 
 _CHUNK = 1 << 18
-
-
-def temporary_beside(path: Path) -> Path:
-    """Each file has one writer, so the name is fixed and what a crash leaves is easy to find."""
-    return path.with_name(f".{path.name}.shardfeed-tmp")
-
-
-@contextmanager
-def written_whole(path: Path, *, durable: bool, temporary: Path | None = None) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` when the block ends well, and vanishes if it does not."""
-    temporary = temporary or temporary_beside(path)
-    try:
-        temporary.unlink(missing_ok=True)
-        with open(temporary, "xb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except BaseException as failure:
-        with suppress(OSError):
-            temporary.unlink()
-        if isinstance(failure, OSError) and failure.filename in (None, str(temporary)):
-            failure.filename = str(path)
-        raise
-    if durable:
-        sync_folder(path.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems cannot sync a folder
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:

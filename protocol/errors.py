@@ -79,7 +79,8 @@ class VersionMismatchError(ProtocolError):
     code = "version"
 
 
-_BY_CODE = {kind.code: kind for kind in (*ShardfeedError.__subclasses__(), VersionMismatchError)}
+_KINDS: list[type[ShardfeedError]] = [*ShardfeedError.__subclasses__(), VersionMismatchError]
+_BY_CODE = {kind.code: kind for kind in _KINDS}
 
 
 def error_from_code(code: str, message: str) -> ShardfeedError:

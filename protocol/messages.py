@@ -30,7 +30,9 @@ Arrays = dict[str, NDArray[Any]]
 T = TypeVar("T")
 
 
-def encode(kind: str, request_id: int, body: Mapping[str, Any], arrays: Arrays | None = None) -> bytes:
+def encode(
+    kind: str, request_id: int, body: Mapping[str, Any], arrays: Arrays | None = None
+) -> bytes:
     """The header frame. The frames of `arrays` follow it, in the same order."""
     header = {"v": VERSION, "type": kind, "id": request_id, **body}
     if arrays:

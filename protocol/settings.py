@@ -18,6 +18,7 @@ MAX_WORLD_SIZE = 1 << 16
 MAX_STEP_WINDOWS = 1 << 19
 MAX_SETS = 256
 MAX_NAME_LENGTH = 255
+MAX_SNAPSHOT_LENGTH = 33 * MAX_SETS
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
@@ -32,10 +33,10 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     return number
 
 
-def short_name(name: str, value: object) -> str:
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME_LENGTH:
+def short_name(name: str, value: object, longest: int = MAX_NAME_LENGTH) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= longest:
         raise UsageError(
-            f"{name} must be a string of 1 to {MAX_NAME_LENGTH} characters, not {value!r:.60}."
+            f"{name} must be a string of 1 to {longest} characters, not {value!r:.60}."
         )
     return value
 
@@ -129,5 +130,7 @@ class Share:
                 f"rank {own} is outside a world_size of {world}: ranks go from 0 to {world - 1}."
             )
         if isinstance(settings, WindowSettings):
-            whole_number("batch_size * world_size", settings.batch_size * world, 1, MAX_STEP_WINDOWS)
+            whole_number(
+                "batch_size * world_size", settings.batch_size * world, 1, MAX_STEP_WINDOWS
+            )
         return cls(own, world)

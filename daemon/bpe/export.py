@@ -61,14 +61,18 @@ def export_table(
     except ValueError as failure:
         raise InputError(shown, str(failure), "The table cannot stand for this tokenizer") from None
     warnings = [
-        warning(shown, f"its model has {option} on", "A C reader must implement that beyond the table")
+        warning(
+            shown, f"its model has {option} on", "A C reader must implement that beyond the table"
+        )
         for option in extraction.options
     ]
     if before and before.recipe.entries == recipe.entries:
         with suppress(StaleSnapshotError):
             warnings += _renumbering(shown, Table.unpack(store.read(before.key)), table)
     added = tuple(sorted(extraction.added))
-    return Exported(key, content, recipe, len(table.entries), len(table.merges), added, tuple(warnings))
+    return Exported(
+        key, content, recipe, len(table.entries), len(table.merges), added, tuple(warnings)
+    )
 
 
 def publish_table(progress: Progress, store: Store, key: str, output: Output) -> Published:

@@ -10,7 +10,12 @@ from shardfeed.daemon.bpe.spelling import Spelling
 from shardfeed.daemon.bpe.table import MAX_ENTRY_BYTES, Table
 
 MAX_TOKENS = 1 << 22
-_MODEL_OPTIONS = ("byte_fallback", "ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
+_MODEL_OPTIONS = (
+    "byte_fallback",
+    "ignore_merges",
+    "continuing_subword_prefix",
+    "end_of_word_suffix",
+)
 _VARIED_TEXT = [
     "The quick brown fox jumps over the lazy dog. It's 12,345.67 o'clock, isn't it?",
     "def f(x):\n\tif x >= 10:  # note\n        return {'a': [1, 2]}\r\n\n\n",
@@ -58,7 +63,9 @@ class Extraction:
         from tokenizers import Tokenizer
 
         table = Table.unpack(data)
-        tokens = {id_: self._read_back(id_, table.entries[id_]) for id_ in self._vocabulary.values()}
+        tokens = {
+            id_: self._read_back(id_, table.entries[id_]) for id_ in self._vocabulary.values()
+        }
         for left, right, merged in table.merges:
             if self._merged(tokens[left], tokens[right]) != tokens[merged]:
                 raise ValueError(f"the table's merge of {left} and {right} does not give {merged}")
@@ -73,7 +80,9 @@ class Extraction:
             for token in self._description["added_tokens"]
         ]
         whole = {**self._description, "truncation": None, "padding": None}
-        original = Tokenizer.from_str(json.dumps({**whole, "model": {**self._model, "dropout": None}}))
+        original = Tokenizer.from_str(
+            json.dumps({**whole, "model": {**self._model, "dropout": None}})
+        )
         rebuilt = Tokenizer.from_str(json.dumps({**whole, "model": model, "added_tokens": added}))
         for text in self._texts():
             if rebuilt.encode(text).ids != original.encode(text).ids:

@@ -82,11 +82,13 @@ class BpeJob(Job):
         if (exported := self.record.exported) and exported.key not in self.shop.inventory:
             self._records["current"] = BpeRecord()
         on_hub = isinstance(self.location, str)
+        stale = look != self.record.look or (on_hub and not self._asked_hub)
         if not (on_hub or listing.files):
             self.forget_setbacks(but=[OUTPUT])
-        elif look != self.record.look or (on_hub and not self._asked_hub):
-            if not listing.unsettled and not listing.unreadable and self.may_try("source", look):
-                yield from self._export(recipe, look)
+        elif (
+            stale and not (listing.unsettled or listing.unreadable) and self.may_try("source", look)
+        ):
+            yield from self._export(recipe, look)
         exported, output = self.record.exported, self.shop.output(OUTPUT)
         in_place = self.record.stamp is not None and stamp_at(output.path) == self.record.stamp
         if exported and not in_place and self.may_try(OUTPUT, exported.key):
@@ -126,7 +128,11 @@ class BpeJob(Job):
             cause = "there is no tokenizer here now, so the table stays as it was"
             yield warning(self.location, cause, "Put it back, or change bpe.source")
         separator = config.shards.separator
-        if self._has_shards() and separator < exported.tokens and separator not in exported.added_ids:
+        if (
+            self._has_shards()
+            and separator < exported.tokens
+            and separator not in exported.added_ids
+        ):
             yield warning(
                 config.file,
                 f"{separator} is an ordinary token of {config.bpe.source}, so text can hold it",

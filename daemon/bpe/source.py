@@ -27,7 +27,10 @@ def download(source: str, repository: str) -> Path:
     try:
         return Path(
             snapshot_download(
-                name, revision=revision or None, allow_patterns=list(_PATTERNS), ignore_patterns="*/*"
+                name,
+                revision=revision or None,
+                allow_patterns=list(_PATTERNS),
+                ignore_patterns="*/*",
             )
         )
     except Exception as failure:  # the hub's errors share no base class
@@ -79,10 +82,12 @@ def load_backend(source: str, location: Path, special_tokens: tuple[str, ...]) -
         ) from None
     backend = getattr(tokenizer, "backend_tokenizer", None)
     kind = type(backend.model if backend else tokenizer).__name__
-    if kind != "BPE":
+    if backend is None or kind != "BPE":
         raise InputError(source, f"it is {kind}, not BPE", "Set bpe.source to a BPE tokenizer")
     if not backend.get_vocab_size(with_added_tokens=False) > len(tokenizer.all_special_tokens):
-        raise InputError(source, "it has no vocabulary", "Add tokenizer.json, or vocab.json and merges.txt")
+        raise InputError(
+            source, "it has no vocabulary", "Add tokenizer.json, or vocab.json and merges.txt"
+        )
     return backend
 
 

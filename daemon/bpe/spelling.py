@@ -23,7 +23,9 @@ class Spelling:
     """Turns the model's token strings into entries and back."""
 
     def __init__(self, description: dict[str, Any], entries: str) -> None:
-        steps = components(description.get("normalizer")) + components(description.get("pre_tokenizer"))
+        steps = components(description.get("normalizer")) + components(
+            description.get("pre_tokenizer")
+        )
         as_bytes = entries == "bytes"
         self._byte_level = as_bytes and any(step.get("type") == "ByteLevel" for step in steps)
         plain = as_bytes and not self._byte_level

@@ -1,8 +1,8 @@
 """The BPE table's layout, little-endian:
 
-    "BPE\\0" or "BPEW"; uint32 tokens, merges, longest entry
-    for each token, by id:   uint16 length, then that many bytes
-    for each merge, by rank: left, right and merged id; uint16 each, or uint32 under "BPEW"
+"BPE\\0" or "BPEW"; uint32 tokens, merges, longest entry
+for each token, by id:   uint16 length, then that many bytes
+for each merge, by rank: left, right and merged id; uint16 each, or uint32 under "BPEW"
 """
 
 import struct
@@ -13,7 +13,7 @@ import numpy as np
 NARROW, WIDE = b"BPE\0", b"BPEW"
 MAX_ENTRY_BYTES = 0xFFFF
 _HEADER = struct.Struct("<4sIII")
-_ID_DTYPES = {NARROW: np.dtype("<u2"), WIDE: np.dtype("<u4")}
+_ID_DTYPES = {NARROW: "<u2", WIDE: "<u4"}
 
 
 class Table(NamedTuple):
@@ -40,7 +40,7 @@ class Table(NamedTuple):
             if at > len(data):
                 raise ValueError(f"it is cut short at token {token:,} of {tokens:,}")
             entries.append(data[start:at])
-        if len(data) - at != (expected := 3 * merges * _ID_DTYPES[magic].itemsize):
+        if len(data) - at != (expected := 3 * merges * np.dtype(_ID_DTYPES[magic]).itemsize):
             raise ValueError(f"its merges take {len(data) - at:,} bytes, not {expected:,}")
         ids = np.frombuffer(data[at:], _ID_DTYPES[magic]).reshape(-1, 3)
         if merges and ids.max() >= tokens:

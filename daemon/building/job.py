@@ -32,6 +32,7 @@ from shardfeed.daemon.store.outputs import Output, Published
 from shardfeed.daemon.watching.scan import Area, Listing
 from shardfeed.protocol.batches.calibration_file import StaleSnapshotError
 from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.text import printable
 
 log = logging.getLogger(__name__)
 Steps = Generator[Task, Outcome, None]
@@ -51,6 +52,10 @@ class Version(NamedTuple):
     name: str
     version: str
     built: float
+
+    def __str__(self) -> str:
+        name = f"Set {self.name}" if self.kind == "calibration" else self.name
+        return printable(f"{name} is at version {self.version}.")
 
 
 @dataclass
@@ -177,7 +182,9 @@ class Job(ABC):
         return None
 
 
-def _passing_problem(failure: Exception, file: PathLike, failures: int, crashes: int) -> Problem | None:
+def _passing_problem(
+    failure: Exception, file: PathLike, failures: int, crashes: int
+) -> Problem | None:
     if isinstance(failure, SetbackError):
         return failure.problem
     if isinstance(failure, InputMovedError):

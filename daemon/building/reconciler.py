@@ -20,7 +20,6 @@ from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.daemon.store.job import StoreJob
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.watching.scan import Area, scan
-from shardfeed.protocol.text import printable
 
 log = logging.getLogger(__name__)
 ShowProgress = Callable[[dict[str, Report]], None]
@@ -137,22 +136,22 @@ class Reconciler:
         problems = [(job.name, problem) for job in jobs for problem in job.problems()]
         if self._catalog.problem:
             problems.append(("store", self._catalog.problem))
-        before, self.standing = self.standing, Standing(
-            tuple(version for job in jobs for version in job.versions()),
-            tuple(dict.fromkeys((job, self.shortened(problem)) for job, problem in problems)),
+        before, self.standing = (
+            self.standing,
+            Standing(
+                tuple(version for job in jobs for version in job.versions()),
+                tuple(dict.fromkeys((job, self.shortened(problem)) for job, problem in problems)),
+            ),
         )
-        _log_news(before, self.standing)
+        for version in self.standing.versions:
+            if self.shop.serving and version not in before.versions:
+                log.info("%s", version)
+        known = set(before.problems)
+        for job, problem in self.standing.problems:
+            if (job, problem) not in known:
+                log.log(
+                    logging.ERROR if problem.level == "error" else logging.WARNING, "%s", problem
+                )
 
     def shortened(self, problem: Problem) -> Problem:
         return problem._replace(file=problem.file.removeprefix(f"{self.shop.config.root}/"))
-
-
-def _log_news(before: Standing, after: Standing) -> None:
-    for version in after.versions:
-        if version not in before.versions:
-            name = f"set {version.name}" if version.kind == "calibration" else version.name
-            log.info("%s is at version %s.", printable(name), version.version)
-    known = set(before.problems)
-    for job, problem in after.problems:
-        if (job, problem) not in known:
-            log.log(logging.ERROR if problem.level == "error" else logging.WARNING, "%s", problem)

@@ -8,7 +8,7 @@ import os
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,7 +47,12 @@ class Compiled(NamedTuple):
 
 
 def compile_set(
-    progress: Progress, store: Store, folder: Path, name: str, stamps: tuple[Stamp, ...], recipe: Recipe
+    progress: Progress,
+    store: Store,
+    folder: Path,
+    name: str,
+    stamps: tuple[Stamp, ...],
+    recipe: Recipe,
 ) -> Compiled:
     text, *archives = paths = [folder / file for file in files_of(name)]
     progress.begin(f"set {name}")
@@ -93,7 +98,9 @@ class _Writer:
         self._end = 2 * self.embedding_bytes
         if min(recipe.dim, roles[1].width) != self._width:
             cause = f"it is {roles[0].width} wide, and {roles[1].path.name} is {roles[1].width}"
-            raise InputError(roles[0].path, cause, "Embed both with one teacher, or lower calibration.dim")
+            raise InputError(
+                roles[0].path, cause, "Embed both with one teacher, or lower calibration.dim"
+            )
         if roles[1].rows != self._rows or not self._rows:
             raise self._miscounted(self._read_lines(rows=0))
 
@@ -119,7 +126,9 @@ class _Writer:
                 warnings.append(warning(role.path, cause, "Embed those samples again", place))
         kept = np.flatnonzero(usable[0] & usable[1])
         if not len(kept):
-            raise InputError(self._roles[0].path, "no sample has two usable rows", "Embed the set again")
+            raise InputError(
+                self._roles[0].path, "no sample has two usable rows", "Embed the set again"
+            )
 
         starts = self._margin + np.concatenate([[0], np.cumsum(lengths)])
         slack = int(lengths.max()) + self._margin + 1
@@ -137,10 +146,10 @@ class _Writer:
             tokens = pool.submit(self._write_tokens)
             roles = [pool.submit(self._write_role, index) for index in range(2)]
             futures: list[Any] = [tokens, *roles]
-            for future in futures:
-                future.add_done_callback(lambda done: done.exception() and self._failed.set())
             try:
-                while wait(futures, timeout=0.05).not_done:
+                while wait(futures, 0.05, FIRST_EXCEPTION).not_done:
+                    if any(future.done() and future.exception() for future in futures):
+                        break
                     os.fsync(self._descriptor)
             finally:
                 self._failed.set()

@@ -119,7 +119,14 @@ def normalised(block: NDArray[Any]) -> tuple[NDArray[np.float32], NDArray[np.boo
 def _readable(path: Path) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError) as failure:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        ValueError,
+        RuntimeError,
+        OverflowError,
+    ) as failure:
         # RuntimeError is how zipfile reports a password, or a method that it lacks.
         raise InputError(path, f"it is cut short or damaged ({failure})", _SAVE_AGAIN) from None
     except OSError as failure:
@@ -150,4 +157,6 @@ def _check(path: Path, header: NpyHeader, stored_bytes: int) -> None:
         cause = f"it has {shape[0]:,} rows, and the limit is {MAX_ROWS:,}"
         raise InputError(path, cause, "Split the set")
     if stored_bytes < shape[0] * shape[1] * dtype.itemsize:
-        raise InputError(path, f"it is cut short: it holds less than the shape {shape}", _SAVE_AGAIN)
+        raise InputError(
+            path, f"it is cut short: it holds less than the shape {shape}", _SAVE_AGAIN
+        )

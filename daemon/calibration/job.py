@@ -79,7 +79,9 @@ class CalibrationJob(Job):
                 yield from self._compile(name, look)
 
     def _stamps(self, name: str) -> tuple[Stamp | None, ...]:
-        return tuple(self.listing.files.get(file) if self.listing else None for file in files_of(name))
+        return tuple(
+            self.listing.files.get(file) if self.listing else None for file in files_of(name)
+        )
 
     def _forget_if_lost(self, name: str) -> None:
         """Forget a snapshot that is damaged, and a set whose files have long been gone."""
@@ -173,6 +175,12 @@ class CalibrationJob(Job):
         if record and record.rejection and record.look and record.look[1] == on_disk:
             return None if name == self._building else record.rejection
         return self.setback_of(name) if on_disk == self._stamps(name) else None
+
+    def is_pending(self, name: str) -> bool:
+        """Whether the set's files are all there, and have yet to be compiled as they are now."""
+        (look, _, compiled, *_), on_disk = self.records.get(name, SetRecord()), self.on_disk(name)
+        lost = compiled is not None and compiled.key not in self.shop.inventory
+        return all(on_disk) and (lost or name == self._building or not look or look[1] != on_disk)
 
     def on_disk(self, name: str) -> tuple[Stamp | None, ...]:
         """The set's files right now, which the watcher may not have reported yet."""

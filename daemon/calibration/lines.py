@@ -61,7 +61,11 @@ class Lines:
     def warnings(self, path: Path, rows: int) -> list[Problem]:
         blank = np.setdiff1d(np.arange(1, rows + 1), self._numbers) if self.filled != rows else ()
         findings = (
-            (blank, "blank, and served as empty texts", "Remove them and their rows if they are not meant"),
+            (
+                blank,
+                "blank, and served as empty texts",
+                "Remove them and their rows if they are not meant",
+            ),
             (
                 self._without_bos,
                 f"without calibration.bos = {self._bos} at the start, so the first token is kept",
@@ -74,7 +78,12 @@ class Lines:
             ),
         )
         return [
-            warning(path, f"{len(lines):,} of {rows:,} lines are {what}", remedy, f"line {listed(lines)}")
+            warning(
+                path,
+                f"{len(lines):,} of {rows:,} lines are {what}",
+                remedy,
+                f"line {listed(lines)}",
+            )
             for lines, what, remedy in findings
             if len(lines)
         ]

@@ -116,5 +116,7 @@ def _first_fault(path: Path, lines: str, first_line: int) -> InputError:
             inner = inner[1:-1]
         for word in (match[0] for match in _WORD.finditer(inner)):
             if not (word.isascii() and word.isdigit() and _long_number(word) <= MAX_ID):
-                return InputError(path, f"{word[:40]!r} is not a token id", remedy, f"line {number:,}")
+                return InputError(
+                    path, f"{word[:40]!r} is not a token id", remedy, f"line {number:,}"
+                )
     return InputError(path, "it holds control characters", remedy, f"after line {first_line:,}")

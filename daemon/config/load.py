@@ -26,7 +26,9 @@ def load_config(root: Path) -> Config:
     if "root" in table:
         raise _unknown_key(file, ("root",))
     try:
-        config = Config.model_validate({**table, "root": root.resolve() if ".." in root.parts else root})
+        config = Config.model_validate(
+            {**table, "root": root.resolve() if ".." in root.parts else root}
+        )
     except ValidationError as failure:
         raise _explain(file, failure.errors()[0]) from None
     _check_access(config)

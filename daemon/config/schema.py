@@ -62,7 +62,7 @@ class Section(BaseModel):
 class Server(Section):
     bind: List[Annotated[str, AfterValidator(_bind)]] = []
     state_dir: Text = DEFAULT_STATE_DIR
-    retention_days: float = Field(14, ge=0)
+    retention_days: float = Field(default=14, ge=0)
     socket: Text | None = None
     socket_mode: Annotated[str, BeforeValidator(_mode)] = "0660"
     socket_group: Text | None = None
@@ -71,13 +71,13 @@ class Server(Section):
     allowed_keys: Text | None = None
     curve_on_loopback: bool = False
     insecure: bool = False
-    feeders: int = Field(min(4, max(2, (os.cpu_count() or 1) // 2)), ge=1, le=64)
-    hang_seconds: float = Field(20, ge=2, le=86_400)
+    feeders: int = Field(default=min(4, max(2, (os.cpu_count() or 1) // 2)), ge=1, le=64)
+    hang_seconds: float = Field(default=20, ge=2, le=86_400)
 
 
 class Watch(Section):
     settle_seconds: Seconds = 0.5
-    rescan_seconds: float = Field(10, gt=0, le=86_400)
+    rescan_seconds: float = Field(default=10, gt=0, le=86_400)
 
 
 class Shards(Section):
@@ -92,7 +92,7 @@ class Val(Section):
     path: Text = "val.bin"
     sources: List[Text] = ["*"]
     exclude: List[Text] = []
-    docs_per_source: int = Field(100, ge=1, le=10_000_000)
+    docs_per_source: int = Field(default=100, ge=1, le=10_000_000)
     group_by: Annotated[str, AfterValidator(_pattern)] | None = None
     format: Literal["raw", "llmc"] = "raw"
 
@@ -106,7 +106,7 @@ class Bpe(Section):
 
 class Calibration(Section):
     dir: Text = "."
-    dim: int = Field(640, ge=1, le=65_536)
+    dim: int = Field(default=640, ge=1, le=65_536)
     query_prefix: List[TokenId] = [2, 6]
     doc_prefix: List[TokenId] = [2, 7]
     bos: TokenId = 2
@@ -142,7 +142,9 @@ class Config(Sections):
 
     @property
     def socket(self) -> Path:
-        return self.resolve(self.server.socket) if self.server.socket else self.state_dir / SOCKET_NAME
+        return (
+            self.resolve(self.server.socket) if self.server.socket else self.state_dir / SOCKET_NAME
+        )
 
     @property
     def outputs(self) -> dict[str, Path]:

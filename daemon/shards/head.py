@@ -78,7 +78,9 @@ def no_document(file: ShardFile, layout: Layout, separator: int, searched: int) 
             f"it holds no whole document delimited by shards.separator = {separator}",
             "Check shards.separator_position, or list the shard in val.exclude",
         )
-    limit = f" in its first {MAX_DOCUMENT_TOKENS:,} tokens, the search limit" * (searched < layout.tokens)
+    limit = f" in its first {MAX_DOCUMENT_TOKENS:,} tokens, the search limit" * (
+        searched < layout.tokens
+    )
     likely = likely_separator(file, layout)
     hint = f"The likely separator is {likely}. " if likely is not None else ""
     return InputError(
@@ -93,7 +95,9 @@ def _separated(file: ShardFile, layout: Layout, separator: int, before: bool) ->
     start = None if before else 0
     position, length, last_found = 0, 1 << 14, 0
     while position < layout.tokens:
-        marks = position + np.flatnonzero(file.read(layout, position, position + length) == separator)
+        marks = position + np.flatnonzero(
+            file.read(layout, position, position + length) == separator
+        )
         if len(marks):
             starts = np.concatenate([[marks[0] if start is None else start], marks[:-1] + 1])
             whole = marks > starts

@@ -35,7 +35,9 @@ class ShardRecord(NamedTuple):
     unfinished: bool = False
 
     @classmethod
-    def saved(cls, look: Any, recipe: Any, shard: Any, head: Any, found: Any, *rest: Any) -> "ShardRecord":
+    def saved(
+        cls, look: Any, recipe: Any, shard: Any, head: Any, found: Any, *rest: Any
+    ) -> "ShardRecord":
         problems = tuple(Problem(*fields) for fields in found)
         return cls(look, recipe, shard and Shard(*shard), head and Head(*head), problems, *rest)
 
@@ -114,7 +116,11 @@ class ShardsJob(Job):
 
     def _count_problem(self, shards: int) -> Problem | None:
         cause = f"it holds {shards:,} shards, and the limit is {MAX_SHARDS:,}"
-        return error(self.folder, cause, "Merge some, or use two roots") if shards > MAX_SHARDS else None
+        return (
+            error(self.folder, cause, "Merge some, or use two roots")
+            if shards > MAX_SHARDS
+            else None
+        )
 
     def _forget_looks(self) -> None:
         """Force a new survey where the bytes may have changed under the same stamp."""
@@ -153,7 +159,9 @@ class ShardsJob(Job):
         return sorted(orders), waiting
 
     def _survey(self, orders: list[Order]) -> Steps:
-        outcomes, failure = yield Task(survey_shards, self.folder, self.shop.inventory.store, orders)
+        outcomes, failure = yield Task(
+            survey_shards, self.folder, self.shop.inventory.store, orders
+        )
         if failure:
             culprit = failure.item if isinstance(failure, BuilderCrashError) else ""
             blamed = [order for order in orders if order.name == culprit] or orders
@@ -174,7 +182,9 @@ class ShardsJob(Job):
             if survey.head:
                 self.shop.inventory.register(survey.head.piece)
             head = survey.head or (before.head if survey.unfinished else None)
-            after = ShardRecord(look, recipe, survey.shard, head, survey.warnings, survey.unfinished)
+            after = ShardRecord(
+                look, recipe, survey.shard, head, survey.warnings, survey.unfinished
+            )
             self._records[name] = after
         elif rejection:
             self._records[name] = ShardRecord(look, recipe, None, before.head, (rejection,))
@@ -244,4 +254,8 @@ class ShardsJob(Job):
     def corpus_summary(self) -> dict[str, Any]:
         if (corpus := self.corpus) is None:
             return {"snapshot": None, "shards": 0, "tokens": 0}
-        return {"snapshot": version_of(corpus.key), "shards": corpus.shards, "tokens": corpus.tokens}
+        return {
+            "snapshot": version_of(corpus.key),
+            "shards": corpus.shards,
+            "tokens": corpus.tokens,
+        }

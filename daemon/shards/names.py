@@ -26,7 +26,7 @@ def is_shard_file(name: str) -> bool:
         return False
     base = parts[-1].lower()
     return not (
-        base.rpartition(".")[2] in _NEVER and "." in base
+        (base.rpartition(".")[2] in _NEVER and "." in base)
         or base.endswith("~")
         or "_unshuffled.ds" in base
     )
@@ -56,3 +56,7 @@ def looks_of(files: dict[str, Stamp]) -> dict[str, Look]:
 def files_of(name: str) -> tuple[str, ...]:
     """A shard's name, and those that its companions would have."""
     return name, *(_companions_of(name) or ())
+
+
+def is_shard_name(name: str) -> bool:
+    return is_shard_file(name) and _companions_of(name) is not None

@@ -42,7 +42,9 @@ class Survey(NamedTuple):
     unfinished: bool = False
 
 
-def survey_shards(progress: Progress, folder: Path, store: Store, orders: list[Order]) -> list[Outcome]:
+def survey_shards(
+    progress: Progress, folder: Path, store: Store, orders: list[Order]
+) -> list[Outcome]:
     outcomes = []
     for done, order in enumerate(orders):
         progress.begin(order.name, len(orders), done)
@@ -82,7 +84,9 @@ def _survey(progress: Progress, folder: Path, store: Store, order: Order) -> Sur
         if not recipe.allow_zero_tail and ends_in_zeros(file, layout):
             return _unfinished(file, layout, store, recipe)
         head, held_out = _head(file, layout, store, recipe) if recipe.documents else (None, 0)
-        digest = sampled_digest(file.descriptor, layout.start, layout.tokens * layout.dtype.itemsize)
+        digest = sampled_digest(
+            file.descriptor, layout.start, layout.tokens * layout.dtype.itemsize
+        )
         shard = Shard(order.name, layout.dtype.str, layout.start, layout.tokens, digest, held_out)
         return Survey(shard, head, layout.warnings + _position_warning(file, layout, recipe))
 
@@ -106,7 +110,9 @@ def _unfinished(file: ShardFile, layout: Layout, store: Store, recipe: Recipe) -
         head = None
     if head and head.documents < recipe.documents:
         head = None
-    waiting = "token streams leave" if head or not recipe.documents else "val.bin and token streams leave"
+    waiting = (
+        "token streams leave" if head or not recipe.documents else "val.bin and token streams leave"
+    )
     problem = warning(
         file.path,
         f"it ends in a long run of zeros, so it looks unfinished, and {waiting} it out",

@@ -70,7 +70,9 @@ class Catalog:
         if not any(table.changed for table in self._tables.values()):
             return
         try:
-            if self._database and not (self._path.exists() and self._path.stat().st_ino == self._inode):
+            if self._database and not (
+                self._path.exists() and self._path.stat().st_ino == self._inode
+            ):
                 raise ValueError("it was removed or replaced")
             with self._connect() as database:
                 for name, table in self._tables.items():

@@ -7,8 +7,8 @@ import socket
 import stat
 from pathlib import Path
 
-from shardfeed.daemon.files import written_whole
 from shardfeed.daemon.problems import ProblemError
+from shardfeed.protocol.atomic import written_whole
 
 STATE_FORMAT = 1
 

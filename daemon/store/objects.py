@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardfeed.daemon.files import digest_of, digest_of_file, sync_folder, written_whole
+from shardfeed.daemon.files import digest_of, digest_of_file
+from shardfeed.protocol.atomic import sync_folder, written_whole
 from shardfeed.protocol.batches.calibration_file import StaleSnapshotError
 from shardfeed.protocol.stamp import Stamp, stamp_at
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shardfeed.daemon.files import digest_of, digest_of_file, temporary_beside, written_whole
+from shardfeed.daemon.files import digest_of, digest_of_file
+from shardfeed.protocol.atomic import temporary_beside, written_whole
 from shardfeed.protocol.stamp import Stamp, stamp_of
 
 BACKUP_SUFFIX = ".bak"

@@ -11,7 +11,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.files import digest_of, sync_folder, write_at
+from shardfeed.daemon.files import digest_of, write_at
+from shardfeed.protocol.atomic import sync_folder
 from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
 
 _OPEN_JOURNALS = 64

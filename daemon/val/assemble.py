@@ -45,7 +45,9 @@ def assemble(
         rows.append((name, end, end := end + len(tokens) // width, taken, piece))
         if end > MAX_VAL_TOKENS:
             cause = f"it would pass the limit of {MAX_VAL_TOKENS:,} tokens"
-            raise InputError(outputs[0].path, cause, "Lower val.docs_per_source, or set val.group_by")
+            raise InputError(
+                outputs[0].path, cause, "Lower val.docs_per_source, or set val.group_by"
+            )
     _cached.clear()
     _cached.update(contents if end * width <= _CACHE_BYTES else {})
 
@@ -62,7 +64,9 @@ def assemble(
     return Assembled(key, tuple(joined), len(rows), documents, end, (published, described))
 
 
-def restore(progress: Progress, store: Store, outputs: tuple[Output, Output], key: str) -> Assembled:
+def restore(
+    progress: Progress, store: Store, outputs: tuple[Output, Output], key: str
+) -> Assembled:
     """Write a stored version out again."""
     manifest = Manifest.parse(store.read(key))
     plan: Plan = [(s.name, ((s.piece, s.documents, s.documents),)) for s in manifest.sources]

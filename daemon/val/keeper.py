@@ -65,7 +65,9 @@ class ValKeeper:
         wanted = encoding, self._plan
         stored = record is not None and all(key in self._shop.inventory for key in self.objects())
         in_place = record and record.stamps == tuple(stamp_at(output.path) for output in outputs)
-        if self._plan and not (wanted == self._published and (self._refusal or stored and in_place)):
+        if self._plan and not (
+            wanted == self._published and (self._refusal or (stored and in_place))
+        ):
             task = Task(assemble, store, outputs, encoding, self._plan)
         elif record and stored and not in_place:
             task = Task(restore, store, outputs, record.key)
@@ -104,7 +106,8 @@ class ValKeeper:
 
     def listed_sources(self) -> list[dict[str, Any]]:
         return [
-            {"name": name, "documents": sum([part[2] for part in parts])} for name, parts in self._plan
+            {"name": name, "documents": sum([part[2] for part in parts])}
+            for name, parts in self._plan
         ]
 
     def problems(self) -> Iterator[Problem]:
@@ -137,4 +140,6 @@ class ValKeeper:
             base = entry.removeprefix(f"{config.shards.dir}/")
             for nearest in difflib.get_close_matches(base, self._names, n=1, cutoff=0.9):
                 remedy += f"; the nearest shard is {nearest}"
-        return warning(config.file, f"no shard in {config.shards.dir} matches {entry}", remedy, "val.sources")
+        return warning(
+            config.file, f"no shard in {config.shards.dir} matches {entry}", remedy, "val.sources"
+        )

@@ -22,6 +22,13 @@ class Area:
     state_dir: Path | None = None
 
 
+@dataclass(frozen=True)
+class WatchOrder:
+    areas: list[Area]
+    settle_seconds: float
+    rescan_seconds: float
+
+
 @dataclass
 class Listing:
     files: dict[str, Stamp] = field(default_factory=dict)

@@ -5,7 +5,6 @@ import os
 import queue
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from watchdog import events
@@ -13,7 +12,7 @@ from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver, ObservedWatch
 
 from shardfeed.daemon.processes.link import Link
-from shardfeed.daemon.watching.scan import Area, Listing, scan
+from shardfeed.daemon.watching.scan import Area, Listing, WatchOrder, scan
 from shardfeed.daemon.watching.settling import Settling
 
 # Opening and reading are left out, so that builders and feeders wake nothing.
@@ -29,13 +28,6 @@ _EVENTS: list[type[events.FileSystemEvent]] = [
     events.EventsLostEvent,
 ]
 _BEAT_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class WatchOrder:
-    areas: list[Area]
-    settle_seconds: float
-    rescan_seconds: float
 
 
 class _Watched(events.FileSystemEventHandler):

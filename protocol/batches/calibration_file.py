@@ -18,6 +18,7 @@ import os
 import struct
 from dataclasses import asdict, dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,7 +67,9 @@ class CalibrationFile:
         end = self._size - _LENGTH.size
         (length,) = _LENGTH.unpack(self._map[end:])
         self.layout = layout = Layout(**json.loads(self._map[end - length : end]))
-        self.embeddings = self._next("<f4", 2 * layout.rows * layout.width).reshape(-1, layout.width)
+        self.embeddings = self._next("<f4", 2 * layout.rows * layout.width).reshape(
+            -1, layout.width
+        )
         self.tokens = self._next("<i4", layout.tokens)
         self.starts = self._next("<i8", layout.rows + 1)
         self.kept = self._next("<i8", layout.samples)
@@ -85,3 +88,14 @@ class CalibrationFile:
     def __del__(self, close: Any = os.close) -> None:
         if self._descriptor >= 0:
             close(self._descriptor)
+
+
+_in_use: WeakValueDictionary[tuple[str, Stamp], CalibrationFile] = WeakValueDictionary()
+
+
+def open_calibration_file(path: str, stamp: Stamp) -> CalibrationFile:
+    """Epochs and streams share one map while any holds it: a new map takes its page faults anew."""
+    file = _in_use.get((path, stamp))
+    if file is None:
+        file = _in_use[path, stamp] = CalibrationFile(path, stamp)
+    return file

@@ -61,7 +61,9 @@ class Ledger:
         return joined, warnings
 
     def to_plain(self) -> dict[str, Any]:
-        columns = {name: [shard[i] for shard in self.shards] for i, name in enumerate(Shard._fields)}
+        columns = {
+            name: [shard[i] for shard in self.shards] for i, name in enumerate(Shard._fields)
+        }
         return {
             **columns,
             "taken": list(self.taken),

@@ -9,7 +9,7 @@ was taken. A cursor's `offset` counts the round's slots that were dealt, the car
 import bisect
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -109,4 +109,4 @@ def _apportion(left: list[int], drawn: int, key: int) -> Ints:
     """
     total = sum(left) or 1
     edges = [(edge * drawn + key % total) // total for edge in accumulate(left, initial=0)]
-    return np.diff(np.array(edges, np.int64))
+    return np.array([stop - start for start, stop in pairwise(edges)], np.int64)

@@ -47,7 +47,9 @@ class TokenReader:
             for batch in self._read(draws).reshape(-1, size, self._settings.seq_len + 1):
                 offset += stride
                 last = offset == end
-                following = self._following(plan, cursor, whole_steps, end, stride) if last else None
+                following = (
+                    self._following(plan, cursor, whole_steps, end, stride) if last else None
+                )
                 # A copy, so that a batch that is kept does not keep all that was read with it.
                 yield Step({"tokens": batch.copy()}, 1.0, 0, offset, following)
 

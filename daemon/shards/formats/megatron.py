@@ -59,7 +59,9 @@ class _Index:
         def edges() -> Iterator[int]:
             for first in range(0, self.bounds, 1024):
                 for at in self.document_bounds(first, min(1024, self.bounds - first)).tolist():
-                    yield int(self.offsets(at, 1)[0]) // self.width if at < self.sequences else tokens
+                    yield (
+                        int(self.offsets(at, 1)[0]) // self.width if at < self.sequences else tokens
+                    )
 
         return pairwise(edges())
 

@@ -1,0 +1,190 @@
+"""The trainer's way in."""
+
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+from shardfeed.clients.channel import Channel, Route
+from shardfeed.clients.endpoints import CurveKeys, PathLike, Target, parse_target
+from shardfeed.clients.events import Event, follow_events
+from shardfeed.clients.fetch import fetch
+from shardfeed.clients.stream import Reading, Stream
+from shardfeed.protocol.errors import UsageError
+from shardfeed.protocol.messages import MAX_CREDIT, field
+from shardfeed.protocol.settings import (
+    MAX_SNAPSHOT_LENGTH,
+    CalibrationSettings,
+    Settings,
+    Share,
+    TokenSettings,
+    ValidationSettings,
+    short_name,
+    whole_number,
+)
+
+_PREFETCH = 16
+
+
+class Client:
+    """Streams, events, status and outputs from a daemon. Nothing connects until it is used.
+
+    `target` is a data root, "tcp://host:port", "ipc://path", or a list of replicas. It defaults
+    to $SHARDFEED_ENDPOINT, else "data". `timeout` bounds each wait for the daemon, in seconds.
+    The keys are paths of CURVE key files. With `shortcut`, a trainer on the daemon's host reads
+    the daemon's files itself where it may.
+    """
+
+    def __init__(
+        self,
+        target: Target = None,
+        timeout: float | None = 60,
+        *,
+        server_key: PathLike | None = None,
+        secret_key: PathLike | None = None,
+        shortcut: bool = True,
+    ) -> None:
+        timeout = math.inf if timeout is None else timeout
+        if not isinstance(timeout, int | float) or not timeout >= 0:
+            raise UsageError(f"timeout must be a number of seconds, or None; not {timeout!r:.60}.")
+        endpoints = parse_target(target)
+        remote = any(endpoint.path is None for endpoint in endpoints)
+        self._route = Route(
+            endpoints, CurveKeys.find(server_key, secret_key) if remote else None, timeout
+        )
+        self._shortcut = shortcut
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+
+    def calibration(
+        self,
+        sets: str | Sequence[str],
+        batch_tokens: int = 10_000,
+        *,
+        seed: int = 0,
+        epochs: int | None = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
+        run: str | None = None,
+        snapshot: str | None = None,
+        sort_window: int = 65_536,
+        pad_to_multiple: int = 1,
+        prefetch: int = _PREFETCH,
+    ) -> Stream:
+        """Batches of `tokenized`, `embedding`, `eos_pos`, `idx` and `is_query`."""
+        names: Any = [sets] if isinstance(sets, str) else sets
+        settings = CalibrationSettings(names, batch_tokens, seed, sort_window, pad_to_multiple)
+        return self._stream(settings, epochs, rank, world_size, run, snapshot, prefetch)
+
+    def tokens(
+        self,
+        seq_len: int = 1024,
+        batch_size: int = 8,
+        *,
+        refresh_windows: int = 65_536,
+        seed: int = 0,
+        epochs: int | None = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
+        run: str | None = None,
+        snapshot: str | None = None,
+        prefetch: int = _PREFETCH,
+    ) -> Stream:
+        """Batches of `tokens`, shaped (batch_size, seq_len + 1), with no validation token in them."""
+        settings = TokenSettings(seq_len, batch_size, seed, refresh_windows)
+        return self._stream(settings, epochs, rank, world_size, run, snapshot, prefetch)
+
+    def validation(
+        self,
+        seq_len: int = 1024,
+        batch_size: int = 8,
+        *,
+        version: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        run: str | None = None,
+        prefetch: int = _PREFETCH,
+    ) -> Stream:
+        """One pass over a version of val.bin, in batches of `tokens`, `mask` and `source`."""
+        settings = ValidationSettings(seq_len, batch_size)
+        return self._stream(settings, 1, rank, world_size, run, version, prefetch)
+
+    def events(self) -> Iterator[Event]:
+        """What is current, then each change. After a reconnection, what is current comes again."""
+        return follow_events(self._route)
+
+    def status(self) -> dict[str, Any]:
+        with closing(Channel(self._route)) as channel:
+            reply, _ = channel.persist(lambda: channel.request("status", {}, "status"))
+        return field(reply, "status", dict)
+
+    def fetch(
+        self,
+        name: str,
+        path: PathLike | None = None,
+        version: str | None = None,
+        *,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> str:
+        """Copy an output to `path`, whole or not at all, and return its version."""
+        name = short_name("name", name)
+        version = None if version is None else short_name("version", version)
+        destination = Path(os.path.expanduser(path or "."))
+        if destination.is_dir():
+            destination /= Path(name).name
+        return fetch(self._route, name, destination, version, progress)
+
+    def close(self) -> None:
+        for stream in list(self._streams):
+            stream.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _stream(
+        self,
+        settings: Settings,
+        epochs: int | None,
+        rank: int | None,
+        world_size: int | None,
+        run: str | None,
+        snapshot: str | None,
+        prefetch: int,
+    ) -> Stream:
+        share = _share(rank, world_size, settings)
+        pin = "version" if isinstance(settings, ValidationSettings) else "snapshot"
+        if share.world_size > 1 and run is None and snapshot is None:
+            raise UsageError(
+                f'With world_size > 1, pass run="a name for this job" or {pin}=, so that all ranks '
+                "agree on when new data joins."
+            )
+        reading = Reading(
+            share,
+            None if epochs is None else whole_number("epochs", epochs, 1, 1 << 61),
+            None if run is None else short_name("run", run),
+            None if snapshot is None else short_name(pin, snapshot, MAX_SNAPSHOT_LENGTH),
+            whole_number("prefetch", prefetch, 1, MAX_CREDIT),
+            self._shortcut,
+        )
+        stream = Stream(self._route, settings, reading)
+        self._streams.add(stream)
+        return stream
+
+
+def _share(rank: int | None, world_size: int | None, settings: Settings) -> Share:
+    if (rank is None) != (world_size is None):
+        raise UsageError("Pass both rank and world_size, or neither.")
+    if rank is not None:
+        return Share.checked(rank, world_size, settings)
+    launched = os.environ.get("WORLD_SIZE", "").strip()
+    if launched.isdecimal() and int(launched) > 1:
+        raise UsageError(
+            f"WORLD_SIZE is {launched}, but no rank was given, so every rank would get the same data. "
+            "Pass rank, world_size and run; or rank=0, world_size=1 if that is meant."
+        )
+    return Share()

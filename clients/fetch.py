@@ -1,0 +1,55 @@
+"""Copying an output from a daemon."""
+
+import functools
+import hashlib
+import secrets
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from shardfeed.clients.channel import Channel, Route
+from shardfeed.protocol.atomic import written_whole
+from shardfeed.protocol.errors import ProtocolError, ShardfeedError, UsageError
+from shardfeed.protocol.messages import count, field
+from shardfeed.protocol.text import printable
+
+
+def fetch(
+    route: Route,
+    name: str,
+    path: Path,
+    version: str | None,
+    progress: Callable[[int, int], None] | None,
+) -> str:
+    """Every chunk after the first names its version, so a refresh meanwhile cannot mix two."""
+    digest, offset, size = hashlib.sha256(), 0, 1
+    # Several ranks may fetch to one path at once.
+    temporary = path.parent / f".{path.name}.{secrets.token_hex(4)}.tmp"
+    try:
+        with (
+            closing(Channel(route)) as channel,
+            written_whole(path, durable=True, temporary=temporary) as file,
+        ):
+            while offset < size:
+                request = {"name": name, "version": version, "offset": offset}
+                reply, arrays = channel.persist(
+                    functools.partial(channel.request, "fetch", request, "chunk")
+                )
+                version, size = field(reply, "version", str), count(reply, "size")
+                if not (data := arrays["data"].data if "data" in arrays else b""):
+                    raise ProtocolError(f"The daemon's {name} ends at byte {offset:,} of {size:,}.")
+                digest.update(data)
+                offset += file.write(data)
+                if progress:
+                    progress(offset, size)
+            if digest.hexdigest() != field(reply, "sha256", str):
+                raise ProtocolError(
+                    f"The copy of {name} does not match its digest. Fetch it again."
+                )
+    except ShardfeedError:
+        raise
+    except OSError as failure:
+        raise UsageError(
+            f"Cannot write {printable(str(path))}: {failure.strerror}. Choose another path."
+        ) from None
+    return str(version)

@@ -1,0 +1,110 @@
+"""mlx: a drop-in `get_cali_stream`, and batches as `mx.array`s. Needs the `mlx` extra."""
+
+import importlib
+import secrets
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardfeed.clients.batch import Batch
+from shardfeed.clients.client import Client
+from shardfeed.clients.stream import Stream
+from shardfeed.protocol.errors import StreamExhaustedError, UsageError
+from shardfeed.protocol.state import saved_seed
+
+_CLIENT_KEYWORDS = ("target", "timeout", "server_key", "secret_key", "shortcut")
+_streams: weakref.WeakKeyDictionary[Any, Stream] = weakref.WeakKeyDictionary()
+
+
+def get_cali_stream(
+    version: str | Sequence[str] = "v6",
+    batch_size: int = 10_000,
+    *,
+    seed: int | None = None,
+    state: Mapping[str, Any] | None = None,
+    **more: Any,
+) -> Any:
+    """An `mlx.data` stream over one epoch of the named sets. Each `reset()` takes the next epoch.
+
+    `batch_size` counts tokens. `state` comes from `cali_stream_state`. Other keywords go to
+    `Client` and to `Client.calibration`.
+    """
+    data = _require("mlx.data")
+    if seed is None:
+        seed = _unstated_seed(state, more.get("world_size"))
+    client = Client(**{key: more.pop(key) for key in _CLIENT_KEYWORDS if key in more})
+    more.setdefault("epochs", None)
+    stream = client.calibration(version, batch_size, seed=seed, **more)
+    if state is not None:
+        stream.load_state_dict(state)
+    result = data.stream_python_iterable(_Epochs(stream))
+    _streams[result] = stream
+    return result
+
+
+def cali_stream_state(stream: Any) -> dict[str, Any]:
+    """The position and seed of a stream from `get_cali_stream`, for its `state=`."""
+    try:
+        return _streams[stream].state_dict()
+    except (KeyError, TypeError):
+        raise UsageError(
+            "Pass the stream that get_cali_stream returned, not one that was derived from it."
+        ) from None
+
+
+def to_mlx(batch: Mapping[str, Any]) -> Batch:
+    """Any batch with its arrays as `mx.array`s. It keeps its `info`, if it has one."""
+    core = _require("mlx.core")
+    converted = Batch({name: core.array(array) for name, array in batch.items()})
+    if isinstance(batch, Batch):
+        converted.info = batch.info
+    return converted
+
+
+class _Epochs:
+    """mlx-data calls this when its stream is made, and at each `reset()`."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._begun: int | None = None
+
+    def __call__(self) -> Iterator[dict[str, Any]]:
+        # An epoch that has not given a batch yet is not skipped: many loops reset before they start.
+        if self._begun is not None:
+            self._stream.skip_to_epoch(self._begun + 1)
+        self._epoch = self._stream.epoch
+        return self
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self
+
+    # Not a generator, which after an error would end the epoch early and in silence.
+    def __next__(self) -> dict[str, Any]:
+        if self._stream.epoch != self._epoch:
+            raise StopIteration
+        if (batch := next(self._stream, None)) is None:
+            raise StreamExhaustedError(
+                "The stream has had all its epochs. Raise epochs, or omit it."
+            )
+        self._begun = self._epoch
+        weight = np.array(batch.info.weight, np.float32)
+        return {**batch, "is_query": batch["is_query"].view(np.uint8), "weight": weight}
+
+
+def _unstated_seed(state: Mapping[str, Any] | None, world_size: Any) -> int:
+    if state is not None:
+        return saved_seed(state) or 0
+    if world_size not in (None, 1):
+        raise UsageError("With several ranks, pass seed=: each would otherwise draw its own.")
+    return secrets.randbits(48)
+
+
+def _require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as failure:
+        raise UsageError(
+            f"{module} cannot be imported ({failure}). Install the mlx extra."
+        ) from None

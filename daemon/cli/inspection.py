@@ -1,0 +1,125 @@
+"""`shardfeed inspect`. Like a builder it maps the file, and like a builder it is disposable."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardfeed.daemon.bpe.table import NARROW, WIDE, Table
+from shardfeed.daemon.problems import InputError
+from shardfeed.daemon.shards.formats import recognise
+from shardfeed.daemon.shards.guesses import ends_in_zeros, likely_separator, other_dtype
+from shardfeed.daemon.shards.head import first_documents
+from shardfeed.daemon.shards.layout import Layout, NotAShardError, ShardFile, mapped
+from shardfeed.daemon.shards.names import is_shard_name
+from shardfeed.daemon.val.manifest import Manifest
+
+_DOCUMENTS_SHOWN, _TOKENS_SHOWN = 3, 12
+_MAX_JSON_BYTES = 1 << 28
+_BEYOND_THE_TABLE = """\
+Beyond the table, a C reader must:
+  1. find the added tokens (special tokens among them) in the text first, and emit their ids whole;
+  2. normalise and split the rest as the tokenizer's normalizer and pre-tokenizer do;
+  3. turn each piece into its first ids, then apply the merges, the earliest first, within the piece;
+  4. implement byte_fallback and ignore_merges, if the build warned that they are on."""
+
+
+def describe(path: Path, dtype: str | None, separator: int | None) -> Iterator[str]:
+    if path.exists() and not path.is_file():
+        raise InputError(path, "it is not a file", "Give a shard, a val.bin or a BPE table")
+    with open(path, "rb") as file:
+        magic = file.read(4)
+    if not magic:
+        raise InputError(path, "it is empty", "Give a shard, a val.bin or a BPE table")
+    if magic in (NARROW, WIDE):
+        yield from _table(path)
+    elif manifest := _manifest_of(path):
+        yield from _val(path, manifest)
+    else:
+        try:
+            if not is_shard_name(path.name):
+                raise NotAShardError("going by its name, a file of another kind")
+            yield from _shard(path, dtype, separator)
+        except NotAShardError as what:
+            raise InputError(
+                path, f"it is {what}, not a shard", "The daemon passes over it"
+            ) from None
+
+
+def _table(path: Path) -> Iterator[str]:
+    data = path.read_bytes()
+    try:
+        entries, merges = Table.unpack(data)
+    except ValueError as failure:
+        raise InputError(path, f"it is a damaged BPE table: {failure}", "Export it again") from None
+    yield f"{path}: a BPE table, with {4 if data[:4] == WIDE else 2}-byte ids in its merges"
+    yield f"Tokens: {len(entries):,}, the longest of {max(map(len, entries), default=0):,} bytes"
+    yield f"Merges: {len(merges):,}" + ("" if merges else " (without merges it cannot encode text)")
+    for left, right, merged in merges[:3]:
+        shown = (repr(entries[i].decode(errors="backslashreplace")) for i in (left, right, merged))
+        yield "  {} + {} = {}".format(*shown)
+    yield f"SHA-256: {hashlib.sha256(data).hexdigest()}"
+    yield from _BEYOND_THE_TABLE.splitlines()
+
+
+def _manifest_of(path: Path) -> Manifest | None:
+    """The val.json beside the file, if there is one."""
+    beside = path.parent / f"{path.stem}.json"
+    try:
+        if beside != path and beside.is_file() and beside.stat().st_size <= _MAX_JSON_BYTES:
+            return Manifest.parse(beside.read_bytes())
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        pass
+    return None
+
+
+def _val(path: Path, manifest: Manifest) -> Iterator[str]:
+    with open(path, "rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != manifest.sha256:
+            cause = f"it does not match the digest in {path.stem}.json"
+            raise InputError(
+                path, cause, "Fetch both again at one version, or run `shardfeed build`"
+            )
+    layout, dtype, separator = manifest.encoding
+    yield f"{path}: a validation set that matches {path.stem}.json"
+    yield f"Format: {layout}"
+    yield f"Dtype: {dtype}"
+    yield f"Tokens: {manifest.tokens:,}"
+    yield f"Separator: {separator}"
+    yield f"Documents: {sum(source.documents for source in manifest.sources):,}"
+    for name, start, end, documents, _ in manifest.sources:
+        yield f"  {name}: {documents:,} documents, tokens {start:,} to {end:,}"
+
+
+def _shard(path: Path, dtype: str | None, separator: int | None) -> Iterator[str]:
+    with mapped(path, dtype or "uint16") as file:
+        guess = None if dtype else other_dtype(file, recognise(file), separator)
+    with mapped(path, guess or dtype or "uint16") as file:
+        layout = recognise(file)
+        yield f"{path}: a shard"
+        yield f"Format: {layout.format}"
+        guessed = " (a guess: the file has no header)" if layout.assumed and not dtype else ""
+        yield f"Dtype: {layout.dtype.name}{guessed}"
+        yield f"Tokens: {layout.tokens:,}"
+        if ends_in_zeros(file, layout):
+            yield "It ends in a long run of zeros, so it looks unfinished."
+        if (likely := likely_separator(file, layout)) is not None:
+            yield f"Likely separator: {likely}"
+            yield from _documents(file, layout, likely if separator is None else separator)
+
+
+def _documents(file: ShardFile, layout: Layout, separator: int) -> Iterator[str]:
+    before = (
+        layout.format == "llm.c"
+        and file.read(layout, layout.tokens - 1, layout.tokens)[0] != separator
+    )
+    try:
+        documents = first_documents(file, layout, separator, before, _DOCUMENTS_SHOWN)
+    except InputError as failure:
+        yield f"No document can be shown: {failure.problem.cause}."
+        return
+    by = "its index" if layout.documents else f"the separator {separator}"
+    yield f"First documents, by {by}:" if documents else f"No whole document, by {by}."
+    for start, stop, _ in documents:
+        tokens = file.read(layout, start, min(stop, start + _TOKENS_SHOWN)).tolist()
+        more = " ..." if stop - start > _TOKENS_SHOWN else ""
+        yield f"  {stop - start:,} tokens at {start:,}: {' '.join(map(str, tokens))}{more}"

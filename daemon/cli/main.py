@@ -1,0 +1,186 @@
+"""The commands. Each imports what it needs when it runs, so that all start quickly."""
+
+import json
+import logging
+import signal
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardfeed.clients.client import Client
+from shardfeed.daemon.building.builder import Report
+from shardfeed.daemon.cli.terminal import Terminal
+from shardfeed.daemon.problems import ConfigError, ProblemError, os_problem
+from shardfeed.protocol.errors import ShardfeedError, UsageError
+from shardfeed.protocol.text import printable
+
+log = logging.getLogger("shardfeed")
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+Root = Annotated[Path, typer.Argument(metavar="ROOT", help="The data root.")]
+Target = Annotated[str, typer.Argument(metavar="TARGET", help="A data root, or tcp://HOST:PORT.")]
+Timeout = Annotated[float, typer.Option(min=0, help="Seconds to wait for the daemon.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"shardfeed {version('shardfeed')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Keep val.bin and a BPE table current, and stream batches to trainers."""
+
+
+@app.command()
+def demo() -> None:
+    """Make a sample root, serve it, subscribe, land a shard, and show the refresh."""
+    from shardfeed.daemon.cli.demo import run_demo
+
+    run_demo()
+
+
+@app.command()
+def serve(root: Root) -> None:
+    """Run the daemon. SIGTERM stops it, and SIGHUP reloads the configuration."""
+    from shardfeed.daemon.supervisor.supervisor import serve
+
+    with Terminal(timestamps=True) as terminal:
+        serve(root, terminal.show)
+
+
+@app.command()
+def build(root: Root) -> None:
+    """Bring all outputs up to date once, without waiting for files to settle."""
+    from shardfeed.daemon.building.reconciler import Reconciler
+    from shardfeed.daemon.config.load import load_config
+    from shardfeed.daemon.processes.pool import Pool
+    from shardfeed.daemon.store.folder import StateFolder
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    config = load_config(root)
+    with (
+        Terminal() as terminal,
+        closing(StateFolder(config.state_dir, "build")),
+        closing(Pool(config.server.hang_seconds)) as pool,
+        closing(Reconciler(config, pool, terminal.show, serving=False)) as jobs,
+    ):
+        jobs.run_once()
+    for version in jobs.standing.versions:
+        print(version)
+    if not (jobs.standing.versions or jobs.standing.problems):
+        print(
+            f"Nothing to build: {printable(str(config.root))} has no shards, tokenizer or sets yet."
+        )
+    raise typer.Exit(any(problem.level == "error" for _, problem in jobs.standing.problems))
+
+
+@app.command()
+def status(
+    target: Target,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")
+    ] = False,
+    timeout: Timeout = 3,
+) -> None:
+    """Show jobs, sets, trainers and problems. Exits with 1 on an error, so it is a health check."""
+    from shardfeed.daemon.cli import status_view
+
+    client = Client(target, timeout)
+    if watch:
+        status_view.watch(client, as_json)
+        return
+    document: dict[str, Any] = client.status()
+    if as_json:
+        print(json.dumps(document, indent=2))
+    else:
+        status_view.show(document)
+    raise typer.Exit(not document["healthy"])
+
+
+@app.command()
+def inspect(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A shard, a val.bin or a BPE table.")
+    ],
+    dtype: Annotated[
+        str | None, typer.Option(help="uint16 or uint32, for a file with no header.")
+    ] = None,
+    separator: Annotated[
+        int | None, typer.Option(min=0, help="The id that delimits documents.")
+    ] = None,
+) -> None:
+    """Say what a shard, a val.bin or a BPE table holds."""
+    from shardfeed.daemon.cli.inspection import describe
+
+    if dtype not in (None, "uint16", "uint32"):
+        raise typer.BadParameter("it must be uint16 or uint32.", param_hint="--dtype")
+    for line in describe(file, dtype, separator):
+        print(printable(line))
+
+
+@app.command()
+def fetch(
+    target: Target,
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="val.bin, val.json or tokenizer.bpe.bin.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="A file or a folder.")
+    ] = None,
+    version: Annotated[str | None, typer.Option(help="An earlier version.")] = None,
+    timeout: Timeout = 10,
+) -> None:
+    """Copy an output from a daemon."""
+    with Terminal() as terminal:
+        version = Client(target, timeout).fetch(
+            name, output, version, progress=lambda *at: terminal.show({"fetch": Report(name, *at)})
+        )
+    print(printable(f"Fetched version {version} of {name}."))
+
+
+@app.command()
+def keygen(
+    name: Annotated[
+        Path, typer.Argument(metavar="[NAME]", help="The files' path, less the ending.")
+    ] = Path("shardfeed"),
+) -> None:
+    """Make CURVE keys: NAME.key to hand out, and NAME.key_secret to keep."""
+    from shardfeed.daemon.cli.keygen import make_keys
+
+    public, secret = make_keys(name)
+    print(printable(f"Public key: {public}"))
+    print(printable(f"Secret key: {secret} (keep it to its owner)"))
+
+
+def main() -> None:
+    # A client's note that it is waiting would only precede the error that says the same.
+    log.addHandler(logging.NullHandler())
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app()
+    except (ProblemError, ShardfeedError, OSError) as failure:
+        own = isinstance(failure, ProblemError | ShardfeedError)
+        message = os_problem(failure, ".") if isinstance(failure, OSError) and not own else failure
+        print(f"error: {printable(str(message))}", file=sys.stderr)
+        sys.exit(2 if isinstance(failure, ConfigError | UsageError) else 1)

@@ -1,0 +1,188 @@
+"""The listening sockets. The supervisor owns them, so they stay open while feeders come and go."""
+
+import grp
+import os
+import socket
+import stat
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from shardfeed.daemon.config.addresses import Address, parse_bind
+from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.feeding.orders import Door, Keys
+from shardfeed.daemon.problems import ConfigError, ProblemError
+from shardfeed.protocol.atomic import written_whole
+from shardfeed.protocol.errors import UsageError
+from shardfeed.protocol.keys import read_key_pair, read_public_key
+from shardfeed.protocol.local_socket import POINTER_NAME, pointer_text, short_path
+
+_BACKLOG = 4096
+
+
+def load_keys(config: Config) -> Keys | None:
+    server = config.server
+    if server.secret_key is None or server.allowed_keys is None:
+        return None
+    folder = config.resolve(server.allowed_keys)
+    if not folder.is_dir():
+        remedy = "Create it, and copy each client's .key file into it"
+        raise ConfigError(config.file, f"{folder} is not a folder", remedy, "server.allowed_keys")
+    try:
+        allowed = frozenset(read_public_key(file) for file in folder.glob("[!.]*.key"))
+        return Keys(*read_key_pair(config.resolve(server.secret_key)), allowed)
+    except UsageError as failure:
+        cause, _, remedy = str(failure).rstrip(".").rpartition(". ")
+        raise ConfigError(config.file, cause, remedy, "server") from None
+
+
+class Listeners:
+    def __init__(self) -> None:
+        self._tcp: dict[Address, socket.socket] = {}
+        self._local: _LocalSocket | None = None
+        self.doors: tuple[Door, ...] = ()
+        self.generation = 0
+        """Grows when a socket is replaced, even by one that gets the same descriptor."""
+
+    def apply(self, config: Config) -> None:
+        """Listen where `config` says. If that fails, nothing has changed."""
+        server = config.server
+        with ExitStack() as undo:
+            tcp = {}
+            for address in dict.fromkeys(map(parse_bind, server.bind)):
+                tcp[address] = self._tcp.get(address) or undo.enter_context(
+                    _listen(config, address)
+                )
+            local = self._local
+            if local is None or local.path != config.socket or not local.is_in_place():
+                local = _LocalSocket(config)
+                undo.callback(local.close)
+            local.permit(config)
+            undo.pop_all()
+        for address in self._tcp.keys() - tcp.keys():
+            self._tcp[address].close()
+        if self._local and self._local is not local:
+            self._local.close()
+        self.generation += (tcp, local) != (self._tcp, self._local)
+        self._tcp, self._local = tcp, local
+        keyed = server.secret_key is not None
+        self.doors = (
+            Door(local.listener.fileno(), "ipc", False),
+            *(
+                Door(
+                    one.fileno(), "tcp", keyed and (server.curve_on_loopback or not at.is_loopback)
+                )
+                for at, one in tcp.items()
+            ),
+        )
+
+    def are_in_place(self, config: Config) -> bool:
+        return bool(
+            self._local and self._local.is_in_place() and (config.root / POINTER_NAME).exists()
+        )
+
+    def close(self) -> None:
+        for listener in self._tcp.values():
+            listener.close()
+        if self._local:
+            self._local.close()
+
+
+def _listen(config: Config, address: Address) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as failure:
+        raise ConfigError(
+            config.file,
+            f"cannot listen on {address.host}:{address.port} ({failure.strerror})",
+            "Choose a free port and an address of this host",
+            "server.bind",
+        ) from None
+    listener.setblocking(False)  # all feeders wake for a connection, and one gets it
+    return listener
+
+
+class _LocalSocket:
+    def __init__(self, config: Config) -> None:
+        self.path = path = config.socket
+        _require_free(config)
+        self.listener = socket.socket(socket.AF_UNIX)
+        # It gets its permissions under another name, so that no client meets it without them.
+        fresh = path.with_name(f".{path.name}.new")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fresh.unlink(missing_ok=True)
+            with short_path(fresh) as address:
+                self.listener.bind(address)
+            _set_permissions(config, fresh)
+            self.listener.listen(_BACKLOG)
+            self.listener.setblocking(False)
+            self._status = fresh.stat()
+            fresh.replace(path)
+        except (OSError, ProblemError) as failure:
+            self.listener.close()
+            with suppress(OSError):
+                fresh.unlink()
+            if isinstance(failure, ProblemError):
+                raise
+            cause = f"cannot listen at {path} ({failure.strerror or failure})"
+            remedy = "Choose a short name in a folder that the daemon may write to"
+            raise ConfigError(config.file, cause, remedy, "server.socket") from None
+
+    def permit(self, config: Config) -> None:
+        """Set the permissions, and point to the socket from the root."""
+        group = _set_permissions(config, self.path)
+        pointer, text = config.root / POINTER_NAME, pointer_text(config.root, self.path, group)
+        with suppress(OSError):
+            if pointer.read_bytes() == text:
+                return
+        # Without a pointer, as in a root that is read-only, clients can still be given the socket.
+        with suppress(OSError), written_whole(pointer, durable=False) as file:
+            os.fchmod(file.fileno(), 0o644)
+            file.write(text)
+
+    def is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(self._status, self.path.stat())
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        if self.is_in_place():
+            self.path.unlink()
+        self.listener.close()
+
+
+def _require_free(config: Config) -> None:
+    path = config.socket
+    if not os.path.lexists(path):
+        return
+    remedy = "Choose another path"
+    if not stat.S_ISSOCK(path.lstat().st_mode):
+        raise ConfigError(
+            config.file, f"{path} exists and is not a socket", remedy, "server.socket"
+        )
+    with socket.socket(socket.AF_UNIX) as probe, short_path(path) as address:
+        probe.settimeout(1)
+        # One in the state folder is ours by the lock, even while a dying feeder still holds it.
+        if path.parent != config.state_dir and probe.connect_ex(address) == 0:
+            raise ConfigError(
+                config.file, f"another process listens at {path}", remedy, "server.socket"
+            )
+
+
+def _set_permissions(config: Config, path: Path) -> str:
+    """Returns the name of the socket's group."""
+    group = config.server.socket_group
+    try:
+        if group:
+            os.chown(path, -1, int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid)
+    except (KeyError, OSError, OverflowError):
+        cause = f"there is no group {group!r}, or the daemon's user is not in it"
+        remedy = "Create the group, and add that user to it"
+        raise ConfigError(config.file, cause, remedy, "server.socket_group") from None
+    path.chmod(int(config.server.socket_mode, 8))
+    try:
+        return grp.getgrgid(path.stat().st_gid).gr_name
+    except KeyError:
+        return str(path.stat().st_gid)

@@ -1,0 +1,74 @@
+"""Prometheus metrics. The loop publishes a fresh set each second, and scrapes only read it."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
+from prometheus_client.registry import Collector
+
+from shardfeed.daemon.building.reconciler import Reconciler, Standing
+from shardfeed.daemon.config.addresses import parse_address
+from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.problems import ConfigError
+from shardfeed.daemon.supervisor.status import Traffic
+from shardfeed.protocol.text import printable
+
+
+class Metrics(Collector):
+    def __init__(self, config: Config) -> None:
+        self.address = str(config.server.metrics)
+        self._families: list[Metric] = []
+        registry = CollectorRegistry()
+        registry.register(self)
+        host, port = parse_address(self.address)
+        try:
+            self._server: Any = start_http_server(port, host, registry)[0]
+        except OSError as failure:
+            cause = f"cannot listen on {self.address} ({failure.strerror})"
+            raise ConfigError(config.file, cause, "Choose a free port", "server.metrics") from None
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+    def update(self, jobs: Reconciler, standing: Standing, traffic: Traffic) -> None:
+        self._families = [*_serving(jobs, traffic), *_building(jobs, standing)]
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+
+def _serving(jobs: Reconciler, traffic: Traffic) -> Iterator[Metric]:
+    trainers = traffic.trainers()
+    waiting = sum(trainer["waiting"] for trainer in trainers)
+    yield CounterMetricFamily("shardfeed_served_samples", "Rows given to trainers", traffic.samples)
+    yield CounterMetricFamily("shardfeed_served_bytes", "Bytes given to trainers", traffic.bytes)
+    yield GaugeMetricFamily("shardfeed_subscribers", "Open streams", len(trainers))
+    yield GaugeMetricFamily("shardfeed_subscribers_waiting", "Streams that wait for data", waiting)
+    yield GaugeMetricFamily("shardfeed_store_bytes", "Size of the store", jobs.shop.inventory.size)
+
+
+def _building(jobs: Reconciler, standing: Standing) -> Iterator[Metric]:
+    seconds = SummaryMetricFamily("shardfeed_build_seconds", "Builder tasks", labels=["task"])
+    failures = CounterMetricFamily("shardfeed_build_failures", "Failed builds", labels=["task"])
+    for name, lane in jobs.lanes.items():
+        seconds.add_metric([name], lane.builds, lane.build_seconds)
+        failures.add_metric([name], lane.job.failures)
+    ages = GaugeMetricFamily(
+        "shardfeed_output_age_seconds", "Time since an output changed", labels=["kind", "name"]
+    )
+    for version in standing.versions:
+        ages.add_metric([version.kind, printable(version.name)], time.time() - version.built)
+    problems = GaugeMetricFamily("shardfeed_problems", "Problems that stand", labels=["level"])
+    for level in ("error", "warning"):
+        problems.add_metric(
+            [level], sum(problem.level == level for _, problem in standing.problems)
+        )
+    yield from (seconds, failures, ages, problems)

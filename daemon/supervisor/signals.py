@@ -1,0 +1,26 @@
+"""Signal handlers only take note and wake the loop."""
+
+import os
+import signal
+from contextlib import suppress
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.stop = self.reload = False
+        self.descriptor, wake = os.pipe()
+        os.set_blocking(self.descriptor, False)
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._note)
+
+    def drain(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self.descriptor, 256)
+
+    def _note(self, number: int, _: object) -> None:
+        if number == signal.SIGHUP:
+            self.reload = True
+        else:
+            self.stop = True
