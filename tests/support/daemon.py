@@ -1,0 +1,131 @@
+"""A real daemon in a process of its own, and waiting on conditions."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+
+import psutil
+
+from shardfeed import Client, UnreachableError
+
+COMMAND = [sys.executable, "-P", "-m", "shardfeed.daemon"]
+
+
+def until(condition, seconds=60, what=None):
+    """The first truthy result of `condition`, or a failure after `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
+        time.sleep(0.02)
+    return result
+
+
+def shardfeed(*arguments, **options):
+    result = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=180, **options
+    )
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def memory_of(pid, field="RssAnon"):
+    """Bytes, from Linux's /proc. RssAnon is private memory: it leaves out mapped files."""
+    with open(f"/proc/{pid}/status") as status:
+        return next((int(line.split()[1]) * 1024 for line in status if line.startswith(field)), 0)
+
+
+class Daemon:
+    def __init__(self, root, **options):
+        self.root, self._options = root, options
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self.client = Client(root, timeout=60)
+        self.process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.stop()
+        self._log.close()
+
+    def launch(self):
+        command = [*COMMAND, "serve", str(self.root)]
+        self.process = subprocess.Popen(command, stderr=self._log, **self._options)
+        return self
+
+    def start(self):
+        """Launch, and wait until the daemon has built what it can."""
+        self.launch()
+
+        def answers():
+            assert self.process.poll() is None, self.log
+            with suppress(UnreachableError):
+                return Client(self.root, timeout=0.5).status()["pid"] == self.process.pid
+
+        until(answers)
+        self.settle()
+        return self
+
+    def settle(self):
+        until(
+            lambda: all(job["state"] != "building" for job in self.status()["jobs"].values()), 300
+        )
+
+    def stop(self, how=signal.SIGTERM):
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(how)
+            self.process.send_signal(signal.SIGCONT)
+        return self.process and self.process.wait(30)
+
+    def kill(self):
+        children = [child.pid for child in psutil.Process(self.process.pid).children()]
+        self.stop(signal.SIGKILL)
+        until(lambda: not any(map(is_running, children)), what="the workers to end")
+
+    def reload(self):
+        """Send SIGHUP, and wait until the daemon has taken or refused the configuration."""
+
+        def outcomes():
+            return self.log.count("Reloaded") + self.log.count("The old configuration stays")
+
+        before = outcomes()
+        self.process.send_signal(signal.SIGHUP)
+        until(lambda: outcomes() > before, what="the reload")
+
+    def status(self):
+        return self.client.status()
+
+    def workers(self, role):
+        return [worker["pid"] for worker in self.status()["workers"] if worker["role"] == role]
+
+    def problems(self):
+        return "\n".join(problem["message"] for problem in self.status()["problems"])
+
+    def snapshot(self, name="v6"):
+        return next((one["snapshot"] for one in self.status()["sets"] if one["name"] == name), None)
+
+    def corpus(self):
+        return self.status()["corpus"]
+
+    @property
+    def log(self):
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), size, 0).decode(errors="replace")
