@@ -10,10 +10,10 @@ from contextlib import ExitStack, suppress
 import zmq
 
 from shardfeed.clients.endpoints import CurveKeys, Endpoint
-from shardfeed.protocol.errors import AccessError, ProtocolError, UsageError
-from shardfeed.protocol.messages import MAX_CREDIT, Arrays, Header, allocate_arrays, decode
+from shardfeed.protocol.errors import AccessError, UsageError
+from shardfeed.protocol.messages import MAX_CREDIT, Arrays, Header, arrays_in, decode
 
-_DONTWAIT, _RCVMORE = int(zmq.DONTWAIT), int(zmq.RCVMORE)
+_DONTWAIT = int(zmq.DONTWAIT)
 _EVENTS = (
     zmq.EVENT_CONNECTED
     | zmq.EVENT_CLOSED
@@ -84,7 +84,7 @@ class Connection:
         deadline = time.monotonic() + seconds
         while True:
             try:
-                return self._message(self._socket.recv(_DONTWAIT))
+                return self._message(self._socket.recv(_DONTWAIT, copy=False))
             except zmq.Again:
                 if self._lost:
                     raise self._lost from None
@@ -94,20 +94,15 @@ class Connection:
             elif not ready:
                 return None
 
-    def _message(self, first: bytes) -> tuple[Header, Arrays]:
-        socket, header = self._socket, decode(first)
+    def _message(self, frame: zmq.Frame) -> tuple[Header, Arrays]:
+        socket, first = self._socket, frame.bytes
+        frames = []
+        while frame.more:
+            frame = socket.recv(copy=False)
+            frames.append(frame.buffer)
+        header = decode(first)
         self.established = True
-        arrays = allocate_arrays(header)
-        for name, array in arrays.items():
-            # recv_into cuts a longer frame in silence, but returns its full length.
-            buffer = array.data if array.size else bytearray(1)
-            if not socket.get(_RCVMORE) or socket.recv_into(buffer) != array.nbytes:
-                raise ProtocolError(
-                    f"The frame for {name!r} from {self.endpoint} has the wrong size."
-                )
-        while socket.get(_RCVMORE):
-            socket.recv()
-        return header, arrays
+        return header, arrays_in(header, frames)
 
     def _take_event(self) -> None:
         event = int.from_bytes(self._monitor.recv_multipart()[0][:2], "little")

@@ -3,8 +3,7 @@
 Decoding trusts nothing, and ignores fields that it does not know. docs/protocol.md is the spec.
 """
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgpack
@@ -20,10 +19,10 @@ from shardfeed.protocol.errors import (
 
 VERSION = 1
 MAX_REQUEST_BYTES = 32 << 20
-MAX_ARRAY_BYTES = 1 << 32
 MAX_CREDIT = 128
 ARRAY_DTYPES = frozenset({"<i4", "<i8", "<f4", "|b1", "|u1"})
 OUTPUT_NAMES = ("val.bin", "val.json", "tokenizer.bpe.bin")
+_OWN_ALLOCATION_BYTES = 1 << 16
 
 Header = dict[str, Any]
 Arrays = dict[str, NDArray[Any]]
@@ -88,16 +87,22 @@ def count(message: object, name: str) -> int:
     return value
 
 
-def allocate_arrays(header: Header) -> Arrays:
-    """Fresh arrays, aligned and writable, to receive the frames that follow `header` into."""
+def arrays_in(header: Header, frames: Sequence[memoryview]) -> Arrays:
+    """The arrays in the frames that follow `header`: aligned, writable, and sharing no memory.
+
+    libzmq gives a large frame an allocation of its own, so that is used as it is. Small frames lie
+    at any offset in a buffer that they share, and are copied out.
+    """
     arrays: Arrays = {}
     try:
-        for name, dtype, shape in header.get("arrays", ()):
-            if dtype not in ARRAY_DTYPES or math.prod(shape) > MAX_ARRAY_BYTES:
-                raise ValueError(f"{dtype} {shape}")
-            arrays[name] = np.empty(shape, dtype)
+        for (name, dtype, shape), frame in zip(header.get("arrays", ()), frames, strict=True):
+            if dtype not in ARRAY_DTYPES:
+                raise ValueError(f"unknown dtype {dtype!r:.20}")
+            array = np.frombuffer(frame, dtype).reshape(shape)
+            own = array.nbytes >= _OWN_ALLOCATION_BYTES and array.flags.behaved
+            arrays[name] = array if own else array.copy()
     except (TypeError, ValueError) as error:
-        raise ProtocolError(f"The message describes an impossible array: {error}.") from None
+        raise ProtocolError(f"The message's frames do not match its header: {error}.") from None
     return arrays
 
 

@@ -20,7 +20,7 @@ from shardfeed.daemon.calibration.embeddings import Embeddings, normalised, open
 from shardfeed.daemon.calibration.lines import Lines
 from shardfeed.daemon.calibration.names import files_of
 from shardfeed.daemon.calibration.text import read_blocks
-from shardfeed.daemon.files import digest_of_file, unchanged, write_at
+from shardfeed.daemon.files import AlignedWriter, digest_of_file, unchanged
 from shardfeed.daemon.problems import InputError, Problem, SetbackError, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.protocol.batches.calibration_file import Layout
@@ -95,7 +95,7 @@ class _Writer:
         self._failed = threading.Event()
         self.embedding_bytes = self._rows * self._width * 4
         self._margin = max(len(recipe.query_prefix), len(recipe.doc_prefix))
-        self._end = 2 * self.embedding_bytes
+        self._tail = AlignedWriter(descriptor, 2 * self.embedding_bytes)
         if min(recipe.dim, roles[1].width) != self._width:
             cause = f"it is {roles[0].width} wide, and {roles[1].path.name} is {roles[1].width}"
             raise InputError(
@@ -138,7 +138,8 @@ class _Writer:
         _, query_prefix, doc_prefix, _, eos, pad = self._recipe
         sizes = self._rows, len(kept), self._width, int(starts[-1]) + slack
         layout = Layout(name, *sizes, list(query_prefix), list(doc_prefix), eos, pad)
-        write_at(self._descriptor, layout.trailer(), self._end)
+        self._tail.write(layout.trailer())
+        self._tail.flush()
         return layout, warnings
 
     def _in_parallel(self) -> tuple[tuple[Lines, NDArray[np.int64]], list[NDArray[np.bool_]]]:
@@ -165,7 +166,7 @@ class _Writer:
             yield item
 
     def _append(self, array: NDArray[Any]) -> None:
-        self._end = write_at(self._descriptor, array.data, self._end)
+        self._tail.write(array.data)
 
     def _read_lines(self, rows: int) -> Lines:
         blocks = self._until_failure(read_blocks(self._text, self._progress.advance))
@@ -178,12 +179,13 @@ class _Writer:
         return lines, lengths
 
     def _write_role(self, index: int) -> NDArray[np.bool_]:
-        offset, usable = index * self.embedding_bytes, []
+        writer, usable = AlignedWriter(self._descriptor, index * self.embedding_bytes), []
         for block in self._until_failure(self._roles[index].blocks(self._width, self._store)):
             rows, fine = normalised(block)
-            offset = write_at(self._descriptor, rows.data, offset)
+            writer.write(rows.data)
             usable.append(fine)
             self._progress.advance(rows.nbytes)
+        writer.flush()
         return np.concatenate(usable)
 
     def _miscounted(self, lines: Lines) -> InputError:
