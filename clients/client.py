@@ -26,7 +26,7 @@ from shardfeed.protocol.settings import (
     whole_number,
 )
 
-_PREFETCH = 16
+_PREFETCH = 64
 
 
 class Client:

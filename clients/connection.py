@@ -7,13 +7,17 @@ import time
 import weakref
 from contextlib import ExitStack, suppress
 
+import numpy as np
 import zmq
 
 from shardfeed.clients.endpoints import CurveKeys, Endpoint
-from shardfeed.protocol.errors import AccessError, UsageError
-from shardfeed.protocol.messages import MAX_CREDIT, Arrays, Header, arrays_in, decode
+from shardfeed.protocol.errors import AccessError, ProtocolError, UsageError
+from shardfeed.protocol.messages import MAX_CREDIT, Arrays, Header, decode, described_arrays
 
-_DONTWAIT = int(zmq.DONTWAIT)
+_DONTWAIT, _RCVMORE = int(zmq.DONTWAIT), zmq.RCVMORE
+# libzmq gives a large frame an allocation of its own, which can be used as it is. Small frames lie
+# at any offset in a buffer that they share.
+_OWN_ALLOCATION_BYTES = 1 << 16
 _EVENTS = (
     zmq.EVENT_CONNECTED
     | zmq.EVENT_CLOSED
@@ -84,7 +88,7 @@ class Connection:
         deadline = time.monotonic() + seconds
         while True:
             try:
-                return self._message(self._socket.recv(_DONTWAIT, copy=False))
+                return self._message(self._socket.recv(_DONTWAIT))
             except zmq.Again:
                 if self._lost:
                     raise self._lost from None
@@ -94,15 +98,31 @@ class Connection:
             elif not ready:
                 return None
 
-    def _message(self, frame: zmq.Frame) -> tuple[Header, Arrays]:
-        socket, first = self._socket, frame.bytes
-        frames = []
-        while frame.more:
-            frame = socket.recv(copy=False)
-            frames.append(frame.buffer)
-        header = decode(first)
+    def _message(self, first: bytes) -> tuple[Header, Arrays]:
+        """The arrays are aligned and writable, and share no memory."""
+        socket, header, arrays = self._socket, decode(first), {}
         self.established = True
-        return header, arrays_in(header, frames)
+        try:
+            for name, dtype, shape, size in described_arrays(header):
+                if size < _OWN_ALLOCATION_BYTES:
+                    arrays[name] = array = np.empty(shape, dtype)
+                    # recv_into cuts a longer frame in silence, but returns its full length.
+                    if (
+                        socket.recv_into(array.data if size else bytearray(1), flags=_DONTWAIT)
+                        != size
+                    ):
+                        raise ValueError
+                else:
+                    frame = socket.recv(_DONTWAIT, copy=False)
+                    array = np.frombuffer(frame.buffer, dtype).reshape(shape)
+                    arrays[name] = array if array.flags.behaved else array.copy()
+            if arrays and socket.get(_RCVMORE):
+                raise ValueError
+        except (ValueError, zmq.Again):
+            raise ProtocolError(
+                f"The frames from {self.endpoint} do not match their header."
+            ) from None
+        return header, arrays
 
     def _take_event(self) -> None:
         event = int.from_bytes(self._monitor.recv_multipart()[0][:2], "little")

@@ -13,26 +13,33 @@ from shardfeed.protocol.errors import ProtocolError
 from shardfeed.protocol.messages import Header, count, field, optional
 from shardfeed.protocol.settings import CalibrationSettings, Settings, TokenSettings
 
+FIRST_CREDIT = 1
+"""More is granted once the size of a batch is known."""
+_PREFETCH_BYTES = 32 << 20
+
 
 def published_steps(channel: Channel, prefetch: int) -> Iterator[Step]:
     """The batches that the daemon publishes. libzmq's own thread receives them ahead of time."""
-    taken = granted = 0
+    taken, granted, largest = 0, FIRST_CREDIT, 1
     while True:
         header, arrays = channel.receive("batch")
         if header.get("seq") != taken:
             raise ProtocolError(f"Batch {header.get('seq')} arrived in the place of batch {taken}.")
         taken += 1
-        if 4 * (taken - granted) >= prefetch:
-            granted = taken
-            channel.tell("credit", {"upto": taken + prefetch})
         following = optional(header, "next", dict)
-        yield Step(
+        step = Step(
             arrays,
             field(header, "weight", float),
             count(header, "block"),
             count(header, "offset"),
             None if following is None else Cursor.from_plain(following),
         )
+        largest = max(largest, step.nbytes)
+        ahead = min(prefetch, max(2, _PREFETCH_BYTES // largest))
+        if 4 * (granted - taken) <= 3 * ahead:
+            granted = taken + ahead
+            channel.tell("credit", {"upto": granted})
+        yield step
 
 
 class Shortcut:

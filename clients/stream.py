@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from shardfeed.clients.batch import Batch, BatchInfo
 from shardfeed.clients.channel import Channel, Route
-from shardfeed.clients.feeds import Shortcut, published_steps
+from shardfeed.clients.feeds import FIRST_CREDIT, Shortcut, published_steps
 from shardfeed.clients.pace import Pace
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import ShardfeedError, StateError, StreamExhaustedError, UsageError
@@ -177,7 +177,7 @@ class Stream:
             "snapshot": snapshot,
             "rank": reading.share.rank,
             "world_size": reading.share.world_size,
-            "credit": reading.prefetch,
+            "credit": FIRST_CREDIT,
             "recover": self._may_recover,
             "shortcut": shortcut,
         }

@@ -13,6 +13,7 @@ from shardfeed.protocol.stamp import Stamp, stamp_at
 
 _CHUNK = 1 << 18
 _HUGE_PAGE = 2 << 20
+sync_data: Callable[[int], None] = getattr(os, "fdatasync", os.fsync)
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:

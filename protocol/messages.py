@@ -3,11 +3,11 @@
 Decoding trusts nothing, and ignores fields that it does not know. docs/protocol.md is the spec.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgpack
-import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.protocol.errors import (
@@ -20,9 +20,8 @@ from shardfeed.protocol.errors import (
 VERSION = 1
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CREDIT = 128
-ARRAY_DTYPES = frozenset({"<i4", "<i8", "<f4", "|b1", "|u1"})
 OUTPUT_NAMES = ("val.bin", "val.json", "tokenizer.bpe.bin")
-_OWN_ALLOCATION_BYTES = 1 << 16
+_ITEM_BYTES = {"<i4": 4, "<i8": 8, "<f4": 4, "|b1": 1, "|u1": 1}
 
 Header = dict[str, Any]
 Arrays = dict[str, NDArray[Any]]
@@ -87,23 +86,17 @@ def count(message: object, name: str) -> int:
     return value
 
 
-def arrays_in(header: Header, frames: Sequence[memoryview]) -> Arrays:
-    """The arrays in the frames that follow `header`: aligned, writable, and sharing no memory.
-
-    libzmq gives a large frame an allocation of its own, so that is used as it is. Small frames lie
-    at any offset in a buffer that they share, and are copied out.
-    """
-    arrays: Arrays = {}
+def described_arrays(header: Header) -> list[tuple[str, str, list[int], int]]:
+    """The name, dtype, shape and size in bytes of each frame that follows `header`."""
     try:
-        for (name, dtype, shape), frame in zip(header.get("arrays", ()), frames, strict=True):
-            if dtype not in ARRAY_DTYPES:
-                raise ValueError(f"unknown dtype {dtype!r:.20}")
-            array = np.frombuffer(frame, dtype).reshape(shape)
-            own = array.nbytes >= _OWN_ALLOCATION_BYTES and array.flags.behaved
-            arrays[name] = array if own else array.copy()
-    except (TypeError, ValueError) as error:
-        raise ProtocolError(f"The message's frames do not match its header: {error}.") from None
-    return arrays
+        return [
+            (name, dtype, shape, int(math.prod(shape)) * _ITEM_BYTES[dtype])
+            for name, dtype, shape in header.get("arrays", ())
+        ]
+    except (TypeError, ValueError, KeyError) as error:
+        raise ProtocolError(
+            f"The message describes an impossible array ({error!r:.100})."
+        ) from None
 
 
 def error_body(error: ShardfeedError) -> Header:

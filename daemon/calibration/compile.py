@@ -20,7 +20,7 @@ from shardfeed.daemon.calibration.embeddings import Embeddings, normalised, open
 from shardfeed.daemon.calibration.lines import Lines
 from shardfeed.daemon.calibration.names import files_of
 from shardfeed.daemon.calibration.text import read_blocks
-from shardfeed.daemon.files import AlignedWriter, digest_of_file, unchanged
+from shardfeed.daemon.files import AlignedWriter, digest_of_file, sync_data, unchanged
 from shardfeed.daemon.problems import InputError, Problem, SetbackError, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.protocol.batches.calibration_file import Layout
@@ -148,10 +148,10 @@ class _Writer:
             roles = [pool.submit(self._write_role, index) for index in range(2)]
             futures: list[Any] = [tokens, *roles]
             try:
-                while wait(futures, 0.05, FIRST_EXCEPTION).not_done:
+                while wait(futures, 0.01, FIRST_EXCEPTION).not_done:
                     if any(future.done() and future.exception() for future in futures):
                         break
-                    os.fsync(self._descriptor)
+                    sync_data(self._descriptor)
             finally:
                 self._failed.set()
         for future in futures:

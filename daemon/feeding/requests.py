@@ -16,7 +16,7 @@ from shardfeed.protocol.errors import ProtocolError
 from shardfeed.protocol.messages import MAX_CREDIT, Arrays, Header, count, encode, field, optional
 from shardfeed.protocol.settings import MAX_SNAPSHOT_LENGTH, Share, settings_from_plain, short_name
 
-_BYTES_A_TURN = 2 << 20
+_BYTES_A_TURN = 4 << 20
 
 
 class Reply(NamedTuple):
@@ -47,10 +47,10 @@ class Subscription:
         self.credit = max(self.credit, min(upto, self.sent + MAX_CREDIT))
 
     def produce(self) -> list[Reply]:
-        """The next few batches. The first comes alone, since its trainer is waiting."""
+        """The next few batches."""
         replies: list[Reply] = []
         size = 0
-        while self.has_work and size < _BYTES_A_TURN and (self.sent != 1 or not replies):
+        while self.has_work and size < _BYTES_A_TURN:
             self.finished = True  # and so it stays, if the step raises
             step = next(self.segment.steps)
             body: Header = {

@@ -13,8 +13,15 @@ from typing import Any
 
 from shardfeed.daemon.processes.link import Link
 
-# Workers do no linear algebra, and each idle BLAS thread costs start-up time and memory.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_ENVIRONMENT = {
+    # Idle thread pools cost start-up time and memory.
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # glibc would otherwise hand each batch's memory back to the kernel, and fault it in again.
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+}
 
 
 def back_off(failures: int, longest: float) -> float:

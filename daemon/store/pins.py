@@ -11,11 +11,14 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.files import digest_of, write_at
+from shardfeed.daemon.files import digest_of, sync_data, write_at
 from shardfeed.protocol.atomic import sync_folder
 from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
 
 _OPEN_JOURNALS = 64
+# A journal is padded with zeros. A pin then seldom changes its size, and so its sync need not
+# wait for the file system's own journal, which a large build keeps busy.
+_ROOM_BYTES = 1 << 14
 Place = tuple[int, int]
 """An epoch and a round."""
 
@@ -72,8 +75,8 @@ class Journal:
                 pins = {**self._pins, place: snapshot} if first else {place: snapshot}
                 lines = [_line(f"{e} {r} {name}".encode()) for (e, r), name in pins.items()]
                 end = write_at(descriptor, b"".join(lines), 0 if first else self._end)
-                os.ftruncate(descriptor, end)
-                os.fsync(descriptor)
+                write_at(descriptor, bytes(-end % _ROOM_BYTES), end)
+                sync_data(descriptor)
             finally:
                 os.close(descriptor)
             if first or not self._end:

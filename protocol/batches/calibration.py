@@ -1,13 +1,13 @@
 """Calibration batches, gathered from compiled sets by an epoch's plan."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.protocol.batches.calibration_file import CalibrationFile
-from shardfeed.protocol.batches.calibration_plan import EpochPlan, Rows, Window, padded
+from shardfeed.protocol.batches.calibration_plan import EpochPlan, Rows, padded
 from shardfeed.protocol.batches.shuffle import Ints
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import UsageError
@@ -15,16 +15,9 @@ from shardfeed.protocol.messages import Arrays
 from shardfeed.protocol.settings import CalibrationSettings, Share
 
 MAX_BATCH_BYTES = 1 << 30
-
-
-class _Places(NamedTuple):
-    """Where samples lie in their sets' files."""
-
-    owners: Ints
-    idx: NDArray[np.int32]
-    token_starts: Ints
-    embedding_rows: Ints
-    lengths: Ints
+_GROUP, _GROUPED_BATCH_TOKENS = 8, 32_768
+# A sample's details: its set, its `idx`, where its row of tokens starts, and its embedding's row.
+_OWNER, _IDX, _TOKENS, _EMBEDDING = range(4)
 
 
 class CalibrationReader:
@@ -49,21 +42,23 @@ class CalibrationReader:
 
     def steps(self, cursor: Cursor, share: Share) -> Iterator[Step]:
         self._require_unchanged()
-        plan = EpochPlan(
-            self._settings,
-            cursor.epoch,
-            int(self._first_sample[-1]),
-            lambda samples, is_query: self._locate(samples, is_query).lengths,
-        )
-        window: Window | None = None
-        for rows, weight, block, offset, last in plan.deal(cursor.block, cursor.offset, share):
-            if rows.window is not window:
-                window = rows.window
-                places = self._locate(window.samples, window.is_query)
-            arrays = self._gather(rows, places)
+        plan = EpochPlan(self._settings, cursor.epoch, int(self._first_sample[-1]), self._measure)
+        dealt = plan.deal(cursor.block, cursor.offset, share)
+        # Copying embeddings evicts the interpreter from the CPU's cache, so the small work for
+        # several batches is done in one go, and then the copies.
+        size = 1
+        while group := list(islice(dealt, size)):
+            batches = [self._all_but_embeddings(one.rows) for one in group]
+            for arrays, one in zip(batches, group, strict=True):
+                arrays["embedding"] = self._embeddings(one.rows)
             # Afterwards, so that no altered byte is served.
             self._require_unchanged()
-            yield Step(arrays, weight, block, offset, cursor.next_epoch() if last else None)
+            steps = [
+                Step(arrays, weight, block, offset, cursor.next_epoch() if last else None)
+                for arrays, (_, weight, block, offset, last) in zip(batches, group, strict=True)
+            ]
+            size = _GROUP if self._settings.batch_tokens <= _GROUPED_BATCH_TOKENS else 1
+            yield from steps
             # Beforehand, since reading a map past the end of a cut file kills the process.
             self._require_unchanged()
 
@@ -71,54 +66,60 @@ class CalibrationReader:
         for file in self._files:
             file.require_unchanged()
 
-    def _locate(self, samples: Ints, is_query: NDArray[np.bool_]) -> _Places:
-        owners = np.zeros(len(samples), np.int64)
+    def _measure(self, samples: Ints, is_query: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+        """The samples' lengths and details."""
+        details = np.zeros((4, len(samples)), np.int64)
+        lengths, owners = np.empty(len(samples), np.int64), details[_OWNER]
         for first in self._first_sample[1:-1]:
             owners += samples >= first
-        idx, starts, embedding_rows, lengths = np.empty((4, len(samples)), np.int64)
         for owner, file in enumerate(self._files):
             own = np.flatnonzero(owners == owner) if len(self._files) > 1 else slice(None)
-            layout, query = file.layout, is_query[own]
-            rows = file.kept[samples[own] - self._first_sample[owner]]
+            layout, query, rows = (
+                file.layout,
+                is_query[own],
+                samples[own] - self._first_sample[owner],
+            )
+            if layout.samples < layout.rows:
+                rows = file.kept.take(rows)
             longer_by = len(layout.query_prefix) - len(layout.doc_prefix)
-            starts[own] = start = file.starts[rows] - (len(layout.doc_prefix) + query * longer_by)
-            lengths[own] = file.starts[rows + 1] - start + 1
-            idx[own] = rows + self._first_idx[owner]
-            embedding_rows[own] = rows + ~query * layout.rows
-        return _Places(owners, idx.astype(np.int32), starts, embedding_rows, lengths)
+            start = file.starts.take(rows) - (len(layout.doc_prefix) + query * longer_by)
+            lengths[own] = file.starts[1:].take(rows) - start + 1
+            details[_IDX, own] = rows + self._first_idx[owner]
+            details[_TOKENS, own] = start
+            details[_EMBEDDING, own] = rows + ~query * layout.rows
+        return lengths, details
 
-    def _gather(self, rows: Rows, places: _Places) -> Arrays:
-        span = slice(rows.start, rows.stop)
-        is_query = rows.window.is_query[span].copy()
-        eos_pos = places.lengths[span] - 1
-        starts, embedding_rows = places.token_starts[span], places.embedding_rows[span]
+    def _all_but_embeddings(self, rows: Rows) -> Arrays:
+        window, start, stop = rows
+        is_query = window.is_query[start:stop].copy()
+        eos_pos = window.lengths[start:stop] - 1
+        starts = window.details[_TOKENS, start:stop]
         width = padded(eos_pos.item(0) + 1, self._settings.pad_to_multiple)
-        shape = len(starts), self._files[0].layout.width
+        if len(self._files) == 1:
+            tokenized = self._token_rows(0, starts, is_query, eos_pos, width)
+        else:
+            tokenized = np.empty((stop - start, width), np.int32)
+            for owner, own in _by_owner(rows):
+                tokenized[own] = self._token_rows(
+                    owner, starts[own], is_query[own], eos_pos[own], width
+                )
+        idx = window.details[_IDX, start:stop].astype(np.int32)
+        return {"tokenized": tokenized, "eos_pos": eos_pos, "idx": idx, "is_query": is_query}
+
+    def _embeddings(self, rows: Rows) -> NDArray[np.float32]:
+        wanted = rows.window.details[_EMBEDDING, rows.start : rows.stop]
+        shape = len(wanted), self._files[0].layout.width
         if shape[0] * shape[1] * 4 > MAX_BATCH_BYTES:
             raise UsageError(
                 f"A batch of {shape[0]:,} embeddings passes the limit of "
                 f"{MAX_BATCH_BYTES >> 30} GiB. Lower batch_tokens."
             )
         if len(self._files) == 1:
-            tokenized = self._token_rows(0, starts, is_query, eos_pos, width)
-            embedding = self._files[0].embeddings.take(embedding_rows, axis=0)
-        else:
-            tokenized = np.empty((shape[0], width), np.int32)
-            embedding = np.empty(shape, np.float32)
-            owners = places.owners[span]
-            for owner in set(owners.tolist()):
-                own = np.flatnonzero(owners == owner)
-                tokenized[own] = self._token_rows(
-                    owner, starts[own], is_query[own], eos_pos[own], width
-                )
-                embedding[own] = self._files[owner].embeddings.take(embedding_rows[own], axis=0)
-        return {
-            "tokenized": tokenized,
-            "embedding": embedding,
-            "eos_pos": eos_pos,
-            "idx": places.idx[span].copy(),
-            "is_query": is_query,
-        }
+            return self._files[0].embeddings.take(wanted, axis=0)
+        embeddings = np.empty(shape, np.float32)
+        for owner, own in _by_owner(rows):
+            embeddings[own] = self._files[owner].embeddings.take(wanted[own], axis=0)
+        return embeddings
 
     def _token_rows(
         self, owner: int, starts: Ints, is_query: NDArray[np.bool_], eos_pos: Ints, width: int
@@ -139,7 +140,10 @@ class CalibrationReader:
 
         prefixes = self._prefixes[owner]
         head = prefixes.take(is_query.view(np.uint8), axis=0)[:, :width]
-        np.copyto(rows[:, : head.shape[1]], head, where=head >= 0)
+        if len(file.layout.query_prefix) == len(file.layout.doc_prefix):
+            rows[:, : head.shape[1]] = head
+        else:
+            np.copyto(rows[:, : head.shape[1]], head, where=head >= 0)
 
         if first_eos + 1 == width:
             rows[:, -1] = file.layout.eos
@@ -148,6 +152,11 @@ class CalibrationReader:
             np.copyto(rows[:, first_eos:], file.layout.pad, where=past_eos > 0)
             np.copyto(rows[:, first_eos:], file.layout.eos, where=past_eos == 0)
         return rows
+
+
+def _by_owner(rows: Rows) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    owners = rows.window.details[_OWNER, rows.start : rows.stop]
+    return ((owner, np.flatnonzero(owners == owner)) for owner in set(owners.tolist()))
 
 
 def _prefix_table(file: CalibrationFile) -> NDArray[np.int32]:

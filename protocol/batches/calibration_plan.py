@@ -18,15 +18,15 @@ from shardfeed.protocol.batches.shuffle import Ints, coin_flips, derive_key, per
 from shardfeed.protocol.errors import StateError
 from shardfeed.protocol.settings import CalibrationSettings, Share
 
-LengthsOf = Callable[[Ints, NDArray[np.bool_]], Ints]
-"""The unpadded lengths of some samples in the given roles."""
+Measure = Callable[[Ints, NDArray[np.bool_]], tuple[Ints, Ints]]
+"""The unpadded lengths of some samples in the given roles, and a column of details for each."""
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
     """A sort window's samples, longest first, and its batches as ranges of them."""
 
-    samples: Ints
+    details: Ints
     is_query: NDArray[np.bool_]
     lengths: Ints
     batches: list[tuple[int, int]]
@@ -52,12 +52,12 @@ def padded(length: int, multiple: int) -> int:
 
 class EpochPlan:
     def __init__(
-        self, settings: CalibrationSettings, epoch: int, samples: int, lengths_of: LengthsOf
+        self, settings: CalibrationSettings, epoch: int, samples: int, measure: Measure
     ) -> None:
         self._settings = settings
         self._epoch = epoch
         self._samples = samples
-        self._lengths_of = lengths_of
+        self._measure = measure
         self._windows = -(-samples // settings.sort_window)
 
     def deal(self, block: int, offset: int, share: Share) -> Iterator[Dealt]:
@@ -89,14 +89,16 @@ class EpochPlan:
         start, stop = (self._samples * edge // self._windows for edge in (index, index + 1))
         samples = permute(np.arange(start, stop, dtype=np.int64), self._samples, self._key("order"))
         is_query = coin_flips(samples, self._key("role"))
-        lengths = self._lengths_of(samples, is_query)
+        lengths, details = self._measure(samples, is_query)
         shortfall = lengths.max() - lengths
         # numpy sorts narrow integers by radix. A stable sort has one result whatever the method.
         order = np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")
         lengths = lengths[order]
         cuts = self._cut(lengths, self._key("cut", index))
         shuffled = permutation(len(cuts), self._key("batches", index)).tolist()
-        return Window(samples[order], is_query[order], lengths, [cuts[i] for i in shuffled])
+        return Window(
+            details.take(order, axis=1), is_query[order], lengths, [cuts[i] for i in shuffled]
+        )
 
     def _cut(self, lengths: Ints, key: int) -> list[tuple[int, int]]:
         """Full batches from the longest sample down.
