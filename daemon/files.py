@@ -33,22 +33,22 @@ class AlignedWriter:
 
     def __init__(self, descriptor: int, offset: int) -> None:
         self._descriptor, self._written = descriptor, offset
-        self._buffer = memoryview(bytearray(_HUGE_PAGE))
-        self._held = 0
+        self._held: list[bytes | memoryview] = []
+        self._room = _HUGE_PAGE - offset % _HUGE_PAGE
 
     def write(self, data: bytes | memoryview) -> None:
-        rest = _as_bytes(data)
-        while rest:
-            room = _HUGE_PAGE - (self._written + self._held) % _HUGE_PAGE
-            part, rest = rest[:room], rest[room:]
-            self._buffer[self._held : self._held + len(part)] = part
-            self._held += len(part)
-            if len(part) == room:
-                self.flush()
+        """`data` must not change until it has been flushed."""
+        rest = data if isinstance(data, bytes) else _as_bytes(data)
+        while len(rest) >= self._room:
+            self._held.append(memoryview(rest)[: self._room])
+            rest = memoryview(rest)[self._room :]
+            self.flush()
+        self._held.append(rest)
+        self._room -= len(rest)
 
     def flush(self) -> None:
-        self._written = write_at(self._descriptor, self._buffer[: self._held], self._written)
-        self._held = 0
+        self._written = write_at(self._descriptor, b"".join(self._held), self._written)
+        self._held, self._room = [], _HUGE_PAGE - self._written % _HUGE_PAGE
 
 
 def _as_bytes(data: bytes | memoryview) -> memoryview:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shardfeed.daemon.files import digest_of, digest_of_file
+from shardfeed.daemon.files import AlignedWriter, digest_of, digest_of_file
 from shardfeed.protocol.atomic import temporary_beside, written_whole
 from shardfeed.protocol.stamp import Stamp, stamp_of
 
 BACKUP_SUFFIX = ".bak"
+# A builder that stays need not read back what it wrote itself.
+_last_written: dict[Path, tuple[Stamp, str]] = {}
 
 
 class Published(NamedTuple):
@@ -30,19 +32,25 @@ class Output:
         target = self._target()
         digest = digest_of(*parts)
         try:
-            before, present = target.stat(), digest_of_file(target)
+            before = stamp_of(target.stat())
+            known = _last_written.get(target)
+            present = known[1] if known and known[0] == before else digest_of_file(target)
         except FileNotFoundError:
             before, present = None, ""
         if before and present == digest:
             self._remember(digest)
-            return Published(stamp_of(before), None)
+            return Published(before, None)
         backup = _back_up(target) if present and present not in self._remembered() else None
         # Before the rename, so that after a crash either file is known to be ours.
         self._remember(present, digest)
         target.parent.mkdir(parents=True, exist_ok=True)
         with written_whole(target, durable=True) as file:
-            file.writelines(parts)
-        return Published(stamp_of(target.stat()), backup)
+            writer = AlignedWriter(file.fileno(), 0)
+            for part in parts:
+                writer.write(part)
+            writer.flush()
+        _last_written[target] = stamp_of(target.stat()), digest
+        return Published(_last_written[target][0], backup)
 
     def clear_temporary(self) -> None:
         temporary_beside(self._target()).unlink(missing_ok=True)

@@ -45,8 +45,12 @@ def select(
 
 def plan(selection: Selection, heads: Mapping[str, Head], documents: int) -> Plan:
     """The pieces of each source that has any."""
-    result = []
+    result: Plan = []
     for source, shards in selection.sources:
+        if len(shards) == 1:  # the usual case, which every landing meets once for each shard
+            if head := heads.get(shards[0]):
+                result.append((source, ((head[0], head[1], min(documents, head[1])),)))
+            continue
         parts: Parts = ()
         wanted = documents
         for name in shards:

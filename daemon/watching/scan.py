@@ -65,8 +65,30 @@ def scan(area: Area, alive: Callable[[], None] = lambda: None) -> Listing:
             pass
         except OSError as failure:
             listing.unreadable[prefix.rstrip("/")] = str(failure.strerror)
+    return _without_outputs(area, listing)
+
+
+def look_again(area: Area, before: Listing, names: set[str]) -> Listing | None:
+    """`before`, with only these files examined anew. None if it takes a whole scan to be sure."""
+    files = dict(before.files)
+    for name in names:
+        try:
+            status = os.stat(path := f"{area.folder}/{name}")
+        except OSError as failure:
+            gone = isinstance(failure, FileNotFoundError) and not os.path.islink(path)
+            if not gone or name not in files:
+                return None
+            del files[name]
+        else:
+            if not stat.S_ISREG(status.st_mode) or before.hides(name):
+                return None
+            files[name] = stamp_of(status)
+    return _without_outputs(area, Listing(files, before.unreadable, before.outputs))
+
+
+def _without_outputs(area: Area, listing: Listing) -> Listing:
     for output in area.outputs:
-        if output.is_relative_to(area.folder):
+        if area.folder and output.is_relative_to(area.folder):
             listing.files.pop(output.relative_to(area.folder).as_posix(), None)
     return listing
 

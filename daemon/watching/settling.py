@@ -19,6 +19,10 @@ class Settling:
         return name in self._until
 
     @property
+    def names(self) -> set[str]:
+        return set(self._until)
+
+    @property
     def next_look(self) -> float:
         return min(self._until.values(), default=math.inf)
 

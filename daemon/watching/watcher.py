@@ -12,7 +12,7 @@ from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver, ObservedWatch
 
 from shardfeed.daemon.processes.link import Link
-from shardfeed.daemon.watching.scan import Area, Listing, WatchOrder, scan
+from shardfeed.daemon.watching.scan import Area, Listing, WatchOrder, look_again, scan
 from shardfeed.daemon.watching.settling import Settling
 
 # Opening and reading are left out, so that builders and feeders wake nothing.
@@ -38,33 +38,42 @@ class _Watched(events.FileSystemEventHandler):
         self._rescan_seconds = order.rescan_seconds
         self._settling = Settling(order.settle_seconds)
         self._inbox = inbox
+        self._named: set[str] = set()
         self._closed: set[str] = set()
         self._last: Listing | None = None
-        self._rested_at = 0.0
+        self._rested_at = self._scan_at = 0.0
         self.due = 0.0
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
         self._inbox.put((self, event))
 
     def note(self, event: events.FileSystemEvent) -> None:
-        names = [self._name_of(path) for path in (event.src_path, event.dest_path) if path]
-        if isinstance(event, events.EventsLostEvent) or any(
-            self._matters(name, event) for name in names if name is not None
-        ):
-            self.due = min(self.due, self._rested_at)
-            if isinstance(event, events.FileClosedEvent) and names[0]:
-                self._closed.add(names[0])
+        paths = (self._name_of(path) for path in (event.src_path, event.dest_path) if path)
+        names = [name for name in paths if name is not None and self._matters(name, event)]
+        lost = isinstance(event, events.EventsLostEvent)
+        if not (names or lost):
+            return
+        self.due = min(self.due, self._rested_at)
+        if lost or event.is_directory or not all(map(self.area.wanted, names)):
+            self._scan_at = 0.0
+        self._named.update(names)
+        if isinstance(event, events.FileClosedEvent):
+            self._closed.update(names)
 
-    def look(self, alive: "_Heart") -> Listing | None:
-        """Scan, and return the listing if it tells the supervisor anything new."""
-        started = time.monotonic()
-        found = scan(self.area, alive.beat)
+    def look(self, heart: "_Heart") -> Listing | None:
+        """Examine the files that events named, or all. Return the listing if it tells anything new."""
+        started, found = time.monotonic(), None
+        if self._last and started < self._scan_at:
+            found = look_again(self.area, self._last, self._named | self._settling.names)
+        if found is None:
+            found = scan(self.area, heart.beat)
+            self._scan_at = time.monotonic() + self._rescan_seconds
         now = time.monotonic()
         listing = self._settling.judge(found, self._closed, now)
-        self._closed = set()
-        # Resting after each scan keeps a storm of events from taking a whole core.
+        self._named, self._closed = set(), set()
+        # Resting after each look keeps a storm of events from taking a whole core.
         self._rested_at = now + (now - started)
-        self.due = max(self._rested_at, min(now + self._rescan_seconds, self._settling.next_look))
+        self.due = max(self._rested_at, min(self._scan_at, self._settling.next_look))
         if listing == self._last and not listing.rewritten:
             return None
         self._last = listing
