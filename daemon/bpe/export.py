@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardfeed.daemon.bpe.extract import Extraction
-from shardfeed.daemon.bpe.source import content_digest, download, load_backend
+from shardfeed.daemon.bpe.source import download, load_backend, read_files
 from shardfeed.daemon.bpe.table import Table
 from shardfeed.daemon.building.builder import Progress
-from shardfeed.daemon.files import unchanged
+from shardfeed.daemon.files import digest_of, unchanged
 from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.outputs import Output, Published
@@ -47,11 +47,19 @@ def export_table(
     if isinstance(location, str):
         location = download(recipe.source, location)
     with unchanged(stamps):
-        content = content_digest(location)
-        same = before and (before.content, before.recipe) == (content, recipe)
-        if before and same and store.is_sound(before.key):
-            return before
-        backend = load_backend(shown, location, recipe.special_tokens)
+        files = read_files(location)
+    content = digest_of(repr([(name, digest_of(data)) for name, data in files.items()]).encode())
+    if (
+        before
+        and (before.content, before.recipe) == (content, recipe)
+        and store.is_sound(before.key)
+    ):
+        return before
+    # transformers gets a copy, which holds no code and cannot change under it.
+    with store.scratch_folder() as copy:
+        for name, data in files.items():
+            (copy / name).write_bytes(data)
+        backend = load_backend(shown, copy, recipe.special_tokens)
     progress.tick()
     extraction = Extraction(backend, recipe.entries)
     try:

@@ -52,11 +52,8 @@ class Extraction:
             entries[id_] = token.encode() if id_ in self.added else self._spelling.entry(token)
             if len(entries[id_]) > MAX_ENTRY_BYTES:
                 raise ValueError(f"token {id_} passes the limit of {MAX_ENTRY_BYTES:,} bytes")
-        ids, merges = self._vocabulary, []
-        for merge in self._model["merges"]:
-            left, right = merge.split(" ") if isinstance(merge, str) else merge
-            merges.append((ids[left], ids[right], ids[self._merged(left, right)]))
-        return Table(entries, merges)
+        ids = self._vocabulary
+        return Table(entries, [(ids[a], ids[b], ids[merged]) for a, b, merged in self._merges()])
 
     def verify(self, data: bytes) -> None:
         """Rebuild the model from the file's bytes, and run it in the tokenizer's own pipeline."""
@@ -66,9 +63,8 @@ class Extraction:
         tokens = {
             id_: self._read_back(id_, table.entries[id_]) for id_ in self._vocabulary.values()
         }
-        for left, right, merged in table.merges:
-            if self._merged(tokens[left], tokens[right]) != tokens[merged]:
-                raise ValueError(f"the table's merge of {left} and {right} does not give {merged}")
+        if [tuple(tokens[id_] for id_ in merge) for merge in table.merges] != self._merges():
+            raise ValueError("the table does not read back with the tokenizer's merges")
         model = {
             **self._model,
             "dropout": None,
@@ -88,8 +84,12 @@ class Extraction:
             if rebuilt.encode(text).ids != original.encode(text).ids:
                 raise ValueError(f"a model rebuilt from the table splits {text[:40]!r} differently")
 
-    def _merged(self, left: str, right: str) -> str:
-        return left + right.removeprefix(self._model.get("continuing_subword_prefix") or "")
+    def _merges(self) -> list[tuple[str, str, str]]:
+        prefix = self._model.get("continuing_subword_prefix") or ""
+        pairs = (
+            pair.split(" ") if isinstance(pair, str) else pair for pair in self._model["merges"]
+        )
+        return [(left, right, left + right.removeprefix(prefix)) for left, right in pairs]
 
     def _read_back(self, id_: int, entry: bytes) -> str:
         if id_ in self.added:

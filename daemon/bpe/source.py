@@ -2,13 +2,14 @@
 
 import fnmatch
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.files import digest_of, digest_of_file
+from shardfeed.daemon.files import encoding_of
 from shardfeed.daemon.problems import InputError, SetbackError
 
-MAX_FILE_BYTES = 1 << 28
+MAX_SOURCE_BYTES = 1 << 28
 _PATTERNS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.bpe", "*.codes")
 
 
@@ -42,20 +43,29 @@ def download(source: str, repository: str) -> Path:
         ) from None
 
 
-def content_digest(location: Path) -> str:
-    files = [location] if location.is_file() else sorted(location.iterdir())
-    parts = []
-    for file in files:
-        if file.is_file() and (file == location or is_tokenizer_file(file.name)):
-            if file.stat().st_size > MAX_FILE_BYTES:
-                cause = f"it passes the limit of {MAX_FILE_BYTES >> 20} MiB for a tokenizer's file"
-                raise InputError(file, cause, "Keep the tokenizer in a folder of its own")
-            parts += [os.fsencode(file.name), digest_of_file(file).encode()]
-    return digest_of(*parts)
+def read_files(location: Path) -> dict[str, bytes]:
+    """The tokenizer's files by name. Text comes as plain UTF-8, since transformers takes no other."""
+    if location.is_file():
+        paths = {"tokenizer.json": location}
+    else:
+        paths = {
+            p.name: p
+            for p in sorted(location.iterdir())
+            if is_tokenizer_file(p.name) and p.is_file()
+        }
+    if sum(path.stat().st_size for path in paths.values()) > MAX_SOURCE_BYTES:
+        cause = f"its files pass the limit of {MAX_SOURCE_BYTES >> 20} MiB for a tokenizer"
+        raise InputError(location, cause, "Keep the tokenizer in a folder of its own")
+    files = {name: path.read_bytes() for name, path in paths.items()}
+    for name, data in files.items():
+        if name.lower().endswith((".json", ".txt")):
+            with suppress(UnicodeError):
+                files[name] = data.decode(encoding_of(data)).encode()
+    return files
 
 
 def load_backend(source: str, location: Path, special_tokens: tuple[str, ...]) -> Any:
-    """The `tokenizers` object behind the tokenizer, with the special tokens added."""
+    """The `tokenizers` object behind a saved tokenizer, with the special tokens added."""
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     import transformers
@@ -63,21 +73,20 @@ def load_backend(source: str, location: Path, special_tokens: tuple[str, ...]) -
     lone = location / "tokenizer.json"
     described = any((location / name).exists() for name in ("tokenizer_config.json", "config.json"))
     try:
-        if location.is_file() or (lone.exists() and not described):
-            file = location if location.is_file() else lone
-            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(file))
+        if lone.exists() and not described:
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(lone))
         else:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 location, local_files_only=True, trust_remote_code=False
             )
-        # As a method of its own: `add_special_tokens` would also demote the tokenizer's own extras.
+        # Not `add_special_tokens`, whose keywords differ between releases of transformers.
         tokenizer.add_tokens(list(special_tokens), special_tokens=True)
-    except (PermissionError, MemoryError):
+    except MemoryError:
         raise
     except Exception as failure:  # transformers raises all kinds, bare Exception among them
         raise InputError(
             source,
-            f"transformers cannot load it ({_first_line(failure)})",
+            f"transformers cannot load it ({_first_line(failure).replace(str(location), source)})",
             "Save it again with `save_pretrained`; a tokenizer that needs remote code is not run",
         ) from None
     backend = getattr(tokenizer, "backend_tokenizer", None)

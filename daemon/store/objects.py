@@ -7,6 +7,7 @@ snapshots are mapped instead of read: they are synced first, and trusted while t
 import itertools
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -68,6 +69,14 @@ class Store:
             os.close(descriptor)
             path.unlink(missing_ok=True)
 
+    @contextmanager
+    def scratch_folder(self) -> Iterator[Path]:
+        (path := self._scratch()).mkdir()
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
     def adopt(self, key: str, synced: Path, advance: Callable[[int], None]) -> None:
         """Move a scratch file into the store. A sound copy stays, since streams may be reading it."""
         if not self.is_sound(key, advance):
@@ -90,6 +99,7 @@ class Store:
 
     def clear_scratch_of(self, pid: int) -> None:
         for path in (self.state_dir / "tmp").glob(f"{pid}-*"):
+            shutil.rmtree(path, ignore_errors=True)
             path.unlink(missing_ok=True)
 
     def _place(self, key: str) -> Path:

@@ -52,8 +52,8 @@ def memory_of(pid, field="RssAnon"):
 
 
 class Daemon:
-    def __init__(self, root, **options):
-        self.root, self._options = root, options
+    def __init__(self, root, command=COMMAND, **options):
+        self.root, self._command, self._options = root, command, options
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self.client = Client(root, timeout=60)
         self.process = None
@@ -67,7 +67,7 @@ class Daemon:
         self._log.close()
 
     def launch(self):
-        command = [*COMMAND, "serve", str(self.root)]
+        command = [*self._command, "serve", str(self.root)]
         self.process = subprocess.Popen(command, stderr=self._log, **self._options)
         return self
 

@@ -1,0 +1,74 @@
+import json
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from shardfeed import Client, UnknownNameError, UsageError
+from shardfeed.clients.mlx import cali_stream_state, get_cali_stream, to_mlx
+from tests.support.batches import assert_rows
+
+dx = pytest.importorskip("mlx.data")
+mx = pytest.importorskip("mlx.core")
+
+
+@pytest.fixture(autouse=True)
+def _endpoint(served, monkeypatch):
+    monkeypatch.setenv("SHARDFEED_ENDPOINT", str(served.root))
+
+
+def order(batches):
+    return [index for batch in batches for index in batch["idx"].tolist()]
+
+
+def test_it_is_a_real_stream_with_the_originals_keys(served):
+    stream = get_cali_stream("v6", 400)
+    assert isinstance(stream, dx.Stream)
+    batches = list(stream.key_transform("embedding", lambda rows: rows.copy()))
+    assert sorted(order(batches)) == list(range(150))
+    for batch in batches:
+        assert sorted(batch) == ["embedding", "eos_pos", "idx", "is_query", "tokenized", "weight"]
+        assert (batch["is_query"].dtype, batch["weight"]) == (np.uint8, 1)
+        assert_rows(batch, served.sets["v6"])
+
+
+def test_each_reset_takes_the_next_epoch(served):
+    epochs = [[], [], []]
+    for batch in Client(served.root).calibration("v6", 400, seed=5, epochs=3):
+        epochs[batch.info.epoch] += batch["idx"].tolist()
+    stream = get_cali_stream("v6", 400, seed=5, target=served.tcp, timeout=30)
+    stream.reset()
+    assert order(stream) == epochs[0]
+    assert order(stream) == []
+    stream.reset()
+    start = order(islice(stream, 2))
+    assert start == epochs[1][: len(start)]
+    stream.reset()
+    assert order(stream) == epochs[2]
+
+
+def test_each_call_reshuffles_and_a_state_restores_the_seed():
+    assert order(get_cali_stream("v6", 400)) != order(get_cali_stream("v6", 400))
+    stream = get_cali_stream("v6", 400)
+    order(islice(stream, 3))
+    resumed = get_cali_stream("v6", 400, state=json.loads(json.dumps(cali_stream_state(stream))))
+    assert order(resumed) == order(stream) != []
+
+
+def test_several_ranks_must_give_a_seed():
+    with pytest.raises(UsageError, match="seed="):
+        get_cali_stream(rank=0, world_size=2, run="r")
+
+
+def test_an_error_does_not_pass_for_the_end_of_an_epoch():
+    stream = get_cali_stream("absent")
+    for _ in range(2):
+        with pytest.raises(UnknownNameError):
+            next(stream)
+
+
+def test_any_batch_becomes_mx_arrays(served):
+    batch = next(Client(served.root).validation(16, 2))
+    converted = to_mlx(batch)
+    assert (converted["mask"].dtype, converted.info) == (mx.bool_, batch.info)
+    assert converted["tokens"].tolist() == batch["tokens"].tolist()

@@ -1,0 +1,159 @@
+import hashlib
+import json
+import os
+import struct
+
+import pytest
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
+
+from shardfeed.daemon.bpe.extract import Extraction
+from shardfeed.daemon.bpe.table import Table
+from tests.support import tokenizers
+from tests.support.building import build, mentions
+from tests.support.daemon import shardfeed
+from tests.support.root import documents
+
+
+def read_table(data):
+    """As a C program would."""
+    magic, size, merge_count, longest = struct.unpack_from("<4sIII", data)
+    entries, at = [], 16
+    for _ in range(size):
+        (length,) = struct.unpack_from("<H", data, at)
+        entries.append(data[at + 2 : at + 2 + length])
+        at += 2 + length
+    merges = list(struct.iter_unpack({b"BPE\0": "<HHH", b"BPEW": "<III"}[magic], data[at:]))
+    assert (len(merges), longest) == (merge_count, max(map(len, entries)))
+    return magic, entries, merges
+
+
+def exported(tokenizer, entries):
+    extraction = Extraction(tokenizer, entries)
+    data = extraction.table().pack()
+    extraction.verify(data)
+    return read_table(data)
+
+
+@pytest.mark.parametrize(
+    ("entries", "size", "sha256"),
+    [
+        ("text", 757_922, "5cdf166733abf220de8e77bea9dc910d3f106a5a63eccb4b13016bf2e30c5036"),
+        ("bytes", 713_555, "3b4425121750f4e885ecc4da081e27cefc6517696c2ffd03b94544ac9b8f7642"),
+    ],
+)
+def test_gpt_neox_from_the_hub(root, entries, size, sha256):
+    tokenizers.require_hub("EleutherAI/pythia-70m")
+    assert (
+        build(root.configure(bpe={"source": "hf:EleutherAI/pythia-70m", "entries": entries})) == ""
+    )
+    data = (root / "tokenizer.bpe.bin").read_bytes()
+    assert (len(data), hashlib.sha256(data).hexdigest()) == (size, sha256)
+    output = shardfeed("inspect", root / "tokenizer.bpe.bin").stdout
+    assert mentions(output, "Merges: 50,009")
+    assert "pre-tokenizer" in output
+
+
+def test_gpt2_from_the_hub(root):
+    tokenizers.require_hub("openai-community/gpt2")
+    build(root.configure(bpe={"source": "hf:openai-community/gpt2", "special_tokens": []}))
+    _, entries, merges = read_table((root / "tokenizer.bpe.bin").read_bytes())
+    assert (len(entries), len(merges)) == (50_257, 50_000)
+
+
+@pytest.mark.parametrize(("entries", "world"), [("text", "Ġworld"), ("bytes", " world")])
+def test_entries_and_merges(entries, world):
+    tokenizer = tokenizers.byte_level()
+    tokenizer.add_tokens([AddedToken("   ", normalized=False), "Ġé"])
+    _, table, merges = exported(tokenizer, entries)
+    assert table[tokenizer.token_to_id("Ġworld")] == world.encode()
+    assert table[-2:] == [b"   ", "Ġé".encode()]
+    expected = json.loads(tokenizer.to_str())["model"]["merges"]
+    assert [[tokenizer.id_to_token(id_) for id_ in merge[:2]] for merge in merges] == expected
+    assert all(table[left] + table[right] == table[merged] for left, right, merged in merges)
+
+
+def test_byte_fallback_and_the_space_mark():
+    tokens = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a", ""]
+    vocabulary = {token: id_ for id_, token in enumerate(tokens)}
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, [("▁", "a")], byte_fallback=True, ignore_merges=True)
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    _, table, _ = exported(tokenizer, "bytes")
+    assert table[1:257] == [bytes([byte]) for byte in range(256)]
+    assert table[257:] == [b" ", b"a", b" a", b""]
+    assert Extraction(tokenizer, "bytes").options == ["byte_fallback", "ignore_merges"]
+
+
+@pytest.mark.parametrize(("size", "magic"), [(65_536, b"BPE\0"), (65_537, b"BPEW")])
+def test_wide_ids(size, magic):
+    tokens = [*(f"t{number}" for number in range(size - 3)), "a", " ", "a "]
+    tokenizer = Tokenizer(
+        models.BPE({token: id_ for id_, token in enumerate(tokens)}, [("a", " ")])
+    )
+    assert exported(tokenizer, "text")[::2] == (magic, [(size - 3, size - 2, size - 1)])
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda m: [], lambda m: m[:-1], lambda m: m[::-1], lambda m: [(9, 9, 9), *m]]
+)
+def test_the_check_notices_wrong_merges(damage):
+    extraction = Extraction(tokenizers.byte_level(), "text")
+    entries, merges = extraction.table()
+    with pytest.raises(ValueError, match="merges"):
+        extraction.verify(Table(entries, damage(merges)).pack())
+
+
+def test_a_tokenizers_life(root):
+    first = tokenizers.save(root, tokenizers.byte_level())
+    root.shard("a.bin", documents(1))
+    table = root / "tokenizer.bpe.bin"
+    assert build(root) == ""
+    assert read_table(table.read_bytes())[1][first.get_vocab_size() :] == [b"<THINK>", b"<HALT>"]
+
+    # The same content needs no transformers, so one that cannot be imported goes unnoticed.
+    root.land("broken/transformers.py", b"raise SystemExit(9)")
+    os.utime(root / "tokenizer" / "tokenizer.json")
+    assert (
+        shardfeed("build", root, env={**os.environ, "PYTHONPATH": str(root / "broken")}).stderr
+        == ""
+    )
+
+    added = {
+        "added_tokens_decoder": {str(first.get_vocab_size()): {"content": "<new>", "special": True}}
+    }
+    described = {"tokenizer_class": "PreTrainedTokenizerFast", **added}
+    root.land("tokenizer/tokenizer_config.json", json.dumps(described).encode())
+    assert mentions(build(root), "warning", "renumbered", "stale")
+    good = table.read_bytes()
+    assert read_table(good)[1][-3:] == [b"<new>", b"<THINK>", b"<HALT>"]
+
+    tokenizers.save(
+        root, Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1, "b": 2}, unk_token="[UNK]"))
+    )
+    errors = build(root.configure(shards={"separator": 70}), status=1)
+    assert mentions(errors, "WordPiece, not BPE")
+    assert mentions(errors, "shards.separator", "ordinary token")
+    assert table.read_bytes() == good
+
+
+def test_remote_code_never_runs(root):
+    root.land("tokenizer/custom.py", f"open({str(root / 'ran')!r}, 'w')".encode())
+    described = {
+        "tokenizer_class": "Custom",
+        "auto_map": {"AutoTokenizer": ["custom.Custom", None]},
+    }
+    root.land("tokenizer/tokenizer_config.json", json.dumps(described).encode())
+    assert mentions(build(root, status=1), "error", "remote code")
+    assert not (root / "ran").exists()
+
+
+def test_a_lone_file_however_it_was_saved(root):
+    root.land(
+        "my.json",
+        tokenizers.byte_level().to_str(pretty=True).replace("\n", "\r\n").encode("utf-8-sig"),
+    )
+    build(root.configure(bpe={"source": "my.json", "special_tokens": []}))
+    assert read_table((root / "tokenizer.bpe.bin").read_bytes()) == exported(
+        tokenizers.byte_level(), "text"
+    )

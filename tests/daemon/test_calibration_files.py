@@ -1,0 +1,233 @@
+"""Compiling one set, from each form that its files take and with each fault."""
+
+import io
+import json
+import random
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardfeed.daemon.building.builder import Progress
+from shardfeed.daemon.calibration.compile import Recipe, compile_set
+from shardfeed.daemon.calibration.names import files_of
+from shardfeed.daemon.calibration.text import MAX_LINE_CHARACTERS, read_blocks
+from shardfeed.daemon.problems import InputError, SetbackError
+from shardfeed.daemon.store.objects import Store
+from shardfeed.protocol.batches.calibration import CalibrationReader
+from shardfeed.protocol.batches.calibration_file import CalibrationFile
+from shardfeed.protocol.cursor import Cursor
+from shardfeed.protocol.settings import CalibrationSettings, Share
+from shardfeed.protocol.stamp import stamp_at
+from tests.support.batches import assert_rows
+from tests.support.root import BOS, EOS, SampleSet
+
+DATA = SampleSet.make(samples=30)
+TEXT, QUERIES = "v6_tokenize.txt", "cal_v6_q.npz"
+
+
+def compiled(root, files=None, data=DATA, **changes):
+    root.calibration(data=data)
+    for name, content in (files or {}).items():
+        root.land(name, content)
+    recipe = Recipe(640, (2, 6), (2, 7), BOS, EOS, 0)._replace(**changes)
+    stamps = tuple(stamp_at(root / name) for name in files_of("v6"))
+    return compile_set(Progress(), Store(root.path), root.path, "v6", stamps, recipe)
+
+
+def batches(root, result, multiple=1):
+    path = Store(root.path).path(result.key)
+    settings = CalibrationSettings(("v6",), 300, 0, 65_536, multiple)
+    reader = CalibrationReader(settings, [CalibrationFile(path, stamp_at(path))])
+    return [step.arrays for step in reader.steps(Cursor(), Share())]
+
+
+def archive(save=np.savez, **arrays):
+    save(file := io.BytesIO(), **arrays)
+    return file.getvalue()
+
+
+def lines(form):
+    return "".join(form(line) + "\n" for line in DATA.lines).encode()
+
+
+def declared(shape, stored_bytes):
+    """An archive that says it holds this much, and does not."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as zipped:
+        with zipped.open("embeddings.npy", "w", force_zip64=True) as member:
+            np.lib.format.write_array_header_1_0(
+                member, {"descr": "<f4", "fortran_order": False, "shape": shape}
+            )
+            member.write(bytes(10_000))
+        zipped.getinfo("embeddings.npy").file_size = stored_bytes
+    return file.getvalue()
+
+
+FORMS = {
+    "CRLF": {TEXT: DATA.text.replace("\n", "\r\n").encode()},
+    "CR": {TEXT: DATA.text.replace("\n", "\r").encode()},
+    "a byte-order mark": {TEXT: DATA.text.encode("utf-8-sig")},
+    "PowerShell": {TEXT: DATA.text.replace("\n", "\r\n").encode("utf-16")},
+    "UTF-16 with no mark": {TEXT: DATA.text.encode("utf-16-be")},
+    "tabs": {TEXT: DATA.text.replace(" ", "\t").encode()},
+    "spaces": {TEXT: DATA.text.replace(" ", " \u00a0 ").replace("\n", "  \n ").encode()},
+    "no last newline": {TEXT: DATA.text.rstrip().encode()},
+    "commas": {TEXT: lines(lambda line: ",".join(map(str, line)))},
+    "JSON lists": {TEXT: lines(json.dumps)},
+    "leading zeros": {TEXT: lines(lambda line: " ".join(f"{token:012}" for token in line))},
+    "blank lines": {TEXT: ("\n" + DATA.text.replace("\n", "\n \n")).encode()},
+    "compressed": {QUERIES: archive(np.savez_compressed, embeddings=DATA.queries)},
+    "Fortran order": {QUERIES: archive(embeddings=np.asfortranarray(DATA.queries))},
+    "big-endian": {QUERIES: archive(embeddings=DATA.queries.astype(">f4"))},
+    "another key": {QUERIES: archive(arr_0=DATA.queries)},
+    "other arrays too": {QUERIES: archive(ids=np.arange(30), embeddings=DATA.queries)},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_ordinary_form_gives_the_same_snapshot(root, form):
+    assert compiled(root, FORMS[form], dim=8) == compiled(root, dim=8)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 2e-3), (np.float64, 1e-6)])
+def test_other_precisions(root, dtype, tolerance):
+    other = SampleSet(DATA.lines, (DATA.queries * 300).astype(dtype), DATA.docs.astype(dtype))
+    for ours, clean in zip(
+        batches(root, compiled(root, data=other)), batches(root, compiled(root)), strict=True
+    ):
+        np.testing.assert_allclose(ours["embedding"], clean["embedding"], atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "prefixes", [((2, 7), (2, 6)), ((2,), (2, 218_875, 9, 9, 9)), ((5, 5, 5), ())]
+)
+@pytest.mark.parametrize(("dim", "multiple"), [(8, 1), (640, 16)])
+def test_rows_are_the_original_loaders(root, prefixes, dim, multiple):
+    data = SampleSet.make(samples=150)
+    data.lines[:3] = [BOS], [BOS, *range(10, 900)], [BOS, 2**31 - 1]
+    result = compiled(root, data=data, dim=dim, doc_prefix=prefixes[0], query_prefix=prefixes[1])
+    assert (result.width, result.warnings) == (min(dim, 12), ())
+    for batch in batches(root, result, multiple):
+        assert batch["tokenized"].shape[1] % multiple == 0
+        assert_rows(batch, data, dim=dim, prefixes=prefixes)
+
+
+def test_a_set_of_many_blocks(root):
+    data = SampleSet.make(samples=9000, width=700)
+    data.docs = np.asfortranarray(data.docs)
+    result = batches(root, compiled(root, data=data))
+    assert sum(len(batch["idx"]) for batch in result) == 9000
+    for batch in result[::10]:
+        assert_rows(batch, data)
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2**31 - 1) | st.integers(0, 10**5), max_size=9), min_size=1)
+)
+def test_the_parser_agrees_with_int(tmp_path_factory, rows):
+    path = tmp_path_factory.getbasetemp() / "ids.txt"
+    path.write_text("".join(" ".join(map(str, row)) + "\n" for row in rows))
+    (block,) = read_blocks(path, lambda _: None)
+    assert block.ids.tolist() == [token for row in rows for token in row]
+    assert block.lengths.tolist() == list(map(len, rows))
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [([], "blank"), ([9, 10], "calibration.bos"), ([BOS, 9, EOS], "calibration.eos")],
+)
+def test_an_odd_line_is_served_with_a_warning(root, line, warning):
+    data = SampleSet([*DATA.lines[:4], line, *DATA.lines[5:]], DATA.queries, DATA.docs)
+    result = compiled(root, {TEXT: (data.text + "\n\n").encode()})
+    assert [(warning in problem.cause, problem.place) for problem in result.warnings] == [
+        (True, "line 5")
+    ]
+    for batch in batches(root, result):
+        assert_rows(batch, data)
+
+
+def test_unusable_rows_are_left_out_and_the_rest_keep_their_idx(root):
+    data = SampleSet.make(samples=30)
+    data.queries[3], data.docs[7, 0], data.docs[8, 1] = 0, np.nan, np.inf
+    data.queries[10] *= 1e30
+    data.docs[10] *= 1e-30
+    result = compiled(root, data=data)
+    assert [problem.place for problem in result.warnings] == ["row 3 (from 0)", "row 7, 8 (from 0)"]
+    served = batches(root, result)
+    assert sorted(np.concatenate([batch["idx"] for batch in served])) == sorted(
+        {*range(30)} - {3, 7, 8}
+    )
+    for batch in served:
+        np.testing.assert_allclose(np.linalg.norm(batch["embedding"], axis=1), 1, rtol=1e-6)
+
+
+def with_line(text):
+    return {TEXT: ("2 5\n2 6\n" + text + "\n" + "2 7\n" * 27).encode()}
+
+
+FAULTS = {
+    "a line too few": (
+        {TEXT: b"2 5\n" * 29},
+        [TEXT, "29 lines", f"{QUERIES} has 30", "cal_v6_d.npz has 30"],
+    ),
+    "a row too few": (
+        {QUERIES: archive(embeddings=DATA.queries[1:])},
+        ["30 lines", "has 29", "has 30"],
+    ),
+    "no lines": ({TEXT: b""}, ["0 lines"]),
+    **{
+        word: (with_line(f"2 {word} 9"), [TEXT, "line 3", repr(word)])
+        for word in ("hello", "1.5", "-3", "2147483648", "1e3", "٣", "[4]")
+    },
+    "a huge number": (with_line("9" * 9000), ["line 3", "9999"]),
+    "a long line": (
+        with_line("7 " * (MAX_LINE_CHARACTERS // 2 + 9)),
+        ["line 3", f"{MAX_LINE_CHARACTERS:,}"],
+    ),
+    "several keys": ({QUERIES: archive(a=DATA.queries, b=DATA.queries)}, [QUERIES, "a, b"]),
+    "a cut archive": ({QUERIES: archive(embeddings=DATA.queries)[:-30]}, [QUERIES, "cut short"]),
+    "objects": (
+        {QUERIES: archive(embeddings=np.array([[1], [1, 2]], object))},
+        ["never unpickled"],
+    ),
+    "one dimension": ({QUERIES: archive(embeddings=np.ones(30))}, ["shape (30,)"]),
+    "two widths": ({QUERIES: archive(embeddings=DATA.queries[:, :5])}, ["5 wide", "12"]),
+    "too wide": ({QUERIES: declared((30, 70_000), 10**7)}, ["limit is 65,536"]),
+    "all zeros": ({QUERIES: archive(embeddings=DATA.queries * 0)}, ["no sample"]),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_named(root, fault):
+    files, words = FAULTS[fault]
+    with pytest.raises(InputError) as caught:
+        compiled(root, files)
+    assert [word for word in words if word not in str(caught.value)] == []
+    assert list((root / "tmp").iterdir()) == []
+
+
+def test_an_archive_larger_than_the_disk_is_refused_unread(root):
+    huge = declared((10**8, 60_000), 10**14)
+    with pytest.raises(SetbackError, match="free disk space"):
+        compiled(root, {QUERIES: huge, "cal_v6_d.npz": huge}, dim=60_000)
+
+
+@pytest.mark.parametrize("form", ["JSON lists", "PowerShell", "compressed", "another key"])
+def test_a_cut_or_altered_file_gives_a_result_or_a_rejection(root, form):
+    ((name, clean),) = FORMS[form].items()
+    chance, rejections = random.Random(form), 0
+    for _ in range(100):
+        data = bytearray(
+            clean[: chance.randrange(1, len(clean))] if chance.random() < 0.2 else clean
+        )
+        for _ in range(chance.randrange(1, 3)):
+            data[chance.choice([1, -1]) * chance.randrange(min(len(data), 200))] = chance.randrange(
+                256
+            )
+        try:
+            assert compiled(root, {name: bytes(data)}).samples == 30
+        except InputError:
+            rejections += 1
+    assert rejections > 30

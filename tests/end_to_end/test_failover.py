@@ -1,0 +1,120 @@
+import shutil
+import signal
+import subprocess
+import sys
+from itertools import islice
+
+import pytest
+
+from shardfeed import Client, UnreachableError
+from tests.support.batches import digests
+from tests.support.daemon import free_port, until
+from tests.support.root import Root
+
+
+@pytest.fixture
+def stocked(root):
+    root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 4})
+    root.calibration()
+    for number in range(2):
+        root.numbered_shard(f"{number}.bin", number, 900)
+    return root
+
+
+def streams(client, **more):
+    return [
+        client.calibration("v6", 300, epochs=2, prefetch=2, **more),
+        client.tokens(8, 2, refresh_windows=50, prefetch=2, **more),
+        client.validation(8, 2, prefetch=2, **more),
+    ]
+
+
+def replica_of(root, serve):
+    replica, endpoint = Root(root.path.with_name("replica")), f"tcp://127.0.0.1:{free_port()}"
+    shutil.copytree(root, replica, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+    replica.configure(
+        server={"bind": endpoint}, shards={"dtype": "uint32"}, val={"docs_per_source": 4}
+    )
+    serve(replica)
+    return endpoint
+
+
+@pytest.mark.parametrize("way", ["shortcut", "socket", "tcp"])
+def test_streams_go_on_after_kill_9(stocked, tcp, serve, caplog, way):
+    daemon = serve(stocked)
+    client = Client(tcp if way == "tcp" else stocked, shortcut=way == "shortcut")
+    expected = list(map(digests, streams(client)))
+    for stream, wanted in zip(streams(client, run="job"), expected, strict=True):
+        start = digests(islice(stream, 3))
+        caplog.clear()
+        daemon.kill()
+        daemon.launch()
+        assert start + digests(stream) == wanted
+        assert ["waiting" in record.message for record in caplog.records] == [True]
+
+
+def test_a_stream_moves_to_a_replica(stocked, tcp, serve):
+    daemon = serve(stocked)
+    client = Client([tcp, replica_of(stocked, serve)])
+    expected, moving = list(map(digests, streams(client))), streams(client)
+    starts = [digests(islice(stream, 3)) for stream in moving]
+    daemon.kill()
+    assert [
+        start + digests(stream) for start, stream in zip(starts, moving, strict=True)
+    ] == expected
+
+
+def test_only_the_first_endpoint_pins(stocked, tcp, serve):
+    daemon = serve(stocked)
+    replicas = [tcp, replica_of(stocked, serve)]
+    expected = digests(streams(Client(tcp))[0])
+    stream = streams(Client(replicas, timeout=3), run="job")[0]
+    seen = digests(islice(stream, 3))
+    daemon.kill()
+    while stream.epoch == 0:
+        seen += digests([next(stream)])
+    with pytest.raises(UnreachableError, match=f"{tcp}.*first endpoint"):
+        next(stream)
+    daemon.start()
+    assert seen + digests(stream) == expected
+    assert not (stocked.path.with_name("replica") / ".shardfeed" / "pins").exists()
+
+
+def test_events_begin_again_after_a_restart(stocked, serve):
+    daemon = serve(stocked)
+    events = daemon.client.events()
+    current = {event.type: event for event in islice(events, 2)}
+    assert current["val"].version == stocked.manifest["version"]
+    assert current["calibration"][1:3] == ("v6", daemon.snapshot())
+    daemon.kill()
+    daemon.start()
+    assert set(islice(events, 2)) == set(current.values())
+    stocked.land("tokenized/cut.bin", b"\7")
+    problem = next(events)
+    assert (problem.type, problem.name, problem.level) == ("problem", "tokenized/cut.bin", "error")
+
+
+@pytest.mark.parametrize("how", ["break", "Ctrl-C", "Ctrl-C while waiting"])
+def test_a_trainer_exits_cleanly(stocked, tcp, serve, how):
+    daemon = serve(stocked)
+    code = f"""
+from shardfeed import Client
+try:
+    for batch in (stream := Client({tcp!r}, timeout=None).calibration("v6", epochs=None)):
+        if batch.info[:2] == (1, 0):
+            print("training", flush=True)
+            if {how == "break"}:
+                break
+except KeyboardInterrupt:
+    pass
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-P", "-W", "error", "-c", code], **pipes) as trainer:
+        trainer.stdout.readline()
+        if how == "Ctrl-C while waiting":
+            daemon.kill()
+            assert "waiting" in trainer.stderr.readline()
+        if how != "break":
+            trainer.send_signal(signal.SIGINT)
+        until(lambda: trainer.poll() is not None, 20)
+        assert (trainer.returncode, trainer.stderr.read()) == (0, "")

@@ -1,0 +1,294 @@
+"""Outputs are the old ones or the new ones, whole, whatever happens to files and processes."""
+
+import json
+import mmap
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from itertools import count, islice
+
+import numpy as np
+import pytest
+
+from shardfeed import Client
+from tests.support.batches import digests, indices
+from tests.support.building import build, mentions
+from tests.support.daemon import COMMAND, shardfeed, until
+from tests.support.root import Root, documents, val_of
+
+
+def with_hook(folder, body):
+    """An environment in which every Python process runs `body` at each audited call."""
+    (folder / "sitecustomize.py").write_text(
+        f"import os, sys\ndef hook(event, details):\n{body}\nsys.addaudithook(hook)"
+    )
+    return {**os.environ, "PYTHONPATH": str(folder)}
+
+
+def leftovers(root):
+    return [
+        *root.path.rglob("*shardfeed-tmp"),
+        *root.path.glob(".shardfeed/tmp/*"),
+        *root.path.glob("*.bak"),
+    ]
+
+
+@pytest.mark.parametrize("job", ["val", "calibration"])
+def test_kill_9_at_each_point_of_a_build(root, tmp_path, job):
+    """The builder kills the supervisor and itself before its n-th write, rename or removal."""
+    environment = with_hook(
+        tmp_path,
+        f"""
+    writes = event in ("os.rename", "os.remove") or event == "open" and details[2] & os.O_CREAT
+    if writes and {str(root)!r} in str(details[0]) and "builder" in sys.orig_argv:
+        hook.seen = getattr(hook, "seen", 0) + 1
+        if hook.seen == int(os.environ["KILL_AT"]):
+            os.kill(os.getppid(), 9)
+            os.kill(os.getpid(), 9)""",
+    )
+    for point in count(1):
+        old = root.val
+        new = val_of(root.shard("a.bin", documents(point))) if job == "val" else None
+        if job == "calibration":
+            root.calibration(seed=point)
+        status = shardfeed("build", root, env={**environment, "KILL_AT": str(point)}).returncode
+        assert root.val in (old, new)
+        if (root / "val.json").exists():
+            json.loads((root / "val.json").read_bytes())
+        assert build(root) == ""
+        assert (root.val, leftovers(root)) == (new, [])
+        assert len(root.stored(job)) == point
+        if status == 0:
+            break
+    assert point > 3
+
+
+def test_a_shard_truncated_while_it_is_mapped(root, serve, tmp_path):
+    path = root / "tokenized" / "a.bin"
+    docs = root.shard("a.bin", documents(1, 99, longest=2000))
+    kept = len(val_of(docs[:2]))
+    cut = f"""
+    if event == "mmap.__new__" and os.path.getsize({str(path)!r}) > {kept}:
+        sys.setprofile(lambda *_: (sys.setprofile(None), os.truncate({str(path)!r}, {kept})))"""
+    daemon = serve(root, env=with_hook(tmp_path, cut))
+    until(lambda: root.val == val_of(docs[:2]))
+    assert mentions(daemon.log, "SIGBUS", "a.bin")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small file system needs root")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk(small_disk, tmp_path, serve):
+    (tmp_path / "inputs").mkdir()
+    inputs, root = Root(tmp_path / "inputs"), Root(small_disk)
+    root.configure(shards={"dir": str(inputs / "tokenized")}, calibration={"dir": str(inputs)})
+    first = inputs.shard("a.bin", documents(1))
+    inputs.calibration()
+    daemon = serve(root)
+    expected, old = digests(daemon.client.calibration("v6")), daemon.snapshot()
+    with pytest.raises(OSError, match="No space"):
+        (root / "ballast").write_bytes(bytes(8 << 20))
+    second = inputs.shard("b.bin", documents(2))
+    inputs.calibration(seed=1)
+    until(
+        lambda: (
+            mentions(daemon.problems(), "No space left")
+            and mentions(daemon.problems(), "free disk")
+        )
+    )
+    assert (root.val, digests(daemon.client.calibration("v6"))) == (val_of(first), expected)
+    daemon.kill()
+    daemon.start()
+    assert digests(daemon.client.calibration("v6")) == expected
+    (root / "ballast").unlink()
+    until(lambda: root.val == val_of(first, second) and daemon.snapshot() != old)
+    until(lambda: daemon.problems() == "" and leftovers(root) == [])
+
+
+def test_a_write_that_fails_halfway(root):
+    root.shard("a.bin", documents(1))
+    build(root)
+    old = root.val
+    for number in range(4):
+        root.shard(f"{number}.bin", documents(number, 50, longest=4000))
+    limited = shardfeed(
+        "build", root, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (400_000,) * 2)
+    )
+    assert (limited.returncode, root.val, leftovers(root)) == (1, old, [])
+    assert mentions(limited.stderr, "val.bin", "too large")
+
+
+def test_the_shards_folder_is_deleted_then_swapped(root, serve):
+    first = root.shard("a.bin", documents(1))
+    daemon = serve(root.configure(watch={"rescan_seconds": 3600}))
+    shutil.rmtree(root / "tokenized")
+    until(lambda: "stays as it was" in daemon.problems())
+    assert root.val == val_of(first)
+    for seed in (2, 3):
+        root.land(f"release{seed}/b.bin", val_of(documents(seed)))
+        (root / "link").symlink_to(f"release{seed}")
+        os.replace(root / "link", root / "tokenized")
+        until(lambda seed=seed: root.val == val_of(documents(seed)))
+    last = root.shard("c.bin", documents(4))
+    until(lambda: root.val == val_of(documents(3), last))
+
+
+@pytest.mark.parametrize("what", ["the state folder", "the socket", "the root"])
+def test_the_daemons_own_place_is_taken_away(root, serve, what):
+    root.calibration()
+    root.shard("a.bin", documents(1))
+    daemon = serve(root)
+    if what == "the root":
+        root.path.rename(root.path.with_name("before"))
+        until(lambda: "the root is gone" in daemon.log)
+        shutil.copytree(
+            root.path.with_name("before"),
+            root.path.with_name("new"),
+            ignore=shutil.ignore_patterns(".*"),
+        )
+        root.path.with_name("new").rename(root.path)
+    elif what == "the socket":
+        (root / ".shardfeed" / "daemon.sock").unlink()
+    else:
+        (root / ".shardfeed").rename(root / ".elsewhere")
+    assert indices(daemon.client.calibration("v6")) == list(range(200))
+    second = root.shard("b.bin", documents(2))
+    until(lambda: root.val == val_of(documents(1), second))
+
+
+@pytest.mark.parametrize("path", ["tokenized", "tokenized/sub", "tokenized/sub/b.bin"])
+def test_something_unreadable(root, serve, path):
+    if os.geteuid() == 0 and not shutil.which("setpriv"):
+        pytest.skip("root reads everything, and setpriv is not installed")
+    sources = root.shard("a.bin", documents(1)), root.shard("sub/b.bin", documents(2))
+    plain = (
+        ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    )
+    daemon = serve(root, command=[*plain, *COMMAND])
+    (root / path).chmod(0)
+    until(lambda: mentions(daemon.problems(), path, "Permission denied"))
+    assert root.val == val_of(*sources)
+    (root / path).chmod(0o755)
+    until(lambda: daemon.problems() == "" and daemon.corpus()["shards"] == 2)
+
+
+def test_a_change_that_raises_no_event(root, serve, tmp_path):
+    (target := tmp_path / "elsewhere.bin").write_bytes(val_of([[70, 80]]))
+    (root / "tokenized" / "a.bin").symlink_to(target)
+    serve(root)
+    before = target.stat()
+    target.write_bytes(val_of([[90, 99]]))
+    os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` does
+    until(lambda: root.val == val_of([[90, 99]]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="overflows inotify's queue")
+def test_events_lost_to_an_overflow(root, serve):
+    daemon = serve(root.configure(watch={"rescan_seconds": 3600}))
+    (watcher,) = daemon.workers("watcher")
+    with open("/proc/sys/fs/inotify/max_queued_events") as limit:
+        if (most := int(limit.read())) > 100_000:
+            pytest.skip("the queue is too long to fill")
+    os.kill(watcher, 19)
+    for number in range(most // 2 + 10):
+        (root / "tokenized" / f".{number}").touch()
+    docs = root.shard("a.bin", documents(1))
+    os.kill(watcher, 18)
+    until(lambda: root.val == val_of(docs))
+
+
+def test_a_shard_filled_through_a_map(root, serve):
+    docs = documents(1, 400)
+    data, daemon = val_of(docs, per_source=400), serve(root)
+    with open(root / "tokenized" / "a.bin", "w+b") as file:
+        file.truncate(len(data))
+        with mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[:100], mapped[5000:12_000:4000] = data[:100], b"\0\0"
+            until(lambda: "unfinished" in daemon.problems())
+            assert (root.val, daemon.corpus()["shards"]) == (None, 0)
+            mapped[:] = data
+    until(lambda: root.val == val_of(docs) and daemon.corpus()["shards"] == 1)
+
+
+def test_a_deleted_output_comes_back(root, serve):
+    docs = root.shard("a.bin", documents(1))
+    serve(root)
+    (root / "val.bin").unlink()
+    until(lambda: root.val == val_of(docs))
+
+
+@pytest.mark.parametrize("damage", ["garbage", "cut", "one record"])
+def test_a_damaged_catalog(root, damage):
+    root.calibration()
+    docs = root.shard("a.bin", documents(1))
+    build(root)
+    catalog = root / ".shardfeed" / "catalog.sqlite"
+    data = catalog.read_bytes()
+    forms = {
+        "garbage": b"x" * 5000,
+        "cut": data[:5000],
+        "one record": data.replace(b"uint16", b"uint32"),
+    }
+    catalog.write_bytes(forms[damage])
+    more = root.shard("b.bin", documents(2))
+    assert mentions(build(root), "catalog is damaged")
+    assert (root.val, build(root), leftovers(root)) == (val_of(docs, more), "", [])
+
+
+def damage_file(path, how):
+    if how == "deleted":
+        path.unlink()
+    elif how == "cut":
+        os.truncate(path, 10)
+    else:
+        with open(path, "r+b") as file:
+            file.write(np.random.default_rng(0).bytes(min(8000, path.stat().st_size // 2)))
+
+
+@pytest.mark.parametrize("how", ["altered", "cut", "deleted"])
+@pytest.mark.parametrize("shortcut", [True, False])
+def test_a_snapshot_damaged_under_a_stream(root, serve, how, shortcut):
+    root.configure(watch={"rescan_seconds": 3600}).calibration()
+    serve(root)
+    client = Client(root, shortcut=shortcut)
+    expected = digests(client.calibration("v6", 300, epochs=2))
+    stream = client.calibration("v6", 300, epochs=2, prefetch=1)
+    start = digests(islice(stream, 3))
+    damage_file(root.stored("calibration")[0], how)
+    assert start + digests(stream) == expected
+
+
+@pytest.mark.parametrize("kind", ["piece", "val", "corpus"])
+def test_a_damaged_object_is_rebuilt(root, serve, tmp_path, kind):
+    root.configure(watch={"rescan_seconds": 3600}, val={"docs_per_source": 3}).shard(
+        "a.bin", documents(1, 30)
+    )
+    client = serve(root).client
+    expected = digests([*client.validation(8), *client.tokens(8)])
+    damage_file(root.stored(kind)[0], "altered")
+    assert digests([*client.validation(8), *client.tokens(8)]) == expected
+
+
+def test_build_notices_damage(root):
+    root.calibration()
+    build(root)
+    (snapshot,) = root.stored("calibration")
+    sound = snapshot.read_bytes()
+    damage_file(snapshot, "altered")
+    assert mentions(build(root), snapshot.name, "digest")
+    assert snapshot.read_bytes() == sound
+
+
+def test_a_newer_state_folder_is_left_alone(root):
+    root.land(".shardfeed/format", b"2\n")
+    assert mentions(build(root, status=1), "format 2", "Upgrade")

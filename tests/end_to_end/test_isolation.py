@@ -1,0 +1,167 @@
+"""No peer can cost another a batch, or the daemon its memory."""
+
+import random
+import sys
+from contextlib import suppress
+
+import msgpack
+import numpy as np
+import psutil
+import pytest
+import zmq
+
+from shardfeed import Client
+from tests.support.batches import assert_rows, digests
+from tests.support.daemon import memory_of, until
+from tests.support.wire import START, Wire, calibration_settings
+
+
+@pytest.fixture
+def daemon(root, tcp, serve):
+    root.configure(server={"feeders": 1}, shards={"dtype": "uint32"}, val={"docs_per_source": 1})
+    root.numbered_shard("a.bin", 0, 900)
+    data = root.calibration(samples=2000, width=640)
+    daemon = serve(root)
+    daemon.data, daemon.expected = data, digests(daemon.client.calibration("v6"))
+    (daemon.feeder,) = daemon.workers("feeder")
+    yield daemon
+    assert digests(Client(tcp).calibration("v6")) == daemon.expected
+    assert daemon.workers("feeder") == [daemon.feeder]
+
+
+def test_a_client_written_from_the_spec_gets_only_its_credit(daemon, tcp):
+    with Wire(tcp) as wire:
+        snapshot = wire.ask("resolve", settings=calibration_settings(), epoch=0, round=0)[
+            "snapshot"
+        ]
+        wire.subscribe(snapshot, credit=2, unknown_field="ignored")
+        assert wire.receive()[0]["cursor"] == {**START, "snapshot": snapshot}
+        for seq in range(3):
+            header, frames = wire.receive()
+            assert (header["type"], header["seq"], header["offset"]) == ("batch", seq, seq + 1)
+            described = zip(header["arrays"], frames, strict=True)
+            assert_rows(
+                {n: np.frombuffer(f, t).reshape(s) for (n, t, s), f in described}, daemon.data
+            )
+            if seq == 1:
+                assert wire.receive(alive=True)[0]["type"] == "alive"
+                wire.send("credit", upto=3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_peer_that_floods_and_never_reads(daemon, tcp):
+    before = memory_of(daemon.feeder)
+    with Wire(tcp, rcvhwm=1, sndhwm=0) as wire:
+        for _ in range(300):
+            # Each asks for the whole set, 5 MB.
+            wire.subscribe(daemon.snapshot(), 10**9, calibration_settings(5000))
+            wire.send("credit", upto=10**9)
+            for _ in range(20):
+                wire.send("status")
+        assert digests(Client(tcp).calibration("v6")) == daemon.expected
+        assert memory_of(daemon.feeder) - before < 100e6
+
+
+def test_peers_that_leave_cost_nothing_lasting(daemon, tcp):
+    process, snapshot = psutil.Process(daemon.feeder), daemon.snapshot()
+    until(lambda: not daemon.status()["subscribers"])
+    descriptors = process.num_fds()
+    for _ in range(500):
+        with Wire(tcp) as wire:
+            wire.subscribe(snapshot, 2)
+            wire.receive()
+    until(lambda: not daemon.status()["subscribers"] and process.num_fds() <= descriptors + 1)
+
+
+def test_malformed_messages_get_an_error(daemon, tcp):
+    with Wire(tcp) as wire:
+        for frames in (
+            [b""],
+            [b"\xc1"],
+            [b"\x91" * 5000],
+            [b"\xdd\xff\xff\xff\xff"],
+            [b"a", b"b"],
+            [b"\x80"],
+        ):
+            wire.socket.send_multipart(frames)
+            assert wire.receive()[0]["code"] == "protocol"
+        assert wire.ask("dance")["code"] == "protocol"
+        assert wire.ask("fetch", name="../shardfeed.toml", offset=0)["code"] == "unknown_name"
+        assert (
+            wire.ask("fetch", name="val.bin", version="../../lock", offset=0)["code"]
+            == "snapshot_gone"
+        )
+        refusal = wire.ask("status", v=2)
+        assert (refusal["v"], refusal["code"]) == (1, "version")
+
+
+def test_an_oversized_message_is_dropped(daemon, tcp):
+    with Wire(tcp) as wire, wire.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+        wire.socket.send(bytes(33 << 20))
+        assert monitor.poll(30_000)
+        wire.socket.disable_monitor()
+
+
+def test_a_ledger_cannot_name_a_path(daemon, tcp):
+    stream = daemon.client.tokens(8, 1)
+    next(stream)
+    state = stream.state_dict()
+    state["cursor"]["ledger"]["name"] = ["../tokenized/a.bin"]
+    with Wire(tcp) as wire:
+        wire.subscribe(None, 1, state["settings"], state["cursor"])
+        assert wire.receive()[0]["code"] == "protocol"
+
+
+def test_no_value_in_any_field_is_an_internal_error(daemon, tcp):
+    odd = [
+        None,
+        -1,
+        0,
+        2**43,
+        2**61,
+        2**64 - 1,
+        1.5,
+        True,
+        "",
+        "x" * 300,
+        b"x",
+        [],
+        [[]],
+        [2**43],
+        {},
+        {"a": 1},
+    ]
+    chance, requests = random.Random(0), []
+    for stream in (
+        daemon.client.calibration("v6"),
+        daemon.client.tokens(8, 1),
+        daemon.client.validation(8, 1),
+    ):
+        next(stream)
+        state = stream.state_dict()
+        fields = {
+            "rank": 0,
+            "world_size": 1,
+            "credit": 1,
+            "recover": True,
+            "epoch": 0,
+            "round": 0,
+            "run": None,
+        }
+        requests.append(
+            msgpack.packb({"settings": state["settings"], "cursor": state["cursor"], **fields})
+        )
+    with Wire(tcp) as wire:
+        for number in range(1, 900):
+            request = part = msgpack.unpackb(chance.choice(requests))
+            while (
+                isinstance(part[key := chance.choice(list(part))], dict) and chance.random() < 0.9
+            ):
+                part = part[key]
+            part[key] = chance.choice(odd)
+            wire.send(chance.choice(["subscribe", "subscribe", "resolve"]), number, **request)
+            with suppress(KeyError):
+                while (header := wire.receive()[0])["id"] != number or header["type"] == "opened":
+                    if header["type"] == "opened" and request["credit"] == 0:
+                        break
+                assert header["code"] != "internal", (request, header)

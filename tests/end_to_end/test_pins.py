@@ -1,0 +1,119 @@
+"""Ranks agree on when new data joins, and what they read is kept."""
+
+from itertools import islice
+
+import pytest
+
+from shardfeed import Client, SnapshotGoneError
+from tests.support.batches import digests
+from tests.support.building import build
+from tests.support.daemon import until
+from tests.support.root import documents
+
+
+def replace_set(daemon, seed):
+    before = daemon.snapshot()
+    daemon.root.calibration(seed=seed)
+    until(lambda: daemon.snapshot() != before)
+    return daemon.snapshot()
+
+
+def snapshots(batches):
+    return sorted({(batch.info.epoch, batch.info.snapshot) for batch in batches})
+
+
+def test_an_epoch_reads_one_snapshot_and_the_next_takes_the_newest(root, tcp, serve):
+    root.calibration()
+    daemon = serve(root)
+    old = daemon.snapshot()
+    streams = [
+        Client(tcp).calibration("v6", 2000, epochs=2, run="deep prefetch"),
+        daemon.client.calibration("v6", 2000, epochs=2),
+        daemon.client.calibration("v6", 2000, epochs=2, snapshot=old),
+    ]
+    for stream in streams:
+        next(stream)
+    while streams[0].epoch == 0:
+        next(streams[0])
+    assert old not in str(streams[0].state_dict())
+    new = replace_set(daemon, 1)
+    assert list(map(snapshots, streams)) == [[(1, new)], [(0, old), (1, new)], [(0, old), (1, old)]]
+
+
+def test_a_pin_outlives_the_daemon_and_its_catalog(root, serve):
+    root.calibration()
+    daemon = serve(root)
+
+    def rank(number, **changes):
+        return daemon.client.calibration(
+            "v6", 2000, rank=number, world_size=2, **{"run": "job", **changes}
+        )
+
+    leader = rank(0)
+    old = next(leader).info.snapshot
+    new = replace_set(daemon, 1)
+    daemon.kill()
+    (root / ".shardfeed" / "catalog.sqlite").write_bytes(b"junk" * 2000)
+    daemon.start()
+    assert snapshots(rank(1, epochs=2)) == [(0, old), (1, new)]
+    assert snapshots(rank(1, run="other")) == snapshots(rank(1, seed=1)) == [(0, new)]
+    overriding = rank(1, run="other")
+    overriding.load_state_dict(leader.state_dict())
+    assert snapshots(overriding) == [(0, old)]
+
+
+def test_a_damaged_pin_is_an_error_and_a_torn_one_is_not(root, serve):
+    root.calibration()
+    daemon = serve(root)
+    expected = digests(daemon.client.calibration("v6", run="job"))
+    (journal,) = (root / ".shardfeed" / "pins").iterdir()
+    pinned = journal.read_bytes().rstrip(b"\0")
+    daemon.stop()
+    journal.write_bytes(pinned + pinned[:9])
+    daemon.start()
+    assert (
+        digests(daemon.client.calibration("v6", run="job", epochs=2))[: len(expected)] == expected
+    )
+    daemon.stop()
+    journal.write_bytes(pinned.replace(b"0 0 ", b"7 0 "))
+    daemon.start()
+    with pytest.raises(SnapshotGoneError, match="pins of this run are damaged"):
+        next(daemon.client.calibration("v6", run="job"))
+
+
+def test_a_run_keeps_its_yardstick(root, serve):
+    root.shard("a.bin", documents(1))
+    daemon = serve(root)
+    first = next(daemon.client.validation(8, run="job")).info.snapshot
+    root.shard("b.bin", documents(2))
+    until(lambda: next(daemon.client.validation(8)).info.snapshot != first)
+    assert next(daemon.client.validation(16, run="job")).info.snapshot == first
+    assert next(daemon.client.validation(8, version=first)).info.sources == ("a.bin",)
+
+
+def test_retention_spares_only_what_is_in_use(root, serve):
+    root.configure(server={"retention_days": 0}).calibration()
+    daemon = serve(root)
+    expected = digests(daemon.client.calibration("v6", 500))
+    reading = daemon.client.calibration("v6", 500)
+    held = next(reading).info.snapshot
+    unused = replace_set(daemon, 1)
+    abandoned = daemon.client.calibration("v6", 500, run="abandoned")
+    next(abandoned)
+    abandoned.close()
+    current = replace_set(daemon, 2)
+    until(lambda: {path.name for path in root.stored("calibration")} == {held, current})
+    assert digests(islice(reading, 999)) == expected[1:]
+    for stream in (abandoned, daemon.client.calibration("v6", 500, run="abandoned")):
+        with pytest.raises(SnapshotGoneError, match=unused):
+            next(stream)
+
+
+def test_old_versions_of_val_expire_with_their_own_pieces(root):
+    root.shard("a.bin", documents(1))
+    for seed in (2, 3):
+        root.shard("b.bin", documents(seed))
+        build(root)
+    assert (len(root.stored("val")), len(root.stored("piece"))) == (2, 3)
+    build(root.configure(server={"retention_days": 0}))
+    assert [len(root.stored(kind)) for kind in ("val", "piece", "corpus")] == [1, 2, 1]

@@ -1,0 +1,47 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from shardfeed import StateError
+from shardfeed.protocol.cursor import Cursor
+from shardfeed.protocol.settings import CalibrationSettings, TokenSettings
+from shardfeed.protocol.state import dump_state, load_state
+
+SETTINGS = CalibrationSettings(("v6",), 10_000, 3, 65_536, 1)
+CURSOR = Cursor(epoch=2, step=17, snapshot="ab" * 16, block=1, offset=5)
+STATE = dump_state(SETTINGS, "job", CURSOR)
+
+
+def test_a_state_survives_json_in_any_key_order():
+    assert load_state(json.loads(json.dumps(STATE, sort_keys=True)), SETTINGS) == ("job", CURSOR)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        (replace(SETTINGS, seed=4), "seed is 3 in the state and 4 here"),
+        (replace(SETTINGS, batch_tokens=5), "batch_tokens is 10000"),
+        (replace(SETTINGS, sets=("v7",)), "sets is"),
+        (TokenSettings(8, 8, 3, 8), "kind is 'calibration' in the state and 'tokens' here"),
+    ],
+)
+def test_other_settings_are_named(settings, named):
+    with pytest.raises(StateError, match=named):
+        load_state(STATE, settings)
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [
+        ({**STATE, "format": 2}, "newer shardfeed"),
+        ({**STATE, "cursor": {**STATE["cursor"], "offset": 6}}, "checksum"),
+        ({**STATE, "cursor": object()}, "checksum"),
+        ({key: value for key, value in STATE.items() if key != "cursor"}, "lacks cursor"),
+        (json.dumps(STATE), "not a dict"),
+        (None, "not a dict"),
+    ],
+)
+def test_a_damaged_or_newer_state_is_refused(state, cause):
+    with pytest.raises(StateError, match=cause):
+        load_state(state, SETTINGS)

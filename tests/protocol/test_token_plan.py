@@ -1,0 +1,112 @@
+import hashlib
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardfeed.protocol.batches.ledger import Ledger
+from shardfeed.protocol.batches.shard import Shard
+from shardfeed.protocol.batches.token_plan import RoundPlan
+from shardfeed.protocol.settings import TokenSettings
+
+SEQ_LEN = 4
+
+
+def shard(name, tokens, held_out=0, digest="d"):
+    return Shard(str(name), "<u2", 0, tokens, digest, held_out)
+
+
+def joined(ledger, shards, grown=False):
+    return ledger.join(shards, lambda *_: grown)
+
+
+def plan_of(ledger, refresh, round_=0, seed=0):
+    return RoundPlan(TokenSettings(SEQ_LEN, 1, seed, refresh), 0, round_, ledger)
+
+
+def slots(plan, offset=0):
+    return [tuple(slot) for piece in plan.draws(offset) for slot in piece.tolist()]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 200), st.integers(0, 60)), min_size=1, max_size=6),
+    st.integers(1, 60),
+    st.data(),
+)
+def test_each_window_comes_once_however_shards_land_and_rounds_end(sizes, refresh, data):
+    shards = [shard(number, *size) for number, size in enumerate(sizes)]
+    ledger, seen = Ledger(), []
+    for round_ in range(10_000):
+        ledger, _ = joined(ledger, shards[: round_ + 1])
+        ledger = Ledger.from_plain(ledger.to_plain(), SEQ_LEN)
+        plan = plan_of(ledger, refresh, round_)
+        whole = slots(plan)
+        assert len(whole) == plan.slots
+        if plan.ends_epoch and round_ >= len(shards):
+            seen += whole
+            break
+        stop = data.draw(st.integers(min(1, plan.slots), plan.slots))
+        assert slots(plan, stop) == whole[stop:]
+        assert plan.wanted(stop) == sorted({place for place, _ in whole[stop:]})
+        seen += whole[:stop]
+        ledger = plan.cut_short(stop) if data.draw(st.booleans()) else plan.completed(stop)
+    assert sorted(seen) == [
+        (at, w) for at, one in enumerate(shards) for w in range(one.windows(SEQ_LEN))
+    ]
+
+
+def test_the_mix_stays_even_to_the_end():
+    ledger, _ = joined(
+        Ledger(), [shard(n, size * SEQ_LEN + 1) for n, size in enumerate([7000, 2000, 1000])]
+    )
+    for round_ in range(10):
+        plan = plan_of(ledger, 1000, round_)
+        assert Counter(place for place, _ in slots(plan)) == {0: 700, 1: 200, 2: 100}
+        assert 55 < sum(place == 0 for place, _ in slots(plan)[:100]) < 85
+        ledger = plan.completed(plan.slots)
+    assert plan.ends_epoch
+
+
+def test_a_round_of_many_blocks_can_be_entered_anywhere():
+    ledger, _ = joined(Ledger(), [shard(n, 37_001 * n + 9) for n in range(7)])
+    plan = plan_of(ledger, 10**9)
+    whole = slots(plan)
+    assert len(set(whole)) == len(whole) == sum(one.windows(SEQ_LEN) for one in ledger.shards)
+    for offset in (1, 64_754, 65_536, 150_000, len(whole) - 1):
+        assert slots(plan, offset) == whole[offset:]
+        taken = Counter(place for place, _ in whole[:offset])
+        assert list(plan.cut_short(offset).taken) == [taken[place] for place in range(7)]
+
+
+def test_a_trillion_tokens_need_no_table():
+    ledger, _ = joined(Ledger(), [shard(n, 10**8) for n in range(10_000)])
+    draws = next(plan_of(ledger, 2**36).draws(2**35))
+    assert len(draws) < 100_000
+    assert len(np.unique(draws[:, 0])) == 10_000
+
+
+@pytest.mark.parametrize(
+    ("now", "grown", "live", "warning"),
+    [
+        ([shard("a", 100, 10)], False, True, None),
+        ([shard("a", 200, 10, "other")], True, True, None),
+        ([shard("a", 100, 30)], False, True, "may train on"),
+        ([shard("a", 100, 10, "other")], False, False, "gone or changed"),
+        ([], False, False, "gone or changed"),
+    ],
+)
+def test_a_shard_keeps_its_entry_for_the_epoch(now, grown, live, warning):
+    before = replace(joined(Ledger(), [shard("a", 100, 10)])[0], taken=[3], carry=[(0, 1)])
+    after, warnings = joined(before, now, grown)
+    assert (after.shards, after.taken, after.live) == (before.shards, [3], [live])
+    assert len(after.carry) == live
+    assert [warning in text for text in warnings] == ([True] if warning else [])
+
+
+def test_the_order_never_changes():
+    ledger, _ = joined(Ledger(), [shard(n, 10**n + 5, n) for n in range(2, 10)])
+    order = slots(plan_of(ledger, 100_000, round_=2, seed=7))
+    assert hashlib.sha256(repr(order).encode()).hexdigest()[:16] == "854e5242091d8cd3"
