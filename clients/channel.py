@@ -36,7 +36,7 @@ class Channel:
         self._connection: Connection | None = None
         self._request_id = 0
         self._deadline = 0.0
-        self._first_only = False
+        self._first_only = self._was_answered = False
 
     @property
     def endpoint(self) -> Endpoint:
@@ -67,7 +67,7 @@ class Channel:
         self._request_id += 1
         self.tell(kind, body)
         message = self.receive(answer)
-        self._first_only = False
+        self._first_only, self._was_answered = False, True
         return message
 
     def receive(self, kind: str, *, patient: bool = False) -> tuple[Header, Arrays]:
@@ -112,7 +112,6 @@ class Channel:
     def _failed(self, failure: Exception, wait: "_Wait") -> None:
         first_only, self._first_only = self._first_only, False
         lost = isinstance(failure, ConnectionLostError)
-        was_up = lost and self._connection is not None and self._connection.established
         index, replicas = self._index, len(self.route.endpoints)
         if lost or (replicas > 1 and not first_only):
             self.close()
@@ -120,7 +119,7 @@ class Channel:
         wait.note(index, failure, first_only)
         if (left := self._deadline - time.monotonic()) <= 0:
             raise wait.timed_out() from None
-        wait.warn_once(index, at_once=was_up)
+        wait.warn_once(index, at_once=lost and self._was_answered)
         time.sleep(min(left, wait.pause()))
 
 

@@ -55,7 +55,7 @@ class Client:
         self._route = Route(
             endpoints, CurveKeys.find(server_key, secret_key) if remote else None, timeout
         )
-        self._shortcut = shortcut
+        self._shortcut = bool(shortcut)
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
 
     def calibration(

@@ -49,7 +49,7 @@ class Connection:
     def __init__(self, endpoint: Endpoint, keys: CurveKeys | None) -> None:
         self.endpoint, self.pid = endpoint, os.getpid()
         self._keys = keys if endpoint.path is None else None
-        self.established = self._connected = False
+        self._established = self._connected = False
         self._lost: Exception | None = None
         cleanup = ExitStack()
         self.close = weakref.finalize(self, _close, cleanup, self.pid)
@@ -57,7 +57,8 @@ class Connection:
             self._socket = socket = cleanup.enter_context(_context(self.pid).socket(zmq.DEALER))
             # A fresh socket does the reconnecting. That also bounds the monitor's events, which
             # would otherwise pile up while the trainer computes, and then block libzmq's thread.
-            socket.reconnect_ivl = -1
+            # Not -1: libzmq then drops the queue mid-message on a disconnect, and aborts.
+            socket.reconnect_ivl = 1 << 30
             socket.rcvhwm = 8 * MAX_CREDIT
             socket.ipv6 = "[" in endpoint.name
             if self._keys:
@@ -101,7 +102,7 @@ class Connection:
     def _message(self, first: bytes) -> tuple[Header, Arrays]:
         """The arrays are aligned and writable, and share no memory."""
         socket, header, arrays = self._socket, decode(first), {}
-        self.established = True
+        self._established = True
         try:
             for name, dtype, shape, size in described_arrays(header):
                 if size < _OWN_ALLOCATION_BYTES:
@@ -129,13 +130,13 @@ class Connection:
         if event == zmq.EVENT_CONNECTED:
             self._connected = True
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self.established = True
+            self._established = True
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             self._lost = AccessError(
                 f"The daemon at {self.endpoint} does not allow this client's key. Copy its .key file "
                 "into the daemon's server.allowed_keys folder, and reload the daemon."
             )
-        elif self.established:
+        elif self._established:
             self._lost = ConnectionLostError("closed the connection")
         elif self._connected:
             self._lost = HandshakeDroppedError("hung up during the handshake")

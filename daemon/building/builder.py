@@ -68,9 +68,7 @@ class Task:
         function, args, kwargs = self._call
         try:
             return Outcome(function(progress, *args, **kwargs), None)
-        except StaleSnapshotError:
-            return Outcome(None, StaleSnapshotError())
-        except (ProblemError, InputMovedError) as failure:
+        except (ProblemError, InputMovedError, StaleSnapshotError) as failure:
             return Outcome(None, failure)
         except OSError as failure:
             # A library's subclass may not unpickle, and must not be imported by the supervisor.

@@ -5,11 +5,10 @@ import os
 import queue
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from watchdog import events
 from watchdog.observers import Observer
-from watchdog.observers.api import BaseObserver, ObservedWatch
+from watchdog.observers.api import BaseObserver
 
 from shardfeed.daemon.processes.link import Link
 from shardfeed.daemon.watching.scan import Area, Listing, WatchOrder, look_again, scan
@@ -42,7 +41,11 @@ class _Watched(events.FileSystemEventHandler):
         self._closed: set[str] = set()
         self._last: Listing | None = None
         self._rested_at = self._scan_at = 0.0
+        self._real = self._entry = ""
         self.due = 0.0
+
+    def scan_now(self) -> None:
+        self.due = self._scan_at = 0.0
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
         self._inbox.put((self, event))
@@ -81,10 +84,19 @@ class _Watched(events.FileSystemEventHandler):
 
     def _name_of(self, path: str | bytes) -> str | None:
         """The path from the area's folder: "" for the folder itself, None for one outside it."""
-        name, folder = os.fsdecode(path), str(self.area.folder)
-        if name == folder:
+        name = os.fsdecode(path)
+        if name in (self._real, self._entry):
             return ""
-        return name[len(folder) + 1 :] if name.startswith(f"{folder}/") else None
+        return name[len(self._real) + 1 :] if name.startswith(f"{self._real}/") else None
+
+    def places(self) -> list[tuple[str, bool]]:
+        """The folders to watch, and whether recursively. The observer does not follow links."""
+        if (folder := self.area.folder) is None:
+            return []
+        parent = os.path.realpath(folder.parent)
+        self._real, self._entry = os.path.realpath(folder), os.path.join(parent, folder.name)
+        # The parent reports that the folder itself was created or swapped.
+        return [(self._real, self.area.recursive), (parent, False)]
 
     def _matters(self, name: str, event: events.FileSystemEvent) -> bool:
         if isinstance(event, events.FileModifiedEvent) and name in self._settling:
@@ -114,40 +126,39 @@ class _Watches:
     """Keeps the observer's watches on the folders that are at the areas' paths now."""
 
     def __init__(self, watched: list[_Watched]) -> None:
-        self._wanted: dict[tuple[Path, bool], list[_Watched]] = {}
-        for one in watched:
-            if folder := one.area.folder:
-                self._wanted.setdefault((folder, one.area.recursive), []).append(one)
-                # The parent reports that the folder itself was created or swapped.
-                self._wanted.setdefault((folder.parent, False), []).append(one)
+        self._watched = watched
         self._observer: BaseObserver | None = None
-        self._armed: dict[tuple[Path, bool], tuple[int | None, ObservedWatch | None]] = {}
+        self._armed_for: object = None
+        self._threads = 0
 
-    def arm(self) -> None:
-        if self._observer is None or not self._observer.is_alive():
-            self._observer, self._armed = Observer(), {}
-            self._observer.start()
-        running = {emitter.watch for emitter in self._observer.emitters if emitter.is_alive()}
-        for place, handlers in self._wanted.items():
-            inode, (armed_on, watch) = _inode(place[0]), self._armed.get(place, (None, None))
-            if inode == armed_on and (watch in running or watch is None):
-                continue
-            if watch is not None:
-                with suppress(KeyError, OSError):
-                    self._observer.unschedule(watch)
-            watch = None
+    def arm(self) -> bool:
+        """Start over if a folder was replaced or a thread died. True if events may have been missed."""
+        wanted = [
+            (one, *place, _inode(place[0])) for one in self._watched for place in one.places()
+        ]
+        observer = self._observer
+        threads = [observer, *observer.emitters] if observer else []
+        if wanted == self._armed_for and sum(one.is_alive() for one in threads) == self._threads:
+            return False
+        if observer:
+            with suppress(OSError):
+                observer.stop()
+        self._observer, self._armed_for = Observer(), wanted
+        self._observer.start()
+        for handler, folder, recursive, inode in wanted:
             # Past the system's limit on watches, or without permission, the rescans remain.
             with suppress(OSError):
-                for handler in handlers if inode else ():
-                    watch = self._observer.schedule(
-                        handler, str(place[0]), recursive=place[1], event_filter=_EVENTS
+                if inode:
+                    self._observer.schedule(
+                        handler, folder, recursive=recursive, event_filter=_EVENTS
                     )
-            self._armed[place] = inode, watch
+        self._threads = 1 + len(self._observer.emitters)
+        return True
 
 
-def _inode(folder: Path) -> int | None:
+def _inode(folder: str) -> int | None:
     try:
-        status = folder.stat()
+        status = os.stat(folder)
     except OSError:
         return None
     return status.st_dev << 64 | status.st_ino
@@ -160,11 +171,13 @@ def run(link: Link) -> None:
     heart, watches = _Heart(link), _Watches(watched)
     while True:
         heart.beat()
+        now = time.monotonic()
+        if any(one.due <= now for one in watched) and watches.arm():
+            for one in watched:
+                one.scan_now()
         for one in watched:
-            if one.due <= time.monotonic():
-                watches.arm()
-                if listing := one.look(heart):
-                    link.send_now((one.area.job, listing))
+            if one.due <= now and (listing := one.look(heart)):
+                link.send_now((one.area.job, listing))
         wait = min((one.due for one in watched), default=math.inf) - time.monotonic()
         with suppress(queue.Empty):
             one, event = inbox.get(timeout=min(max(wait, 0), _BEAT_SECONDS))

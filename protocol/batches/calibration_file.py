@@ -32,7 +32,7 @@ _LENGTH = struct.Struct("<Q")
 class StaleSnapshotError(NotReadyError):
     """A stored file is not as the daemon last verified it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *_: object) -> None:  # unpickling passes the message back in
         super().__init__("A file in the daemon's store changed, and is being checked or rebuilt.")
 
 

@@ -14,8 +14,12 @@ def test_two_sets_in_the_order_given(served, client):
     for batch in batches:
         dtypes = {name: array.dtype.name for name, array in batch.items()}
         assert dtypes == {
-            "tokenized": "int32", "embedding": "float32", "eos_pos": "int64", "idx": "int32", "is_query": "bool"
-        }  # fmt: skip
+            "tokenized": "int32",
+            "embedding": "float32",
+            "eos_pos": "int64",
+            "idx": "int32",
+            "is_query": "bool",
+        }
         assert batch["tokenized"].size <= 400
         assert_rows(batch, served.sets["v7"])
         assert_rows(batch, served.sets["v6"], first_idx=3)

@@ -53,6 +53,19 @@ def test_streams_go_on_after_kill_9(stocked, tcp, serve, caplog, way):
         assert ["waiting" in record.message for record in caplog.records] == [True]
 
 
+def test_batches_that_were_queued_when_the_daemon_died_are_read_whole(stocked, tcp, serve):
+    daemon = serve(stocked)
+    queued = [Client(tcp).calibration("v6", 60 + n, prefetch=128) for n in range(4)]
+    expected = [digests(islice(daemon.client.calibration("v6", 60 + n), 100)) for n in range(4)]
+    before = daemon.status()["served"]["samples"]
+    starts = [digests(islice(stream, 1 + n)) for n, stream in enumerate(queued)]
+    until(lambda: daemon.status()["served"]["samples"] >= before + 4 * 128)
+    daemon.kill()
+    daemon.launch()
+    for start, stream, wanted in zip(starts, queued, expected, strict=True):
+        assert start + digests(islice(stream, 100 - len(start))) == wanted
+
+
 def test_a_stream_moves_to_a_replica(stocked, tcp, serve):
     daemon = serve(stocked)
     client = Client([tcp, replica_of(stocked, serve)])

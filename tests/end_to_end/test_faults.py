@@ -5,6 +5,7 @@ import mmap
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 from itertools import count, islice
@@ -199,11 +200,11 @@ def test_events_lost_to_an_overflow(root, serve):
     with open("/proc/sys/fs/inotify/max_queued_events") as limit:
         if (most := int(limit.read())) > 100_000:
             pytest.skip("the queue is too long to fill")
-    os.kill(watcher, 19)
+    os.kill(watcher, signal.SIGSTOP)
     for number in range(most // 2 + 10):
         (root / "tokenized" / f".{number}").touch()
     docs = root.shard("a.bin", documents(1))
-    os.kill(watcher, 18)
+    os.kill(watcher, signal.SIGCONT)
     until(lambda: root.val == val_of(docs))
 
 
@@ -213,7 +214,7 @@ def test_a_shard_filled_through_a_map(root, serve):
     with open(root / "tokenized" / "a.bin", "w+b") as file:
         file.truncate(len(data))
         with mmap.mmap(file.fileno(), 0) as mapped:
-            mapped[:100], mapped[5000:12_000:4000] = data[:100], b"\0\0"
+            mapped[:100] = data[:100]
             until(lambda: "unfinished" in daemon.problems())
             assert (root.val, daemon.corpus()["shards"]) == (None, 0)
             mapped[:] = data

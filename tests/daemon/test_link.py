@@ -1,0 +1,46 @@
+import socket
+
+import pytest
+
+from shardfeed.daemon.building.builder import BuilderBugError, Progress, Task
+from shardfeed.daemon.problems import InputError, InputMovedError, SetbackError
+from shardfeed.daemon.processes.link import Link
+from shardfeed.protocol.batches.calibration_file import StaleSnapshotError
+
+
+@pytest.fixture
+def ends():
+    links = [Link(end) for end in socket.socketpair()]
+    yield links
+    for link in links:
+        link.close()
+
+
+def fail(_, failure):
+    raise failure
+
+
+@pytest.mark.parametrize(
+    ("raised", "arrives"),
+    [
+        (InputError("file", "cause", "remedy", "place"), InputError),
+        (SetbackError("file", "cause", "remedy"), SetbackError),
+        (InputMovedError(), InputMovedError),
+        (StaleSnapshotError(), StaleSnapshotError),
+        (PermissionError(13, "Permission denied", "file"), PermissionError),
+        (KeyError("surprise"), BuilderBugError),
+    ],
+)
+def test_whatever_a_task_raises_reaches_the_supervisor(ends, raised, arrives):
+    ends[0].send(Task(fail, raised).run(Progress()))
+    (outcome,) = ends[1].wait()
+    assert type(outcome.failure) is arrives
+    assert str(raised) in str(outcome.failure)
+
+
+def test_a_peer_that_does_not_read_blocks_nobody(ends):
+    ends[0].send(bytes(5_000_000))
+    assert ends[0].has_unsent
+    while not (messages := ends[1].receive()):
+        ends[0].flush()
+    assert messages == [bytes(5_000_000)]

@@ -1,0 +1,95 @@
+"""The examples, small, under their real launchers."""
+
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.support.daemon import free_port
+from tests.support.root import BOS, SampleSet, val_of
+
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
+PROGRAMS = Path(sys.executable).parent
+
+
+def launcher(framework):
+    if framework == "torch":
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+        return [PROGRAMS / "torchrun", *address, "--nproc-per-node", "2"]
+    return [PROGRAMS / "mlx.launch", "--python", sys.executable, "-n", "2", "-p", str(free_port())]
+
+
+def learnable_set():
+    """The teacher is the mean of fixed vectors for the tokens."""
+    random = np.random.default_rng(0)
+    vectors = random.standard_normal((60, 16), np.float32)
+    texts = [random.integers(10, 60, length) for length in random.integers(2, 12, 400)]
+    teacher = np.stack([vectors[text].mean(0) for text in texts])
+    return SampleSet([[BOS, *text.tolist()] for text in texts], teacher, teacher)
+
+
+@pytest.mark.parametrize("framework", ["torch", "mlx"])
+def test_a_killed_run_resumes_to_the_same_weights(root, serve, tmp_path, framework):
+    if not find_spec(framework):
+        pytest.skip(f"{framework} is not installed")
+    root.calibration(data=learnable_set())
+    serve(root)
+
+    def train(name, kill_at=None):
+        script = [
+            EXAMPLES / f"distill_{framework}.py",
+            root,
+            "--name",
+            name,
+            "--batch-tokens",
+            "150",
+        ]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
+        output = ""
+        with subprocess.Popen([*launcher(framework), *script], cwd=tmp_path, **pipes) as job:
+            for line in job.stdout:
+                output += line
+                if kill_at and kill_at in line:
+                    for process in [*psutil.Process(job.pid).children(recursive=True), job]:
+                        with suppress(psutil.NoSuchProcess):
+                            process.kill()
+                    break
+        return output
+
+    whole = train("whole")
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", whole)]
+    assert losses[-1] < losses[0] / 2
+    assert "weights" not in train("killed", kill_at="epoch 1 step 0")
+    resumed = train("killed")
+    assert "epoch 0" not in resumed
+    assert re.findall(r"weights \w{64}", resumed) == re.findall(r"weights \w{64}", whole) != []
+
+
+def test_the_language_model_meets_the_shard_that_lands(root, serve, tmp_path):
+    pytest.importorskip("torch")
+    root.configure(val={"docs_per_source": 3}).shard("up.bin", [range(20, 90)] * 100)
+    (tmp_path / "down.bin").write_bytes(val_of([range(190, 120, -1)] * 100))
+    serve(root)
+    command = [
+        sys.executable,
+        EXAMPLES / "tiny_lm.py",
+        root,
+        "--land",
+        tmp_path / "down.bin",
+        "--vocabulary",
+        "200",
+    ]
+    reports = subprocess.run(
+        command, capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    first, last = (
+        dict(re.findall(r"(\w+)\.bin (\S+)", line)) for line in (reports[0], reports[-1])
+    )
+    assert (list(first), list(last)) == (["up"], ["down", "up"])
+    assert max(map(float, last.values())) < 1 < float(first["up"])

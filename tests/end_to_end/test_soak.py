@@ -1,0 +1,15 @@
+from tests.soak import soak
+
+
+def test_a_short_soak(tmp_path):
+    """`soak` itself compares every batch. Drift needs the long run: see docs/development.md."""
+    result = soak(tmp_path, seconds=30, trainers=8, seed=1)
+    for count in (
+        "batches",
+        "land_set",
+        "land_shard",
+        "kill_trainer",
+        "kill_worker",
+        "kill_daemon",
+    ):
+        assert result[count] > 0
