@@ -82,7 +82,7 @@ class Stream:
     def close(self) -> None:
         """Release the connection and the maps. The position stays, and iterating opens them again."""
         if self._feed and self._feed.is_shortcut and not self._channel.forked:
-            self._report(blocked=False)
+            self._report(self._cursor, self._feed)
         self._feed, self._shortcut = None, Shortcut()
         self._channel.close()
 
@@ -106,29 +106,20 @@ class Stream:
     def __next__(self) -> Batch:
         asked = time.monotonic()
         while self._reading.epochs is None or self._cursor.epoch < self._reading.epochs:
-            step = self._step_by_shortcut() or self._channel.persist(self._step)
-            assert self._feed is not None
-            _, opened, sources, is_shortcut = self._feed
-            number, snapshot = self._cursor.step, str(opened.snapshot)
-            batch = Batch.of(
-                step.arrays, BatchInfo(opened.epoch, number, snapshot, step.weight, sources)
-            )
+            # The feed is put back only with the cursor moved, so no error or Ctrl-C can skip a batch.
+            feed, step = self._step_by_shortcut() or self._channel.persist(self._step)
+            epoch, round_, _, snapshot, _, _, ledger = feed.opened
+            info = BatchInfo(epoch, self._cursor.step, str(snapshot), step.weight, feed.sources)
+            after = Cursor(epoch, round_, info.step + 1, snapshot, step.block, step.offset, ledger)
             now = time.monotonic()
-            self._pace.took(step.rows, now - asked, step.nbytes if is_shortcut else 0)
-            after = Cursor(
-                *opened[:2], number + 1, snapshot, step.block, step.offset, opened.ledger
-            )
-            try:
-                if now >= self._pace.due or step.following:
-                    self._report(blocked=False, cursor=after)
-            except BaseException:
-                self._feed = None
-                raise
-            self._may_recover = False
+            self._pace.took(step.rows, now - asked, step.nbytes if feed.is_shortcut else 0)
+            if now >= self._pace.due or step.following:
+                self._report(after, feed)
+            batch, self._may_recover = Batch.of(step.arrays, info), False
             if step.following:
                 self._move_to(step.following)
             else:
-                self._cursor = after
+                self._cursor, self._feed = after, feed
             if batch:
                 self._started = True
                 return batch
@@ -139,31 +130,27 @@ class Stream:
     def _move_to(self, cursor: Cursor) -> None:
         self._cursor, self._feed, self._pinned, self._shortcut_failed = cursor, None, None, False
 
-    def _step_by_shortcut(self) -> Step | None:
+    def _step_by_shortcut(self) -> tuple[_Feed, Step] | None:
         """If reading the files fails here, the daemon takes over, and has the last word on errors."""
-        feed, self._feed = self._feed, None
-        if feed is None or not feed.is_shortcut:
-            self._feed = feed
+        if (feed := self._feed) is None or not feed.is_shortcut:
             return None
+        self._feed = None
         try:
-            step = next(feed.steps)
+            return feed, next(feed.steps)
         except (OSError, ShardfeedError):
             self._shortcut_failed = True
             return None
-        self._feed = feed
-        return step
 
-    def _step(self) -> Step:
-        """One attempt. The feed is kept only if it succeeds, so that a failure skips nothing."""
-        while self._feed is None or self._channel.forked:
+    def _step(self) -> tuple[_Feed, Step]:
+        """One attempt, which subscribes first if need be."""
+        if self._channel.forked:
             self._feed = None
+        while self._feed is None:
             self._feed = self._open()
-            if step := self._step_by_shortcut():
-                return step
+            if taken := self._step_by_shortcut():
+                return taken
         feed, self._feed = self._feed, None
-        step = next(feed.steps)
-        self._feed = feed
-        return step
+        return feed, next(feed.steps)
 
     def _open(self) -> _Feed | None:
         reading, settings = self._reading, self._settings
@@ -214,16 +201,15 @@ class Stream:
 
     def _report_if_blocked(self) -> None:
         if time.monotonic() >= self._pace.due:
-            self._report(blocked=True)
+            self._report(self._cursor, None)
 
-    def _report(self, *, blocked: bool, cursor: Cursor | None = None) -> None:
+    def _report(self, cursor: Cursor, feed: _Feed | None) -> None:
         """Say where this trainer is. That also keeps its snapshot from being removed."""
-        cursor, reading = cursor or self._cursor, self._reading
-        is_shortcut = self._feed is not None and self._feed.is_shortcut
+        reading, is_shortcut = self._reading, feed is not None and feed.is_shortcut
         if is_shortcut and not self._channel.forked:
             self._channel.drain()
         report = {
-            **self._pace.report(blocked=blocked),
+            **self._pace.report(blocked=feed is None),
             "kind": self._settings.kind,
             "run": reading.run,
             "rank": reading.share.rank,

@@ -1,6 +1,8 @@
 """All the jobs on one state folder. `build` runs them once, and `serve` for as long as it lives."""
 
+import functools
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +18,7 @@ from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.processes.pool import Pool
 from shardfeed.daemon.shards.job import ShardsJob
 from shardfeed.daemon.store.catalog import Catalog
+from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.daemon.store.job import StoreJob
 from shardfeed.daemon.store.objects import Store
@@ -23,6 +26,7 @@ from shardfeed.daemon.watching.scan import Area, scan
 
 log = logging.getLogger(__name__)
 ShowProgress = Callable[[dict[str, Report]], None]
+_BOOKS_DELAY_SECONDS = 0.2
 _OUTPUTS_OF = {"val": ("val.bin", "val.json"), "bpe": ("tokenizer.bpe.bin",)}
 
 
@@ -36,7 +40,10 @@ class Standing:
 
 
 class Reconciler:
-    def __init__(self, config: Config, pool: Pool, show: ShowProgress, *, serving: bool) -> None:
+    def __init__(
+        self, config: Config, folder: StateFolder, pool: Pool, show: ShowProgress, *, serving: bool
+    ) -> None:
+        self._folder = folder
         self._catalog = Catalog(config.state_dir)
         inventory = Inventory(self._catalog, Store(config.state_dir))
         self.shop = shop = Workshop(config, self._catalog, inventory, serving)
@@ -44,16 +51,21 @@ class Reconciler:
         self.bpe = BpeJob(shop, has_shards=lambda: self.shards.has_shards)
         self.store = StoreJob(shop, [self.shards, self.bpe, self.calibration])
         jobs: list[Job] = [self.store, self.shards, self.bpe, self.calibration]
-        self.lanes = {job.name: self._lane(job, pool) for job in jobs}
+        self.lanes = {
+            job.name: Lane(job, pool, functools.partial(self._clear_up, job.name)) for job in jobs
+        }
         self.standing = Standing()
         self._pool, self._show = pool, show
         self._summarised: object = None
-        for name in _OUTPUTS_OF:
-            self._clear_temporaries(name)
+        self._books_due = math.inf
+        for name in self.lanes:
+            self._clear_up(name, None)
 
     @property
     def due(self) -> float:
-        return min(lane.due for lane in self.lanes.values())
+        if not self._folder.is_in_place():
+            return math.inf
+        return min(self._books_due, *(lane.due for lane in self.lanes.values()))
 
     def areas(self) -> list[Area]:
         return [area for lane in self.lanes.values() if (area := lane.job.area())]
@@ -67,13 +79,18 @@ class Reconciler:
 
     def advance(self) -> None:
         """Start whatever is due, then save and report whatever has changed."""
+        if not self._folder.is_in_place():
+            return  # whatever is at its path now is not ours to change
         if self.shop.audit_wanted:
             self.store.wake()
         for lane in self.lanes.values():
             lane.advance()
         self._show({name: lane.report for name, lane in self.lanes.items() if lane.report.item})
-        # The shards job is quick, and is summarised when it rests: a landing should not wait for that.
-        if not self.lanes["val"].busy or not self.lanes["val"].caught_up:
+        # A landing takes milliseconds, and should not share them with the bookkeeping.
+        now = time.monotonic()
+        self._books_due = min(self._books_due, now + _BOOKS_DELAY_SECONDS)
+        if not self.lanes["val"].busy or now >= self._books_due:
+            self._books_due = math.inf
             self._catalog.save()
             self._summarise()
 
@@ -99,7 +116,8 @@ class Reconciler:
     def close(self) -> None:
         for lane in self.lanes.values():
             lane.abandon()
-        self._catalog.save()
+        if self._folder.is_in_place():
+            self._catalog.save()
         self._catalog.close()
 
     def _run_until_idle(self, jobs: list[Job]) -> None:
@@ -114,15 +132,10 @@ class Reconciler:
                 self._pool.attend(0.25)
             running = [lane for lane in lanes if lane.busy]
 
-    def _lane(self, job: Job, pool: Pool) -> Lane:
-        def clear_up_after(pid: int) -> None:
-            with suppress(OSError):
-                self.shop.inventory.store.clear_scratch_of(pid)
-            self._clear_temporaries(job.name)
-
-        return Lane(job, pool, clear_up_after)
-
-    def _clear_temporaries(self, job: str) -> None:
+    def _clear_up(self, job: str, builder: int | None) -> None:
+        """Remove the temporary files of a job's builder that has ended, or of all earlier ones."""
+        with suppress(OSError):
+            self.shop.inventory.store.clear_scratch(builder)
         for name in _OUTPUTS_OF.get(job, ()):
             with suppress(OSError):
                 self.shop.output(name).clear_temporary()

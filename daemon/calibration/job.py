@@ -136,7 +136,7 @@ class CalibrationJob(Job):
         self, name: str, record: SetRecord, stamps: tuple[Stamp | None, ...]
     ) -> tuple[str, ...]:
         """The files that have not changed along with the others since the last good snapshot."""
-        if not record.compiled or stamps == record.stamps:
+        if not record.stamps or stamps == record.stamps:
             return ()
         pairs = zip(files_of(name), stamps, record.stamps, strict=True)
         same = tuple(file for file, now, before in pairs if now == before)

@@ -79,9 +79,9 @@ def build(root: Root) -> None:
     config = load_config(root)
     with (
         Terminal() as terminal,
-        closing(StateFolder(config.state_dir, "build")),
+        closing(StateFolder(config.state_dir, "build")) as folder,
         closing(Pool(config.server.hang_seconds)) as pool,
-        closing(Reconciler(config, pool, terminal.show, serving=False)) as jobs,
+        closing(Reconciler(config, folder, pool, terminal.show, serving=False)) as jobs,
     ):
         jobs.run_once()
     for version in jobs.standing.versions:

@@ -119,7 +119,11 @@ def _check_access(config: Config) -> None:
 
 
 def _check_outputs(config: Config) -> None:
-    """No output may land on another, on the configuration, or on the tokenizer."""
+    """No output may land on another, on the configuration, or on an input."""
+    if config.root.is_relative_to(config.state_dir):
+        raise ConfigError(
+            config.file, "it holds the root", "Give it a folder of its own", "server.state_dir"
+        )
     taken = {
         config.file: "the configuration",
         config.resolve(config.bpe.source): "bpe.source",

@@ -8,7 +8,7 @@ from shardfeed.daemon.store.objects import Store, version_of
 from shardfeed.daemon.val.manifest import Manifest, val_json
 from shardfeed.daemon.val.piece import tokens_in
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 1 << 20
 
 
 class Chunk(NamedTuple):
@@ -39,6 +39,10 @@ def _val_chunk(store: Store, manifest: Manifest, offset: int) -> Chunk:
     parts = [header[offset:stop]]
     for source in manifest.sources:
         start, end = len(header) + source.start * width, len(header) + source.end * width
-        if start < stop and end > offset:
-            parts.append(tokens_in(store.read(source.piece))[max(0, offset - start) : stop - start])
+        if offset <= start < stop:
+            parts.append(tokens_in(store.read(source.piece))[: stop - start])
+        elif start < offset < end:  # it was verified with its first chunk
+            with open(store.path(source.piece), "rb") as file:
+                file.seek(offset - start)
+                parts.append(file.read(min(end, stop) - offset))
     return Chunk(b"".join(parts), len(header) + manifest.tokens * width, manifest.sha256)

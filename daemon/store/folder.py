@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import shutil
 import socket
 import stat
 from pathlib import Path
@@ -27,7 +26,6 @@ class StateFolder:
             mode = stat.S_IMODE(path.stat().st_mode)
             if mode & 0o011 != 0o011:
                 path.chmod(mode | 0o011)
-            shutil.rmtree(path / "tmp", ignore_errors=True)
         except BaseException:
             self.close()
             raise
@@ -61,7 +59,6 @@ class StateFolder:
         try:
             found = int(file.read_bytes())
         except (FileNotFoundError, ValueError):
-            self._require_ours()
             with written_whole(file, durable=True) as stream:
                 stream.write(b"%d\n" % STATE_FORMAT)
             return
@@ -70,14 +67,4 @@ class StateFolder:
                 self.path,
                 f"the state has format {found}, and this shardfeed reads up to {STATE_FORMAT}",
                 "Upgrade shardfeed",
-            )
-
-    def _require_ours(self) -> None:
-        """The daemon clears out folders in here, so it must not adopt a folder of the user's."""
-        names = {entry.name for entry in self.path.iterdir()}
-        if names & {"tmp", "store"} and not names & {"format", "catalog.sqlite"}:
-            raise ProblemError(
-                self.path,
-                "this folder holds files that are not shardfeed's state",
-                "Set server.state_dir to a folder of its own",
             )

@@ -97,8 +97,9 @@ class Store:
                         found[key] = stamp
         return found
 
-    def clear_scratch_of(self, pid: int) -> None:
-        for path in (self.state_dir / "tmp").glob(f"{pid}-*"):
+    def clear_scratch(self, pid: int | None = None) -> None:
+        """Remove what one process left unfinished, or what any did."""
+        for path in (self.state_dir / "tmp").glob(f"shardfeed-{pid or '*'}-*"):
             shutil.rmtree(path, ignore_errors=True)
             path.unlink(missing_ok=True)
 
@@ -114,4 +115,4 @@ class Store:
         folder = self.state_dir / "tmp"
         if not folder.is_dir():
             folder.mkdir(exist_ok=True)
-        return folder / f"{os.getpid()}-{next(_serial)}"
+        return folder / f"shardfeed-{os.getpid()}-{next(_serial)}"

@@ -57,7 +57,7 @@ class Supervisor:
         self._listeners = cleanup.enter_context(closing(Listeners()))
         self._pool = cleanup.enter_context(closing(Pool(config.server.hang_seconds)))
         self._jobs = cleanup.enter_context(
-            closing(Reconciler(config, self._pool, show, serving=True))
+            closing(Reconciler(config, self._folder, self._pool, show, serving=True))
         )
         cleanup.callback(self._close_metrics)
         self._desk, self._traffic = Desk(self._jobs), Traffic()

@@ -38,6 +38,7 @@ class ValKeeper:
         self._names: Collection[str] | None = None
         self._selection = sources.Selection([], frozenset(), [])
         self._plan: sources.Plan = []
+        self._has_planned = False
         self._published: object = None
         self._refusal: Problem | None = None
 
@@ -60,6 +61,7 @@ class ValKeeper:
         """Publish these heads. With none, keep the last version, and put its files back if need be."""
         config, store, record = self._shop.config, self._shop.inventory.store, self.record
         self._plan = sources.plan(self._selection, heads, config.val.docs_per_source)
+        self._has_planned = True
         encoding = Encoding(config.val.format, config.shards.dtype, config.shards.separator)
         outputs = self._shop.output("val.bin"), self._shop.output("val.json")
         wanted = encoding, self._plan
@@ -120,7 +122,7 @@ class ValKeeper:
             cause = f"it has more than {_MANY_SOURCES} sources, and grows with every shard"
             remedy = "Set val.group_by, so that the shards of one corpus are one source"
             yield warning(config.outputs["val.bin"], cause, remedy)
-        if self.record and not self._plan:
+        if self.record and self._has_planned and not self._plan:
             cause = "no shard gives it a document now, so it stays as it was"
             remedy = f"Check that {config.shards.dir} is mounted and holds what val.sources names"
             yield warning(config.outputs["val.bin"], cause, remedy)

@@ -1,6 +1,6 @@
 """Distil a small embedding model from calibration batches, in mlx.
 
-    mlx.launch -n 2 docs/examples/distill_mlx.py data
+    mlx.launch -n 2 python docs/examples/distill_mlx.py data
 
 Kill it at any point and run it again: it ends with the same weights.
 """

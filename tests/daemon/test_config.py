@@ -42,6 +42,7 @@ def test_however_it_was_saved(tmp_path, newline, encoding):
         ("dim = 3", ["nearest is calibration.dim"]),
         ("[calibraton]\ndim = 3", ["nearest is calibration"]),
         ('root = "/"', ["no such key"]),
+        ('server.state_dir = "."', ["server.state_dir", "of its own"]),
         ("val = 3", ["must be a section"]),
         ('[shards]\ndtype = "int32"', ["shards.dtype", 'nearest valid value is "uint32"']),
         ('[shards]\nseparator = "4"', ["shards.separator", "integer"]),

@@ -22,7 +22,7 @@ def launcher(framework):
     if framework == "torch":
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
         return [PROGRAMS / "torchrun", *address, "--nproc-per-node", "2"]
-    return [PROGRAMS / "mlx.launch", "--python", sys.executable, "-n", "2", "-p", str(free_port())]
+    return [PROGRAMS / "mlx.launch", "-n", "2", "-p", str(free_port()), sys.executable]
 
 
 def learnable_set():

@@ -96,7 +96,9 @@ def test_a_restart_reads_only_what_changed(root, serve):
     build(root)
     more = root.shard("b.bin", documents(2))
     piece = root.stored("piece")[0].stat().st_ctime_ns
-    jobs = serve(root).status()["jobs"]
+    daemon = serve(root)
+    jobs = daemon.status()["jobs"]
+    assert "warning" not in daemon.log
     assert (jobs["calibration"]["builds"], jobs["val"]["builds"]) == (0, 2)
     assert piece in [path.stat().st_ctime_ns for path in root.stored("piece")]
     assert root.val == val_of(docs, more)
