@@ -19,6 +19,7 @@ from shardfeed.protocol.state import dump_state, load_state
 from shardfeed.protocol.text import printable
 
 log = logging.getLogger("shardfeed")
+_SHORTCUT_FAULTS = OSError, UnicodeError, ShardfeedError
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class Stream:
         self._feed = None
         try:
             return feed, next(feed.steps)
-        except (OSError, ShardfeedError):
+        except _SHORTCUT_FAULTS:
             self._shortcut_failed = True
             return None
 
@@ -180,7 +181,7 @@ class Stream:
             return _Feed(published_steps(self._channel, reading.prefetch), opened, sources, False)
         try:
             steps = self._shortcut.reader(settings, opened, offer).steps(opened, reading.share)
-        except (OSError, ShardfeedError):
+        except _SHORTCUT_FAULTS:
             self._shortcut_failed = True
             return None
         return _Feed(steps, opened, sources, True)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import signal
 import sys
 from contextlib import closing
@@ -173,6 +174,10 @@ def keygen(
 
 
 def main() -> None:
+    # File names must read the same on every host, and as they do in the configuration.
+    if sys.getfilesystemencoding() != "utf-8":
+        os.environ["PYTHONUTF8"] = "1"
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     # A client's note that it is waiting would only precede the error that says the same.
     log.addHandler(logging.NullHandler())
     for stream in (sys.stdout, sys.stderr):

@@ -18,7 +18,7 @@ import os
 import struct
 from dataclasses import asdict, dataclass
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,8 +57,9 @@ class CalibrationFile:
     """The mapped arrays. The map and the descriptor are released with the last reference."""
 
     def __init__(self, path: str, stamp: Stamp) -> None:
-        self._descriptor = -1
         self._descriptor = os.open(path, os.O_RDONLY)
+        # Not __del__, during which another thread could still get this object by a weak reference.
+        finalize(self, os.close, self._descriptor)
         if stamp_of(os.fstat(self._descriptor)) != stamp:
             raise StaleSnapshotError
         self._size, self._mtime = stamp[:2]
@@ -84,10 +85,6 @@ class CalibrationFile:
         array: NDArray[Any] = np.frombuffer(self._map, dtype, length, self._taken)
         self._taken += array.nbytes
         return array
-
-    def __del__(self, close: Any = os.close) -> None:
-        if self._descriptor >= 0:
-            close(self._descriptor)
 
 
 _in_use: WeakValueDictionary[tuple[str, Stamp], CalibrationFile] = WeakValueDictionary()

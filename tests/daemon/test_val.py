@@ -82,6 +82,13 @@ def test_links_are_followed_and_loops_end(root, tmp_path):
     assert root.val == val_of(docs, documents(2))
 
 
+def test_accents_in_an_ascii_locale(root):
+    docs = root.shard("é.bin", documents(1))
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = shardfeed("build", root.configure(val={"sources": "é.bin", "path": "ü.bin"}), env=ascii_only)
+    assert (result.stderr, (root / "ü.bin").read_bytes()) == ("", val_of(docs))
+
+
 def test_names_stay_text(root):
     for name in ("\x1b[31mred[bold].bin", os.fsdecode(b"caf\xe9.bin")):
         root.land(f"tokenized/{name}", b"\x07")

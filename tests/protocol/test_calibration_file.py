@@ -1,0 +1,21 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from shardfeed.protocol.batches.calibration_file import open_calibration_file
+from shardfeed.protocol.stamp import stamp_at
+from tests.support.building import build
+
+
+def test_a_shared_file_is_never_handed_out_while_it_closes(root):
+    root.calibration(samples=3)
+    build(root)
+    path, descriptors = str(root.stored("calibration")[0]), psutil.Process().num_fds()
+
+    def open_and_drop(_):
+        for _ in range(3000):
+            open_calibration_file(path, stamp_at(path)).require_unchanged()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(open_and_drop, range(2)))
+    assert psutil.Process().num_fds() <= descriptors
