@@ -11,6 +11,7 @@ import time
 import traceback
 
 from shardfeed.daemon.processes.link import Link
+from shardfeed.daemon.processes.pool import collect_seldom
 
 _MODULES = {
     "builder": "shardfeed.daemon.building.builder",
@@ -38,7 +39,9 @@ def main(role: str, descriptor: str, parent: str) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     link = Link(socket.socket(fileno=int(descriptor)))
     try:
-        importlib.import_module(_MODULES[role]).run(link)
+        module = importlib.import_module(_MODULES[role])
+        collect_seldom()
+        module.run(link)
     except EOFError:
         os._exit(0)
     except Exception:

@@ -1,5 +1,6 @@
 """The supervisor's children: spawned, heard from, and killed when they fall silent."""
 
+import gc
 import os
 import select
 import signal
@@ -27,6 +28,12 @@ _ENVIRONMENT = {
 def back_off(failures: int, longest: float) -> float:
     """How long to wait after this many failures in a row."""
     return min(longest, 0.1 * 2.0 ** min(failures - 1, 20))
+
+
+def collect_seldom() -> None:
+    """A landing makes a few tuples for each shard, and would set off a full collection of 50 ms."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 class Worker:

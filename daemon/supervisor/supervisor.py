@@ -11,7 +11,7 @@ from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.feeding import orders
 from shardfeed.daemon.problems import Problem, ProblemError, error, os_problem
-from shardfeed.daemon.processes.pool import Pool
+from shardfeed.daemon.processes.pool import Pool, collect_seldom
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.supervisor.desk import Desk
 from shardfeed.daemon.supervisor.listeners import Listeners, load_keys
@@ -35,6 +35,7 @@ def serve(root: Path, show: ShowProgress) -> None:
     """Run until SIGTERM. If the state folder is taken away, start over on whatever is there now."""
     signals, notifier = Signals(), Notifier()
     config = load_config(root)
+    collect_seldom()
     while not signals.stop:
         with ExitStack() as cleanup:
             supervisor = Supervisor(config, show, signals, notifier, cleanup)

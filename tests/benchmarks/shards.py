@@ -44,18 +44,40 @@ def landing(folder, options):
             at_least=10,
         )
 
+    for length in (1000, 100):
+        _many_against_few(folder / f"length {length}", length, 5 * options.runs)
+
+
+def _many_against_few(folder, length, runs):
     few, many = (
-        _root(folder / str(count), [f"{n:04}.bin" for n in range(count)], 10, docs_per_source=2)
+        _root(
+            folder / str(count),
+            [f"{n:04}.bin" for n in range(count)],
+            10,
+            length,
+            docs_per_source=2,
+        )
         for count in (20, 2000)
     )
+
+    def disk_alone():
+        data, path, started = many.val, folder / f"{next(_seeds)}", time.perf_counter()
+        with open(path, "wb", buffering=0) as file:
+            file.write(data)
+            os.fsync(file.fileno())
+        return time.perf_counter() - started
+
     with Daemon(few), Daemon(many):
         seconds = medians(
-            5 * options.runs,
-            few=lambda: _land(few, f"{next(_seeds)}.bin", 10),
-            many=lambda: _land(many, f"{next(_seeds)}.bin", 10),
+            runs,
+            few=lambda: _land(few, f"{next(_seeds)}.bin", 10, length),
+            many=lambda: _land(many, f"{next(_seeds)}.bin", 10, length),
+            disk=disk_alone,
         )
-    detail = f"{seconds['many'] * 1000:.1f} ms against {seconds['few'] * 1000:.1f} ms"
-    show("New val.bin, 2,000 shards / 20", seconds["many"] / seconds["few"], detail, at_most=5)
+    detail = "{many:.1f} ms against {few:.1f} ms; writing and syncing alone: {disk:.1f} ms"
+    detail = detail.format(**{name: 1000 * value for name, value in seconds.items()})
+    ratio = seconds["many"] / seconds["few"]
+    show(f"New val.bin, 2,000 shards / 20, documents of {length:,}", ratio, detail, at_most=5)
 
 
 def tokens(folder, options):
@@ -112,18 +134,18 @@ def corpus(folder, options):
         show("Idle over 10,000 shards, % of one core", (cpu_seconds() - before) / 0.6, at_most=2)
 
 
-def _root(path, names, documents, **val):
+def _root(path, names, documents, length=1000, **val):
     root = Root(path).configure(watch={"settle_seconds": 0}, val=val)
     for seed, name in enumerate(names):
-        root.land(f"tokenized/{name}", shard_bytes(seed, documents))
+        root.land(f"tokenized/{name}", shard_bytes(seed, documents, length))
     os.sync()
     return root
 
 
-def _land(root, name, documents):
+def _land(root, name, documents, length=1000):
     """Seconds from renaming a shard into place until val.bin is another file."""
     staged, val = root / "tokenized" / ".staged", root / "val.bin"
-    staged.write_bytes(shard_bytes(next(_seeds), documents))
+    staged.write_bytes(shard_bytes(next(_seeds), documents, length))
     os.sync()
     time.sleep(0.3)
     before, started = val.stat().st_ino, time.perf_counter()

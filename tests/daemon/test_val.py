@@ -85,7 +85,9 @@ def test_links_are_followed_and_loops_end(root, tmp_path):
 def test_accents_in_an_ascii_locale(root):
     docs = root.shard("é.bin", documents(1))
     ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    result = shardfeed("build", root.configure(val={"sources": "é.bin", "path": "ü.bin"}), env=ascii_only)
+    result = shardfeed(
+        "build", root.configure(val={"sources": "é.bin", "path": "ü.bin"}), env=ascii_only
+    )
     assert (result.stderr, (root / "ü.bin").read_bytes()) == ("", val_of(docs))
 
 
