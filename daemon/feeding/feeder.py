@@ -1,5 +1,6 @@
-"""The feeder process. One thread moves messages and never blocks; others plan and gather."""
+"""The feeder process. Its loop moves messages, and leaves whatever may be slow to threads."""
 
+import functools
 import itertools
 import os
 import queue
@@ -139,17 +140,21 @@ class Feeder:
             frame = peer.requests.popleft()
             self._start(peer, lambda: self._answer(peer, frame))
         elif (subscription := peer.subscription) and subscription.has_work:
-            self._start(peer, lambda: self._guarded(subscription.id, subscription.produce))
+            turn = functools.partial(self._guarded, subscription.id, subscription.produce)
+            self._start(peer, turn, here=subscription.is_quick)
         elif peer.is_idle:
             self._forget(peer)
 
-    def _start(self, peer: Peer, work: Callable[[], list[Reply]]) -> None:
+    def _start(self, peer: Peer, work: Callable[[], list[Reply]], *, here: bool = False) -> None:
         def run() -> None:
             self._finished.put((peer, work()))
             os.write(self._wake_write, b".")
 
         peer.busy = True
-        self._threads.submit(run)
+        if here:  # handing over to a thread and back costs a fifth of a quick turn
+            run()
+        else:
+            self._threads.submit(run)
 
     def _answer(self, peer: Peer, frame: bytes) -> list[Reply]:
         try:

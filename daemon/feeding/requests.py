@@ -1,5 +1,6 @@
 """Answering requests. This runs in a feeder's threads, so it may block, and touches no socket."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,9 +15,17 @@ from shardfeed.protocol.batches.shard import ShardFolder
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import ProtocolError
 from shardfeed.protocol.messages import MAX_CREDIT, Arrays, Header, count, encode, field, optional
-from shardfeed.protocol.settings import MAX_SNAPSHOT_LENGTH, Share, settings_from_plain, short_name
+from shardfeed.protocol.settings import (
+    MAX_SNAPSHOT_LENGTH,
+    CalibrationSettings,
+    Share,
+    settings_from_plain,
+    short_name,
+)
 
-_BYTES_A_TURN = 4 << 20
+_BYTES_A_TURN = 2 << 20
+_QUICK_TURN_SECONDS = 0.02
+_QUICK_SORT_WINDOW = 65_536
 
 
 class Reply(NamedTuple):
@@ -38,6 +47,8 @@ class Subscription:
     """How many batches the subscriber allows in all."""
     sent: int = 0
     finished: bool = False
+    is_quick: bool = False
+    """Whether its next turn will take milliseconds: it reads cached files, and its plans are small."""
 
     @property
     def has_work(self) -> bool:
@@ -49,7 +60,7 @@ class Subscription:
     def produce(self) -> list[Reply]:
         """The next few batches."""
         replies: list[Reply] = []
-        size = 0
+        size, started = 0, time.monotonic()
         while self.has_work and size < _BYTES_A_TURN:
             self.finished = True  # and so it stays, if the step raises
             step = next(self.segment.steps)
@@ -66,6 +77,11 @@ class Subscription:
             size += replies[-1].bytes
             self.sent += 1
             self.finished = step.following is not None
+        settings = self.wish.settings
+        small = (
+            isinstance(settings, CalibrationSettings) and settings.sort_window <= _QUICK_SORT_WINDOW
+        )
+        self.is_quick = small and time.monotonic() - started < _QUICK_TURN_SECONDS
         return replies
 
 

@@ -15,7 +15,7 @@ from shardfeed.protocol.messages import Arrays
 from shardfeed.protocol.settings import CalibrationSettings, Share
 
 MAX_BATCH_BYTES = 1 << 30
-_GROUP, _GROUPED_BATCH_TOKENS = 8, 32_768
+_GROUP_BATCHES, _GROUP_TOKENS = 16, 1 << 17
 # A sample's details: its set, its `idx`, where its row of tokens starts, and its embedding's row.
 _OWNER, _IDX, _TOKENS, _EMBEDDING = range(4)
 
@@ -44,23 +44,19 @@ class CalibrationReader:
         self._require_unchanged()
         plan = EpochPlan(self._settings, cursor.epoch, int(self._first_sample[-1]), self._measure)
         dealt = plan.deal(cursor.block, cursor.offset, share)
-        # Copying embeddings evicts the interpreter from the CPU's cache, so the small work for
-        # several batches is done in one go, and then the copies.
+        # Copying embeddings evicts the interpreter from the CPU's cache, so the rest of the work
+        # is done for several batches in one go.
         size = 1
         while group := list(islice(dealt, size)):
             batches = [self._all_but_embeddings(one.rows) for one in group]
-            for arrays, one in zip(batches, group, strict=True):
-                arrays["embedding"] = self._embeddings(one.rows)
-            # Afterwards, so that no altered byte is served.
-            self._require_unchanged()
-            steps = [
-                Step(arrays, weight, block, offset, cursor.next_epoch() if last else None)
-                for arrays, (_, weight, block, offset, last) in zip(batches, group, strict=True)
-            ]
-            size = _GROUP if self._settings.batch_tokens <= _GROUPED_BATCH_TOKENS else 1
-            yield from steps
-            # Beforehand, since reading a map past the end of a cut file kills the process.
-            self._require_unchanged()
+            for arrays, (rows, weight, block, offset, last) in zip(batches, group, strict=True):
+                whole = {**arrays, "embedding": self._embeddings(rows)}
+                # Afterwards, so that no altered byte is served.
+                self._require_unchanged()
+                yield Step(whole, weight, block, offset, cursor.next_epoch() if last else None)
+                # Beforehand, since reading a map past the end of a cut file kills the process.
+                self._require_unchanged()
+            size = max(1, min(_GROUP_BATCHES, _GROUP_TOKENS // self._settings.batch_tokens))
 
     def _require_unchanged(self) -> None:
         for file in self._files:
