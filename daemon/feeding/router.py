@@ -15,7 +15,7 @@ from shardfeed.protocol.messages import MAX_REQUEST_BYTES
 
 _DOMAIN = "shardfeed"
 _QUEUED_MESSAGES = 512
-_TRACKED_BYTES = 1 << 16
+_TRACKED_BYTES = 2 << 20
 _MORE, _LAST = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 
 
@@ -65,13 +65,14 @@ def _require_curve(router: "zmq.Socket[bytes]", keys: Keys) -> None:
 class Outbox:
     """Sends to one peer without blocking, and knows how many bytes libzmq still holds for it.
 
-    That count, and not the peer's word, bounds its memory. Small messages are bounded by number.
+    That count, and not the peer's word, bounds its memory. Frames are copied, but for one
+    in every 2 MiB: libzmq says when it lets go of that one, and so of all before it.
     """
 
     def __init__(self, router: "zmq.Socket[bytes]", identity: bytes) -> None:
         self._router, self._identity = router, identity
         self._held: deque[tuple[zmq.MessageTracker, int]] = deque()
-        self._bytes = 0
+        self._bytes = self._untracked = 0
 
     @property
     def backlog(self) -> int:
@@ -88,13 +89,14 @@ class Outbox:
                 return False
             raise
         sizes = [memoryview(frame).nbytes for frame in frames]
-        if (total := sum(sizes)) >= _TRACKED_BYTES:
+        self._untracked += sum(sizes)
+        if self._untracked >= _TRACKED_BYTES:
             largest = sizes.index(max(sizes))
             frames = [*frames]
             frames[largest] = tracked = zmq.Frame(frames[largest], track=True, copy=False)
             assert tracked.tracker is not None
-            self._held.append((tracked.tracker, total))
-            self._bytes += total
+            self._held.append((tracked.tracker, self._untracked))
+            self._bytes, self._untracked = self._bytes + self._untracked, 0
         for frame in frames[:-1]:
             self._router.send(frame, _MORE)
         self._router.send(frames[-1], _LAST)
