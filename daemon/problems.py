@@ -55,7 +55,10 @@ class InputMovedError(Exception):
     """An input changed while it was being read."""
 
 
-def os_problem(failure: OSError, file: PathLike) -> Problem:
+def problem_of(failure: ProblemError | OSError, file: PathLike) -> Problem:
+    """`file` is blamed if the failure names none."""
+    if isinstance(failure, ProblemError):
+        return failure.problem
     if isinstance(failure, PermissionError):
         remedy = "Give the user that runs shardfeed access to it"
     elif failure.strerror and ("space" in failure.strerror or "quota" in failure.strerror):

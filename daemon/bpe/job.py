@@ -83,11 +83,8 @@ class BpeJob(Job):
             self._records["current"] = BpeRecord()
         on_hub = isinstance(self.location, str)
         stale = look != self.record.look or (on_hub and not self._asked_hub)
-        if not (on_hub or listing.files):
-            self.forget_setbacks(but=[OUTPUT])
-        elif (
-            stale and not (listing.unsettled or listing.unreadable) and self.may_try("source", look)
-        ):
+        readable = (on_hub or listing.files) and not (listing.unsettled or listing.unreadable)
+        if stale and readable and self.may_try("source", look):
             yield from self._export(recipe, look)
         exported, output = self.record.exported, self.shop.output(OUTPUT)
         in_place = self.record.stamp is not None and stamp_at(output.path) == self.record.stamp

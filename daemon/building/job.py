@@ -22,7 +22,7 @@ from shardfeed.daemon.problems import (
     Problem,
     SetbackError,
     error,
-    os_problem,
+    problem_of,
     warning,
 )
 from shardfeed.daemon.processes.pool import back_off
@@ -94,6 +94,7 @@ class Job(ABC):
         """When to reconcile next, on the monotonic clock."""
         self.failures = 0
         self._setbacks: dict[str, _Setback] = {}
+        self._attempted: set[str] = set()
 
     @abstractmethod
     def area(self) -> Area | None:
@@ -101,6 +102,13 @@ class Job(ABC):
 
     @abstractmethod
     def reconcile(self) -> Steps: ...
+
+    def run(self) -> Steps:
+        """Reconcile, then forget the setbacks of whatever there was no more reason to try."""
+        self.due, self._attempted = math.inf, set()
+        yield from self.reconcile()
+        for key in self._setbacks.keys() - self._attempted:
+            del self._setbacks[key]
 
     def standing_problems(self) -> Iterable[Problem]:
         return ()
@@ -147,20 +155,18 @@ class Job(ABC):
 
     def may_try(self, key: str, look: object) -> bool:
         """False while `key` is backing off. A changed input starts afresh."""
+        self._attempted.add(key)
         setback = self._setbacks.get(key)
         if setback is None or setback.look != look or setback.retry_at <= time.monotonic():
             return True
         self.wake(setback.retry_at)
         return False
 
-    def forget_setbacks(self, *, but: Iterable[str]) -> None:
-        for key in self._setbacks.keys() - but if self._setbacks else ():
-            del self._setbacks[key]
-
     def judge(
         self, key: str, look: object, file: PathLike, failure: Exception | None
     ) -> Problem | None:
         """Record how an attempt went. Return a problem only if it stands until the input changes."""
+        self._attempted.add(key)
         before = self._setbacks.pop(key, None)
         if failure is None:
             return None
@@ -185,16 +191,14 @@ class Job(ABC):
 def _passing_problem(
     failure: Exception, file: PathLike, failures: int, crashes: int
 ) -> Problem | None:
-    if isinstance(failure, SetbackError):
-        return failure.problem
     if isinstance(failure, InputMovedError):
         cause = "it keeps changing while it is read"
         return error(file, cause, "Let its writer finish") if failures > 5 else None
     if isinstance(failure, StaleSnapshotError):
         cause = "it needs a file that is damaged in the store"
         return error(file, cause, "Check the disk of server.state_dir") if failures > 5 else None
-    if isinstance(failure, OSError):
-        return os_problem(failure, file)
+    if isinstance(failure, SetbackError | OSError):
+        return problem_of(failure, file)
     if crashes < MAX_CRASHES:
         return None
     what = failure.reason if isinstance(failure, BuilderCrashError) else f"raised {failure}"

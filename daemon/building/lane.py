@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from shardfeed.daemon.building.builder import Outcome, Report, Task
 from shardfeed.daemon.building.job import BuilderCrashError, Job, Steps
@@ -44,15 +45,15 @@ class Lane:
     def advance(self) -> None:
         now = time.monotonic()
         if self.due <= now:
-            self.job.due = math.inf
-            self._steps = self.job.reconcile()
+            self._steps = self.job.run()
             self._resume(None)
         elif self.busy:
             limit = self._pool.hang_seconds * _STALL_FACTOR
             if self._builder and now - self._progressed > limit:
                 self._pool.fail(self._builder, f"made no progress for {limit:g} s")
         elif self._wants_spare() and now >= self._spare_at:
-            self._hire()
+            with suppress(OSError):  # a task that needs one will report it
+                self._hire()
 
     def abandon(self) -> None:
         """Drop the work in hand, which was for settings that no longer hold."""
@@ -88,6 +89,8 @@ class Lane:
     def _hire(self) -> Worker:
         if self._builder is None:
             self._builder = self._pool.add(Worker("builder", self._heard, self._lost))
+            if not self.job.keeps_builder:
+                self._builder.give_way()
         return self._builder
 
     def _dismiss(self) -> None:

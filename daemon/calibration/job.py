@@ -71,7 +71,6 @@ class CalibrationJob(Job):
         names = self.names
         self._waiting = {name: files for name, files in self._waiting.items() if name in names}
         self._changed_at = {name: seen for name, seen in self._changed_at.items() if name in names}
-        self.forget_setbacks(but=names)
         # Small sets first, so that a large one holds up as little as possible.
         for name in sorted(names, key=lambda name: sum(s[0] for s in self._stamps(name) if s)):
             self._forget_if_lost(name)

@@ -14,7 +14,7 @@ import typer
 from shardfeed.clients.client import Client
 from shardfeed.daemon.building.builder import Report
 from shardfeed.daemon.cli.terminal import Terminal
-from shardfeed.daemon.problems import ConfigError, ProblemError, os_problem
+from shardfeed.daemon.problems import ConfigError, ProblemError, problem_of
 from shardfeed.protocol.errors import ShardfeedError, UsageError
 from shardfeed.protocol.text import printable
 
@@ -185,7 +185,6 @@ def main() -> None:
     try:
         app()
     except (ProblemError, ShardfeedError, OSError) as failure:
-        own = isinstance(failure, ProblemError | ShardfeedError)
-        message = os_problem(failure, ".") if isinstance(failure, OSError) and not own else failure
+        message = failure if isinstance(failure, ShardfeedError) else problem_of(failure, ".")
         print(f"error: {printable(str(message))}", file=sys.stderr)
         sys.exit(2 if isinstance(failure, ConfigError | UsageError) else 1)

@@ -62,6 +62,11 @@ class Worker:
         self.pid = self._process.pid
         self.started = self.heard = time.monotonic()
 
+    def give_way(self) -> None:
+        """Lower its priority, so that a long build does not make trainers wait for the CPU."""
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self.pid, os.getpriority(os.PRIO_PROCESS, 0) + 8)
+
     def end(self) -> str:
         """Kill the process if it still runs, and say how it ended."""
         self._process.kill()

@@ -5,6 +5,7 @@ import numpy as np
 from shardfeed.daemon.shards.layout import Layout, ShardFile
 
 _SAMPLE_TOKENS = 1 << 18
+_DTYPE_SAMPLE_BYTES = 1 << 15
 # End-of-text in GPT-2, cl100k, o200k, Llama 3 and Qwen.
 _WELL_KNOWN_SEPARATORS = (50256, 100257, 199999, 128001, 128000, 151643)
 _ZERO_TAIL_TOKENS = 4096
@@ -30,9 +31,9 @@ def other_dtype(file: ShardFile, layout: Layout, separator: int | None) -> str |
     """The dtype that a headerless shard really has, if it is plainly not the assumed one."""
     if not layout.assumed:
         return None
-    data = file.data[: _SAMPLE_TOKENS * 2]
+    data = file.copy(0, _DTYPE_SAMPLE_BYTES)
     halves = np.frombuffer(data[: len(data) // 4 * 4], "<u2").reshape(-1, 2)
-    halves = halves[halves.any(axis=1)]
+    halves = halves[halves.view("<u4")[:, 0] != 0]
     if len(halves) < 4:
         return None
     low, high = halves.T

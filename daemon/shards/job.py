@@ -8,18 +8,16 @@ from typing import Any, NamedTuple
 from shardfeed.daemon.building.builder import Outcome, Task
 from shardfeed.daemon.building.job import BuilderCrashError, Job, Steps, Version, Workshop
 from shardfeed.daemon.problems import Problem, error
-from shardfeed.daemon.shards.corpus import pack_corpus
+from shardfeed.daemon.shards.corpus_keeper import CorpusKeeper
 from shardfeed.daemon.shards.names import Look, files_of, is_shard_file, looks_of
 from shardfeed.daemon.shards.survey import Order, Recipe, Survey, no_longer_held, survey_shards
-from shardfeed.daemon.store.objects import version_of
-from shardfeed.daemon.val.keeper import VAL_KEY, ValKeeper
+from shardfeed.daemon.val.keeper import ValKeeper
 from shardfeed.daemon.val.piece import Head
 from shardfeed.daemon.watching.scan import Area, Listing
 from shardfeed.protocol.batches.ledger import MAX_SHARDS
 from shardfeed.protocol.batches.shard import Shard
 
 _SHARDS_A_TASK = 512
-_CORPUS_KEY = "/corpus"
 _LONGEST_RECHECK_SECONDS = 3600
 
 
@@ -42,23 +40,14 @@ class ShardRecord(NamedTuple):
         return cls(look, recipe, shard and Shard(*shard), head and Head(*head), problems, *rest)
 
 
-class CorpusRecord(NamedTuple):
-    key: str
-    shards: int
-    tokens: int
-    built: float
-
-
 class ShardsJob(Job):
     name = "val"
     keeps_builder = True
 
     def __init__(self, shop: Workshop) -> None:
         super().__init__(shop)
-        self.val = ValKeeper(self)
+        self.val, self.corpus = ValKeeper(self), CorpusKeeper(self)
         self._records = shop.catalog.table("shards", ShardRecord.saved)
-        self._corpus = shop.catalog.table("corpus", CorpusRecord)
-        self._in_corpus: list[Shard] = []
         self._rewritten: set[str] = set()
         self._too_many: Problem | None = None
         self._recheck_at, self._recheck_after = 0.0, 0.0
@@ -66,10 +55,6 @@ class ShardsJob(Job):
     @property
     def folder(self) -> Path:
         return self.shop.config.resolve(self.shop.config.shards.dir)
-
-    @property
-    def corpus(self) -> CorpusRecord | None:
-        return self._corpus.get("current")
 
     @property
     def has_shards(self) -> bool:
@@ -101,7 +86,6 @@ class ShardsJob(Job):
             if name not in listing.unsettled and not listing.hides(name):
                 del self._records[name]
         names = looks.keys() | records.keys()
-        self.forget_setbacks(but=[*looks, VAL_KEY, _CORPUS_KEY])
         matched = self.val.choose(names)
 
         orders, in_doubt = self._orders(listing, looks, matched)
@@ -110,7 +94,7 @@ class ShardsJob(Job):
         yield from self.val.update(self._heads() if looks else {})
         if looks:
             yield from self._withdraw([*in_doubt, *(records.keys() - looks.keys())])
-            self._publish_corpus()
+            self.corpus.update([record.shard for record in records.values() if record.shard])
         if any(record.unfinished for record in records.values()):
             self.wake(self._recheck_at)
 
@@ -210,26 +194,6 @@ class ShardsJob(Job):
             for name in lost or ():
                 records[name] = records[name]._replace(look=None, shard=None)
 
-    def _publish_corpus(self) -> None:
-        inventory, before = self.shop.inventory, self.corpus
-        shards = [record.shard for record in self._records.rows.values() if record.shard]
-        if not shards:
-            self._corpus.pop("current", None)
-        elif not (shards == self._in_corpus and before and before.key in inventory):
-            try:
-                key = inventory.store.put("corpus", pack_corpus(shards))
-            except OSError as failure:
-                self.judge(_CORPUS_KEY, None, self.shop.config.state_dir, failure)
-                return
-            inventory.register(key)
-            built = before.built if before and before.key == key else time.time()
-            tokens = sum([shard.tokens for shard in shards])
-            self._corpus["current"] = CorpusRecord(key, len(shards), tokens, built)
-        self.judge(_CORPUS_KEY, None, self.shop.config.state_dir, None)
-        self._in_corpus = shards
-        if before:
-            inventory.touch([before.key])
-
     def standing_problems(self) -> Iterator[Problem]:
         if self._too_many:
             yield self._too_many
@@ -245,17 +209,8 @@ class ShardsJob(Job):
     def objects(self) -> Iterator[str]:
         yield from (record.head.piece for record in self._records.rows.values() if record.head)
         yield from self.val.objects()
-        if self.corpus:
-            yield self.corpus.key
+        if self.corpus.record:
+            yield self.corpus.record.key
 
     def summary(self) -> dict[str, Any]:
         return self.val.summary()
-
-    def corpus_summary(self) -> dict[str, Any]:
-        if (corpus := self.corpus) is None:
-            return {"snapshot": None, "shards": 0, "tokens": 0}
-        return {
-            "snapshot": version_of(corpus.key),
-            "shards": corpus.shards,
-            "tokens": corpus.tokens,
-        }

@@ -61,8 +61,15 @@ class ShardFile:
 
     def read(self, layout: Layout, start: int, stop: int) -> Tokens:
         width, stop = layout.dtype.itemsize, min(stop, layout.tokens)
-        data = self.data[layout.start + max(start, 0) * width : layout.start + stop * width]
+        data = self.copy(layout.start + max(start, 0) * width, layout.start + stop * width)
         return np.frombuffer(data, layout.dtype)
+
+    def copy(self, start: int, stop: int) -> bytes:
+        """These bytes, fetched from the disk in one go, with none around them."""
+        first_page = start - start % mmap.PAGESIZE
+        if first_page + mmap.PAGESIZE < min(stop, self.size):
+            self.data.madvise(mmap.MADV_WILLNEED, first_page, stop - first_page)
+        return self.data[start:stop]
 
     def cut_short(self, expected: int, source: str) -> InputError:
         return InputError(
@@ -99,6 +106,8 @@ def mapped(path: Path, dtype: str, tick: Callable[[], None] = lambda: None) -> I
         except ValueError:  # it has just been emptied
             raise InputMovedError from None
         with data:
+            # Otherwise each touch reads ahead by megabytes, which is most of a survey's time.
+            data.madvise(mmap.MADV_RANDOM)
             yield ShardFile(path, file.fileno(), data, dtype, tick)
 
 

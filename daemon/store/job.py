@@ -52,8 +52,6 @@ class StoreJob(Job):
             cost = time.process_time() - started
             if doubtful:
                 yield from self._verify(doubtful)
-            else:
-                self.forget_setbacks(but=())
             yield from self._expire()
         except OSError as failure:
             self.judge("store", None, self.shop.config.state_dir, failure)

@@ -76,7 +76,7 @@ class Desk:
         # Unlike a stored snapshot, a list of shards from before a restart may be unreadable now.
         if not self._jobs.lanes["val"].caught_up:
             raise NotReadyError(_STARTING)
-        if (corpus := self._jobs.shards.corpus) is None:
+        if (corpus := self._jobs.shards.corpus.record) is None:
             raise self._nothing_yet("val", "shard that token streams can read")
         return version_of(corpus.key)
 

@@ -21,6 +21,10 @@ class Traffic:
     subscribers: dict[object, list[dict[str, Any]]] = field(default_factory=dict)
     """By feeder."""
 
+    def keep_only(self, feeders: Iterable[object]) -> None:
+        for gone in self.subscribers.keys() - feeders:
+            del self.subscribers[gone]
+
     def trainers(self) -> list[dict[str, Any]]:
         return [row for rows in self.subscribers.values() for row in rows]
 
@@ -38,7 +42,7 @@ def status_of(
             name: _job(lane, standing) for name, lane in jobs.lanes.items() if name != "store"
         },
         "sources": jobs.shards.val.listed_sources(),
-        "corpus": jobs.shards.corpus_summary(),
+        "corpus": jobs.shards.corpus.summary(),
         "sets": list(jobs.calibration.listed_sets()),
         "subscribers": traffic.trainers(),
         "served": {"samples": traffic.samples, "bytes": traffic.bytes},

@@ -10,16 +10,16 @@ from shardfeed.daemon.building.reconciler import Reconciler, ShowProgress, Stand
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.feeding import orders
-from shardfeed.daemon.problems import Problem, ProblemError, error, os_problem
+from shardfeed.daemon.problems import Problem, ProblemError, error, problem_of
 from shardfeed.daemon.processes.pool import Pool, collect_seldom
 from shardfeed.daemon.store.folder import StateFolder
+from shardfeed.daemon.supervisor.crew import Crew
 from shardfeed.daemon.supervisor.desk import Desk
-from shardfeed.daemon.supervisor.listeners import Listeners, load_keys
 from shardfeed.daemon.supervisor.post import Post
 from shardfeed.daemon.supervisor.signals import Signals
 from shardfeed.daemon.supervisor.status import Traffic, events_of, status_line, status_of
 from shardfeed.daemon.supervisor.systemd import Notifier
-from shardfeed.daemon.watching.scan import Listing, WatchOrder
+from shardfeed.daemon.watching.scan import Listing
 from shardfeed.protocol.errors import NotReadyError, ShardfeedError
 from shardfeed.protocol.text import printable
 
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _CHORES_SECONDS = 1.0
-_BOOT_ATTEMPTS = 3
 
 
 def serve(root: Path, show: ShowProgress) -> None:
@@ -55,18 +54,16 @@ class Supervisor:
     ) -> None:
         self.config, self._signals, self._notifier = config, signals, notifier
         self._folder = cleanup.enter_context(closing(StateFolder(config.state_dir, "serve")))
-        self._listeners = cleanup.enter_context(closing(Listeners()))
         self._pool = cleanup.enter_context(closing(Pool(config.server.hang_seconds)))
         self._jobs = cleanup.enter_context(
             closing(Reconciler(config, self._folder, self._pool, show, serving=True))
         )
+        self._crew = Crew(self._pool, self._from_watcher, self._from_feeder)
+        cleanup.callback(self._crew.close)
         cleanup.callback(self._close_metrics)
         self._desk, self._traffic = Desk(self._jobs), Traffic()
         self._jobs.store.streamed = self._streamed
         self._metrics: Metrics | None = None
-        self._watcher: Post | None = None
-        self._feeders: list[Post] = []
-        self._feeding: object = None
         self._own_problems: dict[str, Problem] = {}
         self._announced = Standing()
         self._ready = False
@@ -77,7 +74,7 @@ class Supervisor:
         while not self._signals.stop:
             if self._signals.reload:
                 self._reload()
-            for post in self._posts():
+            for post in self._crew.posts:
                 post.fill()
             self._jobs.advance()
             self._announce()
@@ -86,7 +83,9 @@ class Supervisor:
                 chores_due = time.monotonic() + _CHORES_SECONDS
                 if not self._chores():
                     return
-            due = min(chores_due, self._jobs.due, *(p.due for p in self._posts() if not p.worker))
+            due = min(
+                chores_due, self._jobs.due, *(p.due for p in self._crew.posts if not p.worker)
+            )
             patience = min(
                 due - time.monotonic(), self._notifier.watchdog_seconds or _CHORES_SECONDS
             )
@@ -94,19 +93,15 @@ class Supervisor:
             self._signals.drain()
         self._notifier.send("STOPPING=1")
 
-    def _posts(self) -> list[Post]:
-        return [*self._feeders, *([self._watcher] if self._watcher else [])]
-
     def _apply(self, config: Config) -> None:
         """Take on a configuration. Whatever can fail comes first, so that a bad one changes nothing."""
-        keys = load_keys(config)
         with ExitStack() as undo:
             metrics = self._metrics
             if config.server.metrics != (metrics and metrics.address):
                 metrics = _start_metrics(config) if config.server.metrics else None
                 if metrics:
                     undo.callback(metrics.close)
-            self._listeners.apply(config)
+            self._crew.listen(config)
             undo.pop_all()
         if metrics is not self._metrics:
             self._close_metrics()
@@ -114,33 +109,7 @@ class Supervisor:
         self._pool.hang_seconds = config.server.hang_seconds
         self._jobs.reconfigure(config)
         self.config = config
-        self._post_feeders(keys)
-        if self._watcher:
-            self._watcher.abolish()
-        watch = WatchOrder(
-            self._jobs.areas(), config.watch.settle_seconds, config.watch.rescan_seconds
-        )
-        self._watcher = Post(self._pool, "watcher", lambda: [watch], self._from_watcher)
-
-    def _post_feeders(self, keys: orders.Keys | None) -> None:
-        """Replace the feeders if their orders changed. That also cuts off a key that was withdrawn."""
-        doors, config = self._listeners.doors, self.config
-        order = orders.FeedOrder(doors, keys, config.state_dir, self._jobs.shards.folder)
-        feeding = order, config.server.feeders, self._listeners.generation
-        if feeding == self._feeding:
-            return
-        for post in self._feeders:
-            post.abolish()
-
-        def briefing() -> list[object]:
-            return [order, orders.Events(events_of(self._announced))]
-
-        descriptors = [door.descriptor for door in doors]
-        self._feeding, self._keys = feeding, keys
-        self._feeders = [
-            Post(self._pool, "feeder", briefing, self._from_feeder, descriptors)
-            for _ in range(config.server.feeders)
-        ]
+        self._crew.watch(config, self._jobs.areas())
 
     def _reload(self) -> None:
         self._signals.reload = False
@@ -156,11 +125,7 @@ class Supervisor:
                 )
             self._apply(config)
         except (ProblemError, OSError) as failure:
-            found = (
-                os_problem(failure, self.config.file)
-                if isinstance(failure, OSError)
-                else failure.problem
-            )
+            found = problem_of(failure, self.config.file)
             self._report(
                 "config", found._replace(remedy=f"{found.remedy}. The old configuration stays")
             )
@@ -182,9 +147,9 @@ class Supervisor:
             root, "the root is gone", "Put it back; the daemon goes on when it is there"
         )
         self._report("root", None if root.is_dir() else missing)
-        if in_place and not self._listeners.are_in_place(self.config):
+        if in_place:
             self._restore_socket()
-        self._check_posts()
+        self._check_crew()
         self._jobs.shop.inventory.touch(self._streamed())
         self._notifier.status(status_line(self._announced, self._traffic))
         if self._metrics:
@@ -193,27 +158,18 @@ class Supervisor:
 
     def _restore_socket(self) -> None:
         try:
-            self._listeners.apply(self.config)
-        except ProblemError as failure:
-            self._report("socket", failure.problem)
+            self._crew.restore_socket(self.config)
+        except (ProblemError, OSError) as failure:
+            self._report("socket", problem_of(failure, self.config.socket))
         else:
             self._report("socket", None)
-            self._post_feeders(self._keys)
 
-    def _check_posts(self) -> None:
-        self._traffic.subscribers = {
-            worker: rows
-            for worker, rows in self._traffic.subscribers.items()
-            if any(post.worker is worker for post in self._feeders)
-        }
-        failing = [p for p in self._posts() if not p.worker and p.failures >= _BOOT_ATTEMPTS]
-        problem = None
-        if failing:
-            cause = f"a {failing[0].role} keeps ending; the last one {failing[0].last_end}"
-            problem = error(self.config.root, cause, "See the daemon's log")
-            if not self._ready:
-                raise ProblemError(problem.file, problem.cause, problem.remedy)
-        self._report("workers", problem)
+    def _check_crew(self) -> None:
+        self._traffic.keep_only(post.worker for post in self._crew.posts)
+        root, trouble, remedy = self.config.root, self._crew.trouble, "See the daemon's log"
+        if trouble and not self._ready:
+            raise ProblemError(root, trouble, remedy)  # one that cannot start is not worth a loop
+        self._report("workers", error(root, trouble, remedy) if trouble else None)
 
     def _report(self, subject: str, problem: Problem | None) -> None:
         if problem is None:
@@ -231,9 +187,7 @@ class Supervisor:
             )
         if (standing := Standing(versions, problems)) != self._announced:
             self._announced = standing
-            events = orders.Events(events_of(standing))
-            for post in self._feeders:
-                post.send(events)
+            self._crew.announce(orders.Events(events_of(standing)))
 
     def _streamed(self) -> list[str]:
         trainers = self._traffic.trainers()
@@ -265,7 +219,7 @@ class Supervisor:
             except ShardfeedError as failure:
                 post.send(orders.Answer(message.ticket, None, failure))
             except OSError as failure:
-                cause = NotReadyError(str(os_problem(failure, self.config.state_dir)))
+                cause = NotReadyError(str(problem_of(failure, self.config.state_dir)))
                 post.send(orders.Answer(message.ticket, None, cause))
 
     def _answer(self, question: orders.Question) -> Any:

@@ -17,8 +17,7 @@ from shardfeed.protocol.stamp import Stamp, stamp_at
 from shardfeed.protocol.text import listed
 
 _MANY_SOURCES = 64
-VAL_KEY = "/val.bin"
-"""What the job files val.bin's own failures under. No shard has this name."""
+_SETBACK_KEY = "/val.bin"  # no shard has this name
 
 
 class ValRecord(NamedTuple):
@@ -75,10 +74,10 @@ class ValKeeper:
             task = Task(restore, store, outputs, record.key)
         else:
             return
-        if not self._job.may_try(VAL_KEY, wanted):
+        if not self._job.may_try(_SETBACK_KEY, wanted):
             return
         assembled, failure = yield task
-        self._refusal = self._job.judge(VAL_KEY, wanted, outputs[0].path, failure)
+        self._refusal = self._job.judge(_SETBACK_KEY, wanted, outputs[0].path, failure)
         self._published = None if failure and not self._refusal else wanted
         if assembled:
             self._record(assembled)

@@ -221,6 +221,16 @@ def test_a_shard_filled_through_a_map(root, serve):
     until(lambda: root.val == val_of(docs) and daemon.corpus()["shards"] == 1)
 
 
+def test_a_file_that_vanishes_during_a_build_is_not_retried_for_ever(root, tmp_path):
+    root.calibration()
+    vanish = """
+    if event == "open" and str(details[0]).endswith("_q.npz") and os.path.exists(details[0]):
+        os.unlink(details[0])"""
+    result = shardfeed("build", root, env=with_hook(tmp_path, vanish))
+    assert result.returncode == 0
+    assert mentions(result.stderr, "warning", "lacks cal_v6_q.npz")
+
+
 def test_a_deleted_output_comes_back(root, serve):
     docs = root.shard("a.bin", documents(1))
     serve(root)

@@ -11,7 +11,7 @@ from shardfeed.daemon.shards.layout import Format, Layout, ShardFile
 def _recognise(file: ShardFile) -> Layout | None:
     if file.data[: len(MAGIC)] != MAGIC:
         return None
-    stream = io.BytesIO(file.data[: 1 << 14])
+    stream = io.BytesIO(file.copy(0, 1 << 14))
     try:
         shape, fortran_order, dtype = read_npy_header(stream)
     except ValueError as failure:
