@@ -90,7 +90,10 @@ class CalibrationJob(Job):
         if record.compiled and not entry:
             self.records[name] = record._replace(look=None, compiled=None)
         if not any(self._stamps(name)) and self.listing and not self.listing.unreadable:
-            kept = self.shop.config.server.retention_days * 86_400
+            config = self.shop.config
+            kept = max(
+                config.server.retention_days * 86_400, config.calibration.partial_wait_seconds
+            )
             since = max(entry.used if entry else 0, self._since(name, None, time.time()))
             if not entry or (left := since + kept - time.time()) < 0:
                 del self.records[name]

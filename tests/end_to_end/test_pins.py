@@ -109,6 +109,16 @@ def test_retention_spares_only_what_is_in_use(root, serve):
             next(stream)
 
 
+def test_without_retention_a_set_still_outlasts_its_replacement(root, serve):
+    root.configure(server={"retention_days": 0}).calibration()
+    daemon = serve(root)
+    old = daemon.snapshot()
+    for path in root.path.glob("*v6*"):
+        path.unlink()
+    until(lambda: [len(one["waiting_for"]) for one in daemon.status()["sets"]] == [3])
+    assert snapshots(daemon.client.calibration("v6")) == [(0, old)]
+
+
 def test_old_versions_of_val_expire_with_their_own_pieces(root):
     root.shard("a.bin", documents(1))
     for seed in (2, 3):
