@@ -91,15 +91,17 @@ def test_fetch(root, tcp, serve, tmp_path):
 
 def test_a_terminal_gets_a_progress_bar(root):
     tokenizers.save(root, tokenizers.byte_level())
+    # Short work shows no bar, so this build lasts until the bar has been seen.
+    root.land("slow/transformers.py", b"import time; time.sleep(60)")
+    environment = {**os.environ, "TERM": "xterm", "PYTHONPATH": str(root / "slow")}
     ours, theirs = pty.openpty()
     shown = b""
-    with subprocess.Popen(
-        [*COMMAND, "build", root], stderr=theirs, env={**os.environ, "TERM": "xterm"}
-    ):
+    with subprocess.Popen([*COMMAND, "build", root], stderr=theirs, env=environment) as build:
         os.close(theirs)
         with suppress(OSError):
-            while data := os.read(ours, 4096):
+            while b"bpe: tokenizer" not in shown and (data := os.read(ours, 4096)):
                 shown += data
+        build.kill()
     os.close(ours)
     assert b"bpe: tokenizer" in shown
     assert b"\x1b[" in shown
