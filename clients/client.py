@@ -8,23 +8,24 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 
-from shardfeed.clients.channel import Channel, Route
-from shardfeed.clients.endpoints import CurveKeys, PathLike, Target, parse_target
 from shardfeed.clients.events import Event, follow_events
 from shardfeed.clients.fetch import fetch
-from shardfeed.clients.stream import Reading, Stream
+from shardfeed.clients.position import StreamOptions
+from shardfeed.clients.stream import Stream
+from shardfeed.clients.transport.channel import Channel
+from shardfeed.clients.transport.endpoints import CurveKeys, PathLike, Route, Target, parse_target
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.messages import MAX_CREDIT, field
 from shardfeed.protocol.settings import (
     MAX_SNAPSHOT_LENGTH,
-    CalibrationSettings,
     Settings,
     Share,
-    TokenSettings,
-    ValidationSettings,
     short_name,
     whole_number,
 )
+from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.validation.settings import ValidationSettings
 
 _PREFETCH = 64
 
@@ -109,7 +110,7 @@ class Client:
     ) -> Stream:
         """One pass over a version of val.bin, in batches of `tokens`, `mask` and `source`."""
         settings = ValidationSettings(seq_len, batch_size)
-        return self._stream(settings, 1, rank, world_size, run, version, prefetch)
+        return self._stream(settings, 1, rank, world_size, run, version, prefetch, "version")
 
     def events(self) -> Iterator[Event]:
         """What is current, then each change. After a reconnection, what is current comes again."""
@@ -117,7 +118,7 @@ class Client:
 
     def status(self) -> dict[str, Any]:
         with closing(Channel(self._route)) as channel:
-            reply, _ = channel.persist(lambda: channel.request("status", {}, "status"))
+            reply, _ = channel.retry(lambda: channel.request("status", {}, "status"))
         return field(reply, "status", dict)
 
     def fetch(
@@ -155,23 +156,25 @@ class Client:
         run: str | None,
         snapshot: str | None,
         prefetch: int,
+        snapshot_keyword: str = "snapshot",
     ) -> Stream:
         share = _share(rank, world_size, settings)
-        pin = "version" if isinstance(settings, ValidationSettings) else "snapshot"
         if share.world_size > 1 and run is None and snapshot is None:
             raise UsageError(
-                f'With world_size > 1, pass run="a name for this job" or {pin}=, so that all ranks '
-                "agree on when new data joins."
+                f'With world_size > 1, pass run="a name for this job" or {snapshot_keyword}=, so that '
+                "all ranks agree on when new data joins."
             )
-        reading = Reading(
+        options = StreamOptions(
             share,
             None if epochs is None else whole_number("epochs", epochs, 1, 1 << 61),
             None if run is None else short_name("run", run),
-            None if snapshot is None else short_name(pin, snapshot, MAX_SNAPSHOT_LENGTH),
+            None
+            if snapshot is None
+            else short_name(snapshot_keyword, snapshot, MAX_SNAPSHOT_LENGTH),
             whole_number("prefetch", prefetch, 1, MAX_CREDIT),
             self._shortcut,
         )
-        stream = Stream(self._route, settings, reading)
+        stream = Stream(self._route, settings, options)
         self._streams.add(stream)
         return stream
 

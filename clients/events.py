@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from shardfeed.clients.channel import Channel, Route
-from shardfeed.clients.connection import ConnectionLostError
+from shardfeed.clients.transport.channel import Channel
+from shardfeed.clients.transport.connection import ConnectionLostError
+from shardfeed.clients.transport.endpoints import Route
 from shardfeed.protocol.messages import Header, field, optional
 
 
 class Event(NamedTuple):
     type: str
-    """One of "val", "bpe", "calibration" and "problem"."""
+    """The kind of thing that is in service, such as "val" or "calibration"; or "problem"."""
     name: str
     """The output or the set; for a problem, the file."""
     version: str
@@ -24,7 +25,7 @@ def follow_events(route: Route) -> Iterator[Event]:
     """The daemon always sends everything that is current, and this yields what is new in it."""
     with closing(Channel(route)) as channel:
         while True:
-            header, _ = channel.persist(lambda: channel.request("events", {}, "events"))
+            header, _ = channel.retry(lambda: channel.request("events", {}, "events"))
             known: list[Event] = []
             while True:
                 current = [_event(plain) for plain in field(header, "events", list)]

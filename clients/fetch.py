@@ -7,11 +7,11 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from shardfeed.clients.channel import Channel, Route
+from shardfeed.clients.transport.channel import Channel
+from shardfeed.clients.transport.endpoints import Route
 from shardfeed.protocol.atomic import written_whole
 from shardfeed.protocol.errors import ProtocolError, ShardfeedError, UsageError
 from shardfeed.protocol.messages import count, field
-from shardfeed.protocol.text import printable
 
 
 def fetch(
@@ -32,7 +32,7 @@ def fetch(
         ):
             while offset < size:
                 request = {"name": name, "version": version, "offset": offset}
-                reply, arrays = channel.persist(
+                reply, arrays = channel.retry(
                     functools.partial(channel.request, "fetch", request, "chunk")
                 )
                 version, size = field(reply, "version", str), count(reply, "size")
@@ -49,7 +49,5 @@ def fetch(
     except ShardfeedError:
         raise
     except OSError as failure:
-        raise UsageError(
-            f"Cannot write {printable(str(path))}: {failure.strerror}. Choose another path."
-        ) from None
+        raise UsageError(f"Cannot write {path}: {failure.strerror}. Choose another path.") from None
     return str(version)

@@ -12,7 +12,7 @@ from shardfeed.clients.batch import Batch
 from shardfeed.clients.client import Client
 from shardfeed.clients.stream import Stream
 from shardfeed.protocol.errors import StreamExhaustedError, UsageError
-from shardfeed.protocol.state import saved_seed
+from shardfeed.protocol.state import read_state
 
 _CLIENT_KEYWORDS = ("target", "timeout", "server_key", "secret_key", "shortcut")
 _streams: weakref.WeakKeyDictionary[Any, Stream] = weakref.WeakKeyDictionary()
@@ -95,7 +95,7 @@ class _Epochs:
 
 def _unstated_seed(state: Mapping[str, Any] | None, world_size: Any) -> int:
     if state is not None:
-        return saved_seed(state) or 0
+        return int(read_state(state).settings.get("seed", 0))
     if world_size not in (None, 1):
         raise UsageError("With several ranks, pass seed=: each would otherwise draw its own.")
     return secrets.randbits(48)

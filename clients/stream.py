@@ -1,90 +1,85 @@
-"""A stream of batches. It holds the cursor, so every recovery is the same: ask again from there."""
+"""A stream of batches. `Position` holds where it stands, and this opens the feeds that move it on.
 
-import logging
+Invariants:
+- `_feed`, if there is one, gives the step at the position next. It is taken out before a step is
+  read, and put back only once the position has moved, so no error or Ctrl-C can skip a batch.
+- A snapshot is resolved only when the trainer asks for a segment's first batch, so reading ahead
+  makes no pin.
+- No batch comes from a daemon that has not confirmed each setting and feature that it depends on.
+- If the shortcut fails, the rest of that segment comes over the socket. So the daemon has the last
+  word on errors.
+"""
+
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from collections.abc import Collection, Mapping
+from typing import Any, Self
 
 from shardfeed.clients.batch import Batch, BatchInfo
-from shardfeed.clients.channel import Channel, Route
-from shardfeed.clients.feeds import FIRST_CREDIT, Shortcut, published_steps
-from shardfeed.clients.pace import Pace
-from shardfeed.protocol.cursor import Cursor, Step
-from shardfeed.protocol.errors import ShardfeedError, StateError, StreamExhaustedError, UsageError
-from shardfeed.protocol.messages import field, optional
-from shardfeed.protocol.settings import Settings, Share
+from shardfeed.clients.feeds import FIRST_CREDIT, Feed, local_feed, socket_feed
+from shardfeed.clients.log import warn
+from shardfeed.clients.position import Position, StreamOptions
+from shardfeed.clients.reports import Reporter
+from shardfeed.clients.transport.channel import Channel
+from shardfeed.clients.transport.endpoints import Route
+from shardfeed.protocol.cursor import Step
+from shardfeed.protocol.errors import (
+    ProtocolError,
+    ShardfeedError,
+    StreamExhaustedError,
+    UsageError,
+    VersionMismatchError,
+)
+from shardfeed.protocol.requests import Opened, Resolved, ResolveRequest, SubscribeRequest
+from shardfeed.protocol.settings import Settings
 from shardfeed.protocol.state import dump_state, load_state
-from shardfeed.protocol.text import printable
+from shardfeed.protocol.streams.interface import Reader
+from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.text import listed
 
-log = logging.getLogger("shardfeed")
 _SHORTCUT_FAULTS = OSError, UnicodeError, ShardfeedError
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How one trainer reads a stream. None of it changes the job's batches."""
-
-    share: Share
-    epochs: int | None
-    run: str | None
-    snapshot: str | None
-    prefetch: int
-    shortcut: bool
-
-
-class _Feed(NamedTuple):
-    steps: Iterator[Step]
-    opened: Cursor
-    sources: tuple[str, ...]
-    is_shortcut: bool
 
 
 class Stream:
     """One pass over `epochs` epochs. Use it from one thread at a time."""
 
-    def __init__(self, route: Route, settings: Settings, reading: Reading) -> None:
+    def __init__(self, route: Route, settings: Settings, options: StreamOptions) -> None:
+        self._settings, self._options = settings, options
+        self._position = Position(options)
         self._channel = Channel(route)
-        self._settings, self._reading = settings, reading
-        self._cursor = Cursor()
-        """After the last batch that was handed out."""
-        self._feed: _Feed | None = None
-        self._shortcut = Shortcut()
-        self._pace = Pace()
-        self._pinned: str | None = None
+        self._reporter = Reporter(self._channel, settings.kind, options)
+        self._feed: Feed | None = None
+        self._last_reader: Reader | None = None
+        """Held until the next is open, so that a snapshot that stays keeps its map."""
+        self._shortcut_failed = False
+        self._exhausted = False
         self._warned: set[str] = set()
-        self._started = self._exhausted = self._may_recover = self._shortcut_failed = False
 
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
-        return self._cursor.epoch
+        return self._position.cursor.epoch
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far. It is the same on every rank."""
-        return dump_state(self._settings, self._reading.run, self._cursor)
+        return dump_state(self._settings, self._options.run, self._position.cursor)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, which may come from any rank of any `world_size`."""
-        if self._started:
-            raise StateError("This stream has handed out batches. Load the state into a new one.")
-        run, cursor = load_state(state, self._settings)
-        self._move_to(cursor)
+        self._position.load(load_state(state, self._settings))
+        self._leave_segment()
         self._exhausted = False
-        own = self._reading
-        self._may_recover = own.snapshot is None and (own.run is None or own.run != run)
 
     def skip_to_epoch(self, epoch: int) -> None:
         """Give up whatever is left before `epoch`."""
-        if epoch > self._cursor.epoch:
-            self._move_to(Cursor(epoch=epoch))
+        if epoch > self.epoch:
+            self._leave_segment()
+            self._position.skip_to_epoch(epoch)
 
     def close(self) -> None:
         """Release the connection and the maps. The position stays, and iterating opens them again."""
-        if self._feed and self._feed.is_shortcut and not self._channel.forked:
-            self._report(self._cursor, self._feed)
-        self._feed, self._shortcut = None, Shortcut()
+        if self._feed and self._feed.reader and not self._channel.forked:
+            self._reporter.send(self._position.cursor, self._feed)
+        self._feed = self._last_reader = None
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -99,41 +94,37 @@ class Stream:
     def __iter__(self) -> Self:
         if self._exhausted:
             raise StreamExhaustedError(
-                f"This stream has ended: it was opened with epochs={self._reading.epochs}. Loop over "
+                f"This stream has ended: it was opened with epochs={self._options.epochs}. Loop over "
                 "it once with epochs=N or epochs=None; batch.info.epoch tells the epochs apart."
             )
         return self
 
     def __next__(self) -> Batch:
-        asked = time.monotonic()
-        while self._reading.epochs is None or self._cursor.epoch < self._reading.epochs:
-            # The feed is put back only with the cursor moved, so no error or Ctrl-C can skip a batch.
-            feed, step = self._step_by_shortcut() or self._channel.persist(self._step)
-            epoch, round_, _, snapshot, _, _, ledger = feed.opened
-            info = BatchInfo(epoch, self._cursor.step, str(snapshot), step.weight, feed.sources)
-            after = Cursor(epoch, round_, info.step + 1, snapshot, step.block, step.offset, ledger)
-            now = time.monotonic()
-            self._pace.took(step.rows, now - asked, step.nbytes if feed.is_shortcut else 0)
-            if now >= self._pace.due or step.following:
-                self._report(after, feed)
-            batch, self._may_recover = Batch.of(step.arrays, info), False
+        asked_at, position = time.monotonic(), self._position
+        while not position.is_at_end:
+            feed, step = self._step_by_shortcut() or self._channel.retry(self._step)
+            after = position.after(feed.opened, step)
+            self._reporter.took(step, after, feed, asked_at)
+            info = BatchInfo(
+                after.epoch, position.cursor.step, str(after.snapshot), step.weight, feed.sources
+            )
+            batch = Batch.of(step.arrays, info)
+            position.advance(step, after)
             if step.following:
-                self._move_to(step.following)
+                self._leave_segment()
             else:
-                self._cursor, self._feed = after, feed
+                self._feed = feed
             if batch:
-                self._started = True
                 return batch
         self._exhausted = True
         self.close()
         raise StopIteration
 
-    def _move_to(self, cursor: Cursor) -> None:
-        self._cursor, self._feed, self._pinned, self._shortcut_failed = cursor, None, None, False
+    def _leave_segment(self) -> None:
+        self._feed, self._shortcut_failed = None, False
 
-    def _step_by_shortcut(self) -> tuple[_Feed, Step] | None:
-        """If reading the files fails here, the daemon takes over, and has the last word on errors."""
-        if (feed := self._feed) is None or not feed.is_shortcut:
+    def _step_by_shortcut(self) -> tuple[Feed, Step] | None:
+        if (feed := self._feed) is None or feed.reader is None:
             return None
         self._feed = None
         try:
@@ -142,7 +133,7 @@ class Stream:
             self._shortcut_failed = True
             return None
 
-    def _step(self) -> tuple[_Feed, Step]:
+    def _step(self) -> tuple[Feed, Step]:
         """One attempt, which subscribes first if need be."""
         if self._channel.forked:
             self._feed = None
@@ -153,72 +144,60 @@ class Stream:
         feed, self._feed = self._feed, None
         return feed, next(feed.steps)
 
-    def _open(self) -> _Feed | None:
-        reading, settings = self._reading, self._settings
-        snapshot = self._cursor.snapshot or reading.snapshot or self._resolve()
-        shortcut = (
-            reading.shortcut and not self._shortcut_failed and bool(self._channel.endpoint.path)
-        )
-        request = {
-            "settings": settings.to_plain(),
-            "cursor": self._cursor.to_plain(),
-            "snapshot": snapshot,
-            "rank": reading.share.rank,
-            "world_size": reading.share.world_size,
-            "credit": FIRST_CREDIT,
-            "recover": self._may_recover,
-            "shortcut": shortcut,
-        }
-        self._report_if_blocked()
-        reply, _ = self._channel.request("subscribe", request, "opened")
-        opened = Cursor.from_plain(field(reply, "cursor", dict))
-        for warning in set(map(str, field(reply, "warnings", list))) - self._warned:
-            self._warned.add(warning)
-            log.warning("shardfeed: %s", printable(warning))
-        sources = tuple(field(reply, "sources", list))
-        offer = optional(reply, "shortcut", dict)
-        if not (shortcut and offer):
-            return _Feed(published_steps(self._channel, reading.prefetch), opened, sources, False)
+    def _open(self) -> Feed | None:
+        """None if the shortcut was offered, and failed."""
+        shortcut = self._options.shortcut and not self._shortcut_failed
+        opened = self._subscribe(self._position.snapshot or self._resolve(), shortcut)
+        if opened.shortcut is None:
+            return socket_feed(self._channel, opened, self._options.prefetch)
         try:
-            steps = self._shortcut.reader(settings, opened, offer).steps(opened, reading.share)
+            feed = local_feed(self._settings, self._options.share, opened.cursor, opened.shortcut)
         except _SHORTCUT_FAULTS:
             self._shortcut_failed = True
             return None
-        return _Feed(steps, opened, sources, True)
+        self._last_reader = feed.reader
+        return feed
 
     def _resolve(self) -> str:
-        """The snapshot for the segment that starts here. Only now, so prefetching makes no pin."""
-        if self._pinned:
-            return self._pinned
-        run, cursor = self._reading.run, self._cursor
+        run, cursor = self._options.run, self._position.cursor
         if run is not None:
             self._channel.use_first_endpoint()
-        self._report_if_blocked()
-        place = {"epoch": cursor.epoch, "round": cursor.round}
-        request = {"settings": self._settings.to_plain(), "run": run, **place}
-        snapshot = field(self._channel.request("resolve", request, "resolved")[0], "snapshot", str)
-        self._pinned = snapshot if run is not None else None
-        return snapshot
+        self._reporter.waiting_at(cursor)
+        request = ResolveRequest(self._settings, run, cursor.epoch, cursor.round)
+        header, _ = self._channel.request("resolve", request.to_header(), "resolved")
+        resolved = Resolved.from_header(header)
+        self._require("setting", self._settings.added(), resolved.applied)
+        self._position.resolved(resolved.snapshot)
+        return resolved.snapshot
 
-    def _report_if_blocked(self) -> None:
-        if time.monotonic() >= self._pace.due:
-            self._report(self._cursor, None)
+    def _subscribe(self, snapshot: str, shortcut: bool) -> Opened:
+        cursor = self._position.cursor
+        request = SubscribeRequest(
+            self._settings,
+            self._options.share,
+            cursor,
+            snapshot,
+            FIRST_CREDIT,
+            recover=self._position.may_recover,
+            shortcut=shortcut and self._channel.endpoint.path is not None,
+            features=KINDS[self._settings.kind].features,
+        )
+        self._reporter.waiting_at(cursor)
+        header, _ = self._channel.request("subscribe", request.to_header(), "opened")
+        opened = Opened.from_header(header)
+        if opened.shortcut is not None and not request.shortcut:
+            raise ProtocolError("The daemon offers a shortcut that was not asked for.")
+        self._require("setting", self._settings.added(), opened.applied)
+        self._require("feature", cursor.features, opened.features)
+        for warning in opened.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                warn(warning)
+        return opened
 
-    def _report(self, cursor: Cursor, feed: _Feed | None) -> None:
-        """Say where this trainer is. That also keeps its snapshot from being removed."""
-        reading, is_shortcut = self._reading, feed is not None and feed.is_shortcut
-        if is_shortcut and not self._channel.forked:
-            self._channel.drain()
-        report = {
-            **self._pace.report(blocked=feed is None),
-            "kind": self._settings.kind,
-            "run": reading.run,
-            "rank": reading.share.rank,
-            "world_size": reading.share.world_size,
-            "snapshot": cursor.snapshot,
-            "epoch": cursor.epoch,
-            "step": cursor.step,
-            "shortcut": is_shortcut,
-        }
-        with suppress(ShardfeedError):  # the next request will meet the same fault, and raise it
-            self._channel.tell("report", report)
+    def _require(self, what: str, needed: Collection[str], confirmed: Collection[str]) -> None:
+        if lacking := [name for name in needed if name not in confirmed]:
+            raise VersionMismatchError(
+                f"The daemon at {self._channel.endpoint} lacks the {what} {listed(lacking)}, which "
+                "this stream's batches depend on. Upgrade shardfeed on its host."
+            )

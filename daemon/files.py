@@ -56,13 +56,6 @@ def _as_bytes(data: bytes | memoryview) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(b"")
 
 
-def digest_of(*parts: bytes) -> str:
-    digest = xxhash.xxh3_128()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()
-
-
 def digest_of_file(path: PathLike, advance: Callable[[int], None] | None = None) -> str:
     digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK))
     with open(path, "rb", buffering=0) as file:

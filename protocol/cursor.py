@@ -7,7 +7,7 @@ snapshot stands at the start of a segment. Nothing in a cursor depends on the ra
 
 from typing import Any, NamedTuple
 
-from shardfeed.protocol.messages import Arrays, count, optional
+from shardfeed.protocol.messages import Arrays, Header, count, field, optional, texts
 
 
 class Cursor(NamedTuple):
@@ -20,7 +20,16 @@ class Cursor(NamedTuple):
     offset: int = 0
     """With `block`, the place within the segment. Each kind of stream counts in its own units."""
     ledger: dict[str, Any] | None = None
-    """Token streams only: the shards and what was taken from each, as plain data."""
+    """What else the kind must remember, as plain data. A client only passes it back."""
+
+    @property
+    def features(self) -> list[str]:
+        """What a peer must know in order to read from this cursor, beyond format 1.
+
+        A feature is anything added to the ledger that decides the batches. A peer that ignored it
+        would give other batches with no sign, so the ledger names it.
+        """
+        return texts(self.ledger, "features") if self.ledger else []
 
     def next_epoch(self) -> "Cursor":
         return Cursor(epoch=self.epoch + 1)
@@ -51,6 +60,23 @@ class Step(NamedTuple):
     offset: int
     following: Cursor | None = None
     """In a segment's last step: the start of the next segment."""
+
+    def to_header(self) -> Header:
+        header: Header = {"weight": self.weight, "block": self.block, "offset": self.offset}
+        if self.following:
+            header["next"] = self.following.to_plain()
+        return header
+
+    @classmethod
+    def from_message(cls, header: Header, arrays: Arrays) -> "Step":
+        following = optional(header, "next", dict)
+        return cls(
+            arrays,
+            field(header, "weight", float),
+            count(header, "block"),
+            count(header, "offset"),
+            None if following is None else Cursor.from_plain(following),
+        )
 
     @property
     def rows(self) -> int:

@@ -1,10 +1,16 @@
 """Every failure that a trainer can see. Each class has a `code` that names it on the wire."""
 
+from shardfeed.protocol.text import printable
+
 
 class ShardfeedError(Exception):
     """The base of all shardfeed errors. The message says what happened and what to do."""
 
     code = "internal"
+
+    def __str__(self) -> str:
+        """Messages hold users' names for things, and end up in terminals."""
+        return printable(super().__str__())
 
 
 class UsageError(ShardfeedError, ValueError):
@@ -74,7 +80,7 @@ class ProtocolError(ShardfeedError):
 
 
 class VersionMismatchError(ProtocolError):
-    """The peer speaks another version of the protocol."""
+    """The peer speaks another version of the protocol, or lacks a setting or feature that is needed."""
 
     code = "version"
 

@@ -3,7 +3,6 @@
 import os
 
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.text import printable
 
 
 def read_public_key(path: str | os.PathLike[str]) -> bytes:
@@ -14,8 +13,7 @@ def read_key_pair(path: str | os.PathLike[str]) -> tuple[bytes, bytes]:
     public, secret = _read(path)
     if secret is None:
         raise UsageError(
-            f"{printable(str(path))} holds no secret key. Give the .key_secret file that "
-            "`shardfeed keygen` wrote."
+            f"{path} holds no secret key. Give the .key_secret file that `shardfeed keygen` wrote."
         )
     return public, secret
 
@@ -35,4 +33,4 @@ def _read(path: str | os.PathLike[str]) -> tuple[bytes, bytes | None]:
         cause = "is not a CURVE key file"
     else:
         return keys
-    raise UsageError(f"{printable(str(path))} {cause}. Use a file that `shardfeed keygen` wrote.")
+    raise UsageError(f"{path} {cause}. Use a file that `shardfeed keygen` wrote.")

@@ -86,6 +86,14 @@ def count(message: object, name: str) -> int:
     return value
 
 
+def texts(message: object, name: str) -> list[str]:
+    """A field that holds a list of strings. It is empty if it is absent."""
+    values = optional(message, name, list) or []
+    if not all(type(value) is str for value in values):
+        raise ProtocolError(f"The field '{name}' must hold only strings.")
+    return values
+
+
 def described_arrays(header: Header) -> list[tuple[str, str, list[int], int]]:
     """The name, dtype, shape and size in bytes of each frame that follows `header`."""
     try:

@@ -1,24 +1,27 @@
 """Stream settings, which decide the order and content of a job's batches, and a rank's share.
 
 Both sides build these from what they were given, so both apply the same limits.
+
+The settings of format 1 have no default, and are always written. A setting that is added later has
+a default, which must give the batches that there were without it, and is written only when it
+differs from that. So a stream that uses none keeps its states and its pins, and any daemon serves it.
 """
 
 import operator
-from dataclasses import asdict, dataclass, fields
-from typing import Any, ClassVar
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar, Self
 
-from shardfeed.protocol.errors import ProtocolError, UsageError
-from shardfeed.protocol.messages import field
+from shardfeed.protocol.errors import UsageError, VersionMismatchError
+from shardfeed.protocol.text import listed
 
 MAX_BATCH_TOKENS = 1 << 24
 MAX_SEQ_LEN = 1 << 22
-MAX_SORT_WINDOW = 1 << 22
-MAX_REFRESH_WINDOWS = 1 << 36
 MAX_WORLD_SIZE = 1 << 16
 MAX_STEP_WINDOWS = 1 << 19
-MAX_SETS = 256
+MAX_INPUTS = 256
 MAX_NAME_LENGTH = 255
-MAX_SNAPSHOT_LENGTH = 33 * MAX_SETS
+MAX_SNAPSHOT_LENGTH = 33 * MAX_INPUTS
+SEED_RANGE = -(1 << 63), (1 << 64) - 1
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
@@ -41,15 +44,9 @@ def short_name(name: str, value: object, longest: int = MAX_NAME_LENGTH) -> str:
     return value
 
 
-_RANGES = {
-    "batch_tokens": (1, MAX_BATCH_TOKENS),
-    "seed": (-(1 << 63), (1 << 64) - 1),
-    "sort_window": (1, MAX_SORT_WINDOW),
-    "pad_to_multiple": (1, 1 << 16),
-    "seq_len": (1, MAX_SEQ_LEN),
-    "batch_size": (1, MAX_STEP_WINDOWS),
-    "refresh_windows": (1, MAX_REFRESH_WINDOWS),
-}
+def within(low: int, high: int, *, default: Any = MISSING) -> Any:
+    """Declares a setting that is a whole number from `low` to `high`."""
+    return field(default=default, metadata={"range": (low, high)})
 
 
 @dataclass(frozen=True)
@@ -57,61 +54,69 @@ class Settings:
     kind: ClassVar[str]
 
     def __post_init__(self) -> None:
-        for name in (item.name for item in fields(self) if item.name in _RANGES):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), *_RANGES[name]))
+        for setting in fields(self):
+            if bounds := setting.metadata.get("range"):
+                number = whole_number(setting.name, getattr(self, setting.name), *bounds)
+                object.__setattr__(self, setting.name, number)
+
+    @property
+    def inputs(self) -> tuple[str | None, ...]:
+        """The name of each object in a snapshot. None, where the daemon has only one of the kind."""
+        return (None,)
+
+    def check_world_size(self, world_size: int) -> None:
+        """Raise if a step on this many ranks would pass a limit."""
+
+    def pin_key(self) -> dict[str, Any]:
+        """Streams of one run share their pins if this is equal."""
+        return self.to_plain()
+
+    def format_1(self) -> dict[str, Any]:
+        names = [setting.name for setting in fields(self) if setting.default is MISSING]
+        return {"kind": self.kind, **{name: _plain(getattr(self, name)) for name in names}}
+
+    def added(self) -> dict[str, Any]:
+        """The settings from after format 1 that differ from their defaults."""
+        values = {name: _plain(getattr(self, name)) for name in self.defaults()}
+        return {name: value for name, value in values.items() if value != self.defaults()[name]}
 
     def to_plain(self) -> dict[str, Any]:
-        values = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
-        return {"kind": self.kind, **values}
+        return self.format_1() | self.added()
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return {one.name: _plain(one.default) for one in fields(cls) if one.default is not MISSING}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        """An unknown setting is refused: to ignore it would be to serve other batches."""
+        defaults, names = cls.defaults(), [setting.name for setting in fields(cls)]
+        if unknown := [f"{name!s:.60}" for name in plain if name not in ("kind", *names)]:
+            raise VersionMismatchError(
+                f"This daemon does not know the setting {listed(unknown)} of a {cls.kind} stream. "
+                "Upgrade shardfeed on the daemon's host, or leave the setting out."
+            )
+        return cls(**{name: plain.get(name, defaults.get(name)) for name in names})
 
 
-@dataclass(frozen=True)
-class CalibrationSettings(Settings):
-    kind = "calibration"
-    sets: tuple[str, ...]
-    batch_tokens: int
-    seed: int
-    sort_window: int
-    pad_to_multiple: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.sets, list | tuple) or not 0 < len(self.sets) <= MAX_SETS:
-            raise UsageError(f"Give one set's name, or a list of 1 to {MAX_SETS} names.")
-        object.__setattr__(self, "sets", tuple(short_name("A set's name", s) for s in self.sets))
+def _plain(value: Any) -> Any:
+    """`value` as it comes back from JSON or msgpack, where a tuple is a list."""
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 
 @dataclass(frozen=True)
 class WindowSettings(Settings):
     """What the streams of fixed-length rows have in common."""
 
-    seq_len: int
-    batch_size: int
+    seq_len: int = within(1, MAX_SEQ_LEN)
+    batch_size: int = within(1, MAX_STEP_WINDOWS)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         whole_number("batch_size * seq_len", self.batch_size * self.seq_len, 1, MAX_BATCH_TOKENS)
 
-
-@dataclass(frozen=True)
-class TokenSettings(WindowSettings):
-    kind = "tokens"
-    seed: int
-    refresh_windows: int
-
-
-@dataclass(frozen=True)
-class ValidationSettings(WindowSettings):
-    kind = "validation"
-
-
-def settings_from_plain(plain: dict[str, Any]) -> Settings:
-    kind = field(plain, "kind", str)
-    for known in (CalibrationSettings, TokenSettings, ValidationSettings):
-        if known.kind == kind:
-            values: dict[str, Any] = {item.name: plain.get(item.name) for item in fields(known)}
-            return known(**values)
-    raise ProtocolError(f"There is no stream of the kind {kind!r:.60}.")
+    def check_world_size(self, world_size: int) -> None:
+        whole_number("batch_size * world_size", self.batch_size * world_size, 1, MAX_STEP_WINDOWS)
 
 
 @dataclass(frozen=True)
@@ -129,8 +134,5 @@ class Share:
             raise UsageError(
                 f"rank {own} is outside a world_size of {world}: ranks go from 0 to {world - 1}."
             )
-        if isinstance(settings, WindowSettings):
-            whole_number(
-                "batch_size * world_size", settings.batch_size * world, 1, MAX_STEP_WINDOWS
-            )
+        settings.check_world_size(world)
         return cls(own, world)

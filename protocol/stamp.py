@@ -1,13 +1,20 @@
 """How a change to a file is noticed without reading it."""
 
 import os
+from typing import NamedTuple
 
-Stamp = tuple[int, int, int, int]
-"""Size, mtime, ctime and inode. `cp -p` over a file keeps all but the ctime."""
+
+class Stamp(NamedTuple):
+    """`cp -p` over a file keeps all of these but the ctime."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def stamp_at(path: str | os.PathLike[str]) -> Stamp | None:

@@ -1,44 +1,66 @@
-"""The stream state that goes into a checkpoint: plain JSON, with a format version and a checksum."""
+"""The stream state that goes into a checkpoint: plain JSON, with a format version and a checksum.
+
+Format 2 has exactly the keys of format 1, wherever the stream stands, because
+`torch.distributed.checkpoint` loads a state by the keys of a new stream's. So all that is new or
+varies is in `cursor.ledger`, as one string: JSON with the cursor's `ledger`, and with the
+`settings` from after format 1 that the stream uses.
+"""
 
 import copy
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import ProtocolError, StateError
 from shardfeed.protocol.messages import field, optional
 from shardfeed.protocol.settings import Settings
+from shardfeed.protocol.text import listed
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 _CHECKED_KEYS = ("format", "settings", "run", "cursor")
 
 
+class SavedState(NamedTuple):
+    settings: dict[str, Any]
+    """As `Settings.to_plain` gives them."""
+    run: str | None
+    cursor: Cursor
+
+
 def dump_state(settings: Settings, run: str | None, cursor: Cursor) -> dict[str, Any]:
+    packed = _canonical({"ledger": cursor.ledger, "settings": settings.added()})
     state = {
         "format": STATE_FORMAT,
-        "settings": settings.to_plain(),
+        "settings": settings.format_1(),
         "run": run,
-        "cursor": cursor.to_plain(),
+        "cursor": {**cursor.to_plain(), "ledger": packed},
     }
-    text = _canonical(state)
-    return {**json.loads(text), "checksum": _checksum(text)}
+    return {**state, "checksum": _checksum(state)}
 
 
-def load_state(state: object, settings: Settings) -> tuple[str | None, Cursor]:
-    """The run and the cursor of a state that a stream with these settings saved."""
+def load_state(state: object, settings: Settings) -> SavedState:
+    """A state that a stream with these settings saved."""
+    saved = read_state(state)
+    _require_same(saved.settings, settings)
+    return saved
+
+
+def read_state(state: object) -> SavedState:
+    """A state of any format so far."""
     saved = _verified(state)
     try:
-        _require_same(field(saved, "settings", dict), settings.to_plain())
-        return optional(saved, "run", str), Cursor.from_plain(copy.deepcopy(saved["cursor"]))
-    except ProtocolError as error:
+        settings, cursor = field(saved, "settings", dict), field(saved, "cursor", dict)
+        if saved["format"] == 1:
+            cursor = copy.deepcopy(cursor)
+        else:
+            packed = json.loads(cursor["ledger"])
+            settings = settings | field(packed, "settings", dict)
+            cursor = {**cursor, "ledger": packed.get("ledger")}
+        return SavedState(settings, optional(saved, "run", str), Cursor.from_plain(cursor))
+    except (ProtocolError, ValueError) as error:
         raise _damaged(str(error)) from None
-
-
-def saved_seed(state: object) -> int | None:
-    seed: int | None = _verified(state)["settings"].get("seed")
-    return seed
 
 
 def _verified(state: object) -> dict[str, Any]:
@@ -54,34 +76,50 @@ def _verified(state: object) -> dict[str, Any]:
         raise _damaged(f"It lacks {', '.join(missing)}.")
     saved = {key: state[key] for key in _CHECKED_KEYS}
     try:
-        intact = _checksum(_canonical(saved)) == state["checksum"]
-    except (TypeError, ValueError):
+        intact = _checksum(saved) == state["checksum"]
+    except (TypeError, ValueError, LookupError, AttributeError):
         intact = False
     if not intact:
         raise _damaged("Its content does not match its checksum.")
     return saved
 
 
-def _require_same(saved: dict[str, Any], wanted: dict[str, Any]) -> None:
-    keys = ["kind"] if saved.get("kind") != wanted["kind"] else list(wanted)
-    differences = [
-        f"{key} is {saved.get(key)!r} in the state and {wanted[key]!r} here"
-        for key in keys
-        if saved.get(key) != wanted[key]
-    ]
-    if differences:
+def _require_same(saved: dict[str, Any], settings: Settings) -> None:
+    defaults = settings.defaults()
+    before, now = defaults | saved, defaults | settings.to_plain()
+    if before.get("kind") != settings.kind:
+        names = ["kind"]
+    elif unknown := sorted(before.keys() - now.keys()):
+        raise StateError(
+            f"The state uses the setting {listed(unknown)}, which is from a newer shardfeed. "
+            "Upgrade shardfeed."
+        )
+    else:
+        names = [name for name in now if before.get(name) != now[name]]
+    if names:
+        differences = (
+            f"{name} is {before.get(name)!r} in the state and {now[name]!r} here" for name in names
+        )
         raise StateError(
             f"The state is from a stream with other settings: {'; '.join(differences)}. "
             "Open the stream with the state's settings, or start without the state."
         )
 
 
-def _canonical(state: dict[str, Any]) -> str:
-    return json.dumps(state, sort_keys=True, separators=(",", ":"))
+def _checksum(state: dict[str, Any]) -> str:
+    """From format 2 on, the ledger enters by its digest, which holds for a whole round."""
+    if state["format"] != 1:
+        cursor = state["cursor"]
+        state = {**state, "cursor": {**cursor, "ledger": _sha256(cursor["ledger"])}}
+    return _sha256(_canonical(state))[:16]
 
 
-def _checksum(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def _canonical(value: dict[str, Any]) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _damaged(cause: str) -> StateError:

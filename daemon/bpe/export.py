@@ -8,11 +8,11 @@ from shardfeed.daemon.bpe.extract import Extraction
 from shardfeed.daemon.bpe.source import download, load_backend, read_files
 from shardfeed.daemon.bpe.table import Table
 from shardfeed.daemon.building.builder import Progress
-from shardfeed.daemon.files import digest_of, unchanged
+from shardfeed.daemon.files import unchanged
 from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.outputs import Output, Published
-from shardfeed.protocol.batches.calibration_file import StaleSnapshotError
+from shardfeed.protocol.objects import DamagedObjectError, digest_of
 from shardfeed.protocol.stamp import Stamp
 
 
@@ -75,7 +75,7 @@ def export_table(
         for option in extraction.options
     ]
     if before and before.recipe.entries == recipe.entries:
-        with suppress(StaleSnapshotError):
+        with suppress(DamagedObjectError):
             warnings += _renumbering(shown, Table.unpack(store.read(before.key)), table)
     added = tuple(sorted(extraction.added))
     return Exported(

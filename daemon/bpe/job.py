@@ -11,8 +11,8 @@ from shardfeed.daemon.building.builder import Task
 from shardfeed.daemon.building.job import Job, Steps, Version, Workshop, stamp_after
 from shardfeed.daemon.config.schema import HUB_PREFIX
 from shardfeed.daemon.problems import Problem, warning
-from shardfeed.daemon.store.objects import version_of
 from shardfeed.daemon.watching.scan import Area, Listing
+from shardfeed.protocol.objects import version_of
 from shardfeed.protocol.stamp import Stamp, stamp_at
 
 OUTPUT = "tokenizer.bpe.bin"

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from shardfeed.daemon.problems import InputMovedError, ProblemError
 from shardfeed.daemon.processes.link import Link
-from shardfeed.protocol.batches.calibration_file import StaleSnapshotError
+from shardfeed.protocol.objects import DamagedObjectError
 
 P = ParamSpec("P")
 _BEAT_SECONDS = 0.25
@@ -68,7 +68,7 @@ class Task:
         function, args, kwargs = self._call
         try:
             return Outcome(function(progress, *args, **kwargs), None)
-        except (ProblemError, InputMovedError, StaleSnapshotError) as failure:
+        except (ProblemError, InputMovedError, DamagedObjectError) as failure:
             return Outcome(None, failure)
         except OSError as failure:
             # A library's subclass may not unpickle, and must not be imported by the supervisor.

@@ -30,7 +30,7 @@ from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.daemon.store.outputs import Output, Published
 from shardfeed.daemon.watching.scan import Area, Listing
-from shardfeed.protocol.batches.calibration_file import StaleSnapshotError
+from shardfeed.protocol.objects import DamagedObjectError
 from shardfeed.protocol.stamp import Stamp
 from shardfeed.protocol.text import printable
 
@@ -182,7 +182,7 @@ class Job(ABC):
             retry_at = math.inf
         else:
             retry_at = time.monotonic() + back_off(before.failures + 1, _LONGEST_RETRY_SECONDS)
-        self.shop.audit_wanted |= isinstance(failure, StaleSnapshotError)
+        self.shop.audit_wanted |= isinstance(failure, DamagedObjectError)
         self._setbacks[key] = _Setback(look, before.failures + 1, crashes, retry_at, problem)
         self.wake(retry_at)
         return None
@@ -194,7 +194,7 @@ def _passing_problem(
     if isinstance(failure, InputMovedError):
         cause = "it keeps changing while it is read"
         return error(file, cause, "Let its writer finish") if failures > 5 else None
-    if isinstance(failure, StaleSnapshotError):
+    if isinstance(failure, DamagedObjectError):
         cause = "it needs a file that is damaged in the store"
         return error(file, cause, "Check the disk of server.state_dir") if failures > 5 else None
     if isinstance(failure, SetbackError | OSError):

@@ -23,8 +23,8 @@ from shardfeed.daemon.calibration.text import read_blocks
 from shardfeed.daemon.files import AlignedWriter, digest_of_file, sync_data, unchanged
 from shardfeed.daemon.problems import InputError, Problem, SetbackError, warning
 from shardfeed.daemon.store.objects import Store
-from shardfeed.protocol.batches.calibration_file import Layout
 from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.streams.calibration.snapshot import Trailer
 from shardfeed.protocol.text import listed
 
 T = TypeVar("T")
@@ -65,13 +65,13 @@ def compile_set(
             writer = _Writer(progress, store, descriptor, recipe, text, (queries, documents))
             progress.begin(f"set {name}", stamps[0][0] + 2 * writer.embedding_bytes)
             writer.require_room(stamps[0][0])
-            layout, warnings = writer.write(name)
+            trailer, warnings = writer.write(name)
         with ThreadPoolExecutor(1) as syncing:
             synced = syncing.submit(os.fsync, descriptor)
             key = f"calibration/{digest_of_file(scratch, lambda _: progress.tick())}"
             synced.result()
         store.adopt(key, scratch, lambda _: progress.tick())
-    return Compiled(key, layout.samples, layout.width, tuple(warnings))
+    return Compiled(key, trailer.samples, trailer.width, tuple(warnings))
 
 
 class _CancelledError(Exception):
@@ -115,7 +115,7 @@ class _Writer:
                 "Free some space, or lower calibration.dim or server.retention_days",
             )
 
-    def write(self, name: str) -> tuple[Layout, list[Problem]]:
+    def write(self, name: str) -> tuple[Trailer, list[Problem]]:
         self._append(np.zeros(self._margin, "<i4"))
         (lines, lengths), usable = self._in_parallel()
         warnings = lines.warnings(self._text, self._rows)
@@ -137,10 +137,10 @@ class _Writer:
             self._append(array)
         _, query_prefix, doc_prefix, _, eos, pad = self._recipe
         sizes = self._rows, len(kept), self._width, int(starts[-1]) + slack
-        layout = Layout(name, *sizes, list(query_prefix), list(doc_prefix), eos, pad)
-        self._tail.write(layout.trailer())
+        trailer = Trailer(name, *sizes, list(query_prefix), list(doc_prefix), eos, pad)
+        self._tail.write(trailer.pack())
         self._tail.flush()
-        return layout, warnings
+        return trailer, warnings
 
     def _in_parallel(self) -> tuple[tuple[Lines, NDArray[np.int64]], list[NDArray[np.bool_]]]:
         with ThreadPoolExecutor(3) as pool:

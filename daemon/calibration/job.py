@@ -10,8 +10,8 @@ from shardfeed.daemon.building.job import Job, Steps, Version, Workshop
 from shardfeed.daemon.calibration.compile import Compiled, Recipe, compile_set
 from shardfeed.daemon.calibration.names import files_of, is_set_file, set_of
 from shardfeed.daemon.problems import Problem, warning
-from shardfeed.daemon.store.objects import version_of
 from shardfeed.daemon.watching.scan import Area, Listing
+from shardfeed.protocol.objects import version_of
 from shardfeed.protocol.stamp import Stamp, stamp_at
 
 Look = tuple[Recipe, tuple[Stamp, ...]]

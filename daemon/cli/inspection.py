@@ -10,8 +10,8 @@ from shardfeed.daemon.shards.formats import recognise
 from shardfeed.daemon.shards.guesses import ends_in_zeros, likely_separator, other_dtype
 from shardfeed.daemon.shards.head import first_documents
 from shardfeed.daemon.shards.layout import Layout, NotAShardError, ShardFile, mapped
-from shardfeed.daemon.shards.names import is_shard_name
-from shardfeed.daemon.val.manifest import Manifest
+from shardfeed.protocol.streams.tokens.names import is_shard_name
+from shardfeed.protocol.streams.validation.manifest import Manifest
 
 _DOCUMENTS_SHOWN, _TOKENS_SHOWN = 3, 12
 _MAX_JSON_BYTES = 1 << 28

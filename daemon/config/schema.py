@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from shardfeed.daemon.config.addresses import parse_address, parse_bind
+from shardfeed.daemon.config.addresses import parse_bind, parse_host_and_port
 from shardfeed.protocol.local_socket import DEFAULT_STATE_DIR, SOCKET_NAME
 
 CONFIG_NAME = "shardfeed.toml"
@@ -31,7 +31,7 @@ def _bind(value: str) -> str:
 
 
 def _address(value: str) -> str:
-    parse_address(value)
+    parse_host_and_port(value)
     return value
 
 

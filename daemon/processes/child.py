@@ -15,7 +15,7 @@ from shardfeed.daemon.processes.pool import collect_seldom
 
 _MODULES = {
     "builder": "shardfeed.daemon.building.builder",
-    "feeder": "shardfeed.daemon.feeding.feeder",
+    "feeder": "shardfeed.daemon.feeder.loop",
     "watcher": "shardfeed.daemon.watching.watcher",
 }
 _PR_SET_PDEATHSIG = 1

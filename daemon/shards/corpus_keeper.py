@@ -4,9 +4,9 @@ import time
 from typing import Any, NamedTuple
 
 from shardfeed.daemon.building.job import Job
-from shardfeed.daemon.shards.corpus import pack_corpus
-from shardfeed.daemon.store.objects import version_of
-from shardfeed.protocol.batches.shard import Shard
+from shardfeed.protocol.objects import version_of
+from shardfeed.protocol.streams.tokens.corpus import pack_corpus
+from shardfeed.protocol.streams.tokens.shard import Shard
 
 _SETBACK_KEY = "/corpus"  # no shard has this name
 

@@ -9,13 +9,14 @@ from shardfeed.daemon.building.builder import Outcome, Task
 from shardfeed.daemon.building.job import BuilderCrashError, Job, Steps, Version, Workshop
 from shardfeed.daemon.problems import Problem, error
 from shardfeed.daemon.shards.corpus_keeper import CorpusKeeper
-from shardfeed.daemon.shards.names import Look, files_of, is_shard_file, looks_of
+from shardfeed.daemon.shards.names import Look, files_of, looks_of
 from shardfeed.daemon.shards.survey import Order, Recipe, Survey, no_longer_held, survey_shards
+from shardfeed.daemon.val.head import Head
 from shardfeed.daemon.val.keeper import ValKeeper
-from shardfeed.daemon.val.piece import Head
 from shardfeed.daemon.watching.scan import Area, Listing
-from shardfeed.protocol.batches.ledger import MAX_SHARDS
-from shardfeed.protocol.batches.shard import Shard
+from shardfeed.protocol.streams.tokens.ledger import MAX_SHARDS
+from shardfeed.protocol.streams.tokens.names import is_shard_file
+from shardfeed.protocol.streams.tokens.shard import Shard
 
 _SHARDS_A_TASK = 512
 _LONGEST_RECHECK_SECONDS = 3600

@@ -12,10 +12,11 @@ from shardfeed.daemon.shards.head import first_documents, joined, no_document
 from shardfeed.daemon.shards.layout import Layout, NotAShardError, ShardFile, mapped
 from shardfeed.daemon.shards.names import Look, files_of
 from shardfeed.daemon.store.objects import Store
-from shardfeed.daemon.val.piece import Head, pack_piece
-from shardfeed.protocol.batches.shard import Shard, ShardFolder, sampled_digest
+from shardfeed.daemon.val.head import Head
 from shardfeed.protocol.errors import NotReadyError
 from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.streams.tokens.shard import Shard, ShardFolder, sampled_digest
+from shardfeed.protocol.streams.validation.piece import pack_piece
 
 
 class Recipe(NamedTuple):

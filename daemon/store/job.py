@@ -9,9 +9,9 @@ from shardfeed.daemon.building.builder import Progress, Task
 from shardfeed.daemon.building.job import Job, Steps, Workshop
 from shardfeed.daemon.problems import warning
 from shardfeed.daemon.store.objects import Store
-from shardfeed.daemon.val.manifest import Manifest
-from shardfeed.protocol.batches.calibration_file import StaleSnapshotError
+from shardfeed.protocol.objects import DamagedObjectError
 from shardfeed.protocol.stamp import stamp_at
+from shardfeed.protocol.streams.validation.manifest import Manifest
 
 log = logging.getLogger(__name__)
 # Long enough for a trainer to come back after a restart, and to say what it is reading.
@@ -121,7 +121,7 @@ def pieces_of(progress: Progress, store: Store, versions: list[str]) -> set[str]
     progress.begin("earlier versions of val.bin", len(versions))
     pieces: set[str] = set()
     for key in versions:
-        with suppress(StaleSnapshotError):
+        with suppress(DamagedObjectError):
             pieces.update(source.piece for source in Manifest.parse(store.read(key)).sources)
         progress.advance(1)
     return pieces

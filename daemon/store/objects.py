@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardfeed.daemon.files import digest_of, digest_of_file
+from shardfeed.daemon.files import digest_of_file
 from shardfeed.protocol.atomic import sync_folder, written_whole
-from shardfeed.protocol.batches.calibration_file import StaleSnapshotError
+from shardfeed.protocol.objects import digest_of, read_object, version_of
 from shardfeed.protocol.stamp import Stamp, stamp_at
 
 KINDS = ("bpe", "calibration", "corpus", "piece", "val")
@@ -23,17 +23,16 @@ _DIGEST = re.compile(r"[0-9a-f]{32}")
 _serial = itertools.count()
 
 
-def version_of(key: str) -> str:
-    """A key is `KIND/DIGEST`. Clients see the digest, as a snapshot's name or a version."""
-    return key.partition("/")[2]
-
-
 @dataclass(frozen=True)
 class Store:
     state_dir: Path
 
+    @property
+    def folder(self) -> str:
+        return f"{self.state_dir}/store"
+
     def path(self, key: str) -> str:
-        return f"{self.state_dir}/store/{key}"
+        return f"{self.folder}/{key}"
 
     def put(self, kind: str, data: bytes) -> str:
         key = f"{kind}/{digest_of(data)}"
@@ -43,11 +42,7 @@ class Store:
         return key
 
     def read(self, key: str) -> bytes:
-        with suppress(FileNotFoundError), open(self.path(key), "rb", buffering=0) as file:
-            data = file.readall()
-            if digest_of(data) == version_of(key):
-                return data
-        raise StaleSnapshotError
+        return read_object(self.folder, key)
 
     def is_sound(self, key: str, advance: Callable[[int], None] | None = None) -> bool:
         try:

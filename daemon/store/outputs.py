@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shardfeed.daemon.files import AlignedWriter, digest_of, digest_of_file
+from shardfeed.daemon.files import AlignedWriter, digest_of_file
 from shardfeed.protocol.atomic import temporary_beside, written_whole
+from shardfeed.protocol.objects import digest_of
 from shardfeed.protocol.stamp import Stamp, stamp_of
 
 BACKUP_SUFFIX = ".bak"

@@ -11,9 +11,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.files import digest_of, sync_data, write_at
+from shardfeed.daemon.files import sync_data, write_at
 from shardfeed.protocol.atomic import sync_folder
 from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
+from shardfeed.protocol.objects import digest_of
 
 _OPEN_JOURNALS = 64
 # A journal is padded with zeros. A pin then seldom changes its size, and so its sync need not

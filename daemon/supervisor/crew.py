@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.feeding.orders import Events, FeedOrder, Keys
+from shardfeed.daemon.feeder.control import Events, FeederConfig, Keys
 from shardfeed.daemon.processes.pool import Pool
 from shardfeed.daemon.supervisor.listeners import Listeners, load_keys
 from shardfeed.daemon.supervisor.post import Post
@@ -61,7 +61,7 @@ class Crew:
         """Replace the feeders if their orders changed. That also cuts off a key that was withdrawn."""
         self._listeners.apply(config)
         doors = self._listeners.doors
-        order = FeedOrder(doors, keys, config.state_dir, config.resolve(config.shards.dir))
+        order = FeederConfig(doors, keys, config.state_dir, config.resolve(config.shards.dir))
         feeding = order, config.server.feeders, self._listeners.generation
         if feeding == self._feeding:
             return

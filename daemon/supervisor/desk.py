@@ -3,9 +3,8 @@
 import time
 
 from shardfeed.daemon.building.reconciler import Reconciler
-from shardfeed.daemon.feeding.orders import Locate, Located, LocateOutput, Resolve, keys_of
+from shardfeed.daemon.feeder.control import Locate, LocateOutput
 from shardfeed.daemon.problems import Problem
-from shardfeed.daemon.store.objects import version_of
 from shardfeed.daemon.store.pins import Pins
 from shardfeed.protocol.errors import (
     NotReadyError,
@@ -15,12 +14,12 @@ from shardfeed.protocol.errors import (
     UnknownNameError,
 )
 from shardfeed.protocol.messages import OUTPUT_NAMES
-from shardfeed.protocol.settings import (
-    CalibrationSettings,
-    Settings,
-    TokenSettings,
-    ValidationSettings,
-)
+from shardfeed.protocol.objects import StoredObject, keys_in, version_of
+from shardfeed.protocol.requests import ResolveRequest
+from shardfeed.protocol.settings import Settings
+from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.text import listed, printable
 
 _STARTING = "The daemon is still looking at its files."
@@ -32,24 +31,22 @@ class Desk:
         self._inventory = jobs.shop.inventory
         self._pins = Pins(jobs.shop.config.state_dir)
 
-    def resolve(self, question: Resolve) -> str:
+    def resolve(self, question: ResolveRequest) -> str:
         settings, place = question.settings, (question.epoch, question.round)
         if question.run is None:
             return self._newest(settings)
-        # A run keeps one yardstick, whatever shape of batch it reads it in.
-        whole = {"kind": settings.kind} if isinstance(settings, ValidationSettings) else None
-        journal = self._pins.of(question.run, whole or settings.to_plain())
+        journal = self._pins.of(question.run, settings.pin_key())
         if (snapshot := journal.get(place)) is None:
             journal.pin(place, snapshot := self._newest(settings))
         return snapshot
 
-    def locate(self, question: Locate) -> Located:
+    def locate(self, question: Locate) -> list[StoredObject]:
         settings, snapshot = question
-        keys = keys_of(settings.kind, snapshot)
+        keys = keys_in(snapshot, KINDS[settings.kind].reads)
         single = len(keys) == 1 or isinstance(settings, CalibrationSettings)
         if single and all(key in self._inventory for key in keys):
             self._inventory.touch(keys)
-            return [(key, self._inventory.entries[key].stamp) for key in keys]
+            return [StoredObject(key, self._inventory.entries[key].stamp) for key in keys]
         if isinstance(settings, CalibrationSettings):
             coming = any(map(self._jobs.calibration.is_pending, settings.sets))
             raise self._gone(snapshot, coming or not self._has_looked("calibration"))

@@ -7,10 +7,11 @@ import stat
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from shardfeed.daemon.config.addresses import Address, parse_bind
+from shardfeed.daemon.config.addresses import parse_bind
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.feeding.orders import Door, Keys
+from shardfeed.daemon.feeder.control import Keys, Listener
 from shardfeed.daemon.problems import ConfigError, ProblemError
+from shardfeed.protocol.address import Address
 from shardfeed.protocol.atomic import written_whole
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.keys import read_key_pair, read_public_key
@@ -39,7 +40,7 @@ class Listeners:
     def __init__(self) -> None:
         self._tcp: dict[Address, socket.socket] = {}
         self._local: _LocalSocket | None = None
-        self.doors: tuple[Door, ...] = ()
+        self.doors: tuple[Listener, ...] = ()
         self.generation = 0
         """Grows when a socket is replaced, even by one that gets the same descriptor."""
 
@@ -66,9 +67,9 @@ class Listeners:
         self._tcp, self._local = tcp, local
         keyed = server.secret_key is not None
         self.doors = (
-            Door(local.listener.fileno(), "ipc", False),
+            Listener(local.listener.fileno(), "ipc", False),
             *(
-                Door(
+                Listener(
                     one.fileno(), "tcp", keyed and (server.curve_on_loopback or not at.is_loopback)
                 )
                 for at, one in tcp.items()

@@ -14,7 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from shardfeed.daemon.building.reconciler import Reconciler, Standing
-from shardfeed.daemon.config.addresses import parse_address
+from shardfeed.daemon.config.addresses import parse_host_and_port
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.problems import ConfigError
 from shardfeed.daemon.supervisor.status import Traffic
@@ -27,7 +27,7 @@ class Metrics(Collector):
         self._families: list[Metric] = []
         registry = CollectorRegistry()
         registry.register(self)
-        host, port = parse_address(self.address)
+        host, port = parse_host_and_port(self.address)
         try:
             self._server: Any = start_http_server(port, host, registry)[0]
         except OSError as failure:

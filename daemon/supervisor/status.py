@@ -8,9 +8,9 @@ from typing import Any
 
 from shardfeed.daemon.building.lane import Lane
 from shardfeed.daemon.building.reconciler import Reconciler, Standing
-from shardfeed.daemon.files import digest_of
 from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.processes.pool import Worker
+from shardfeed.protocol.objects import digest_of
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from shardfeed.daemon.building.reconciler import Reconciler, ShowProgress, Standing
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.feeding import orders
+from shardfeed.daemon.feeder import control
 from shardfeed.daemon.problems import Problem, ProblemError, error, problem_of
 from shardfeed.daemon.processes.pool import Pool, collect_seldom
 from shardfeed.daemon.store.folder import StateFolder
@@ -21,6 +21,9 @@ from shardfeed.daemon.supervisor.status import Traffic, events_of, status_line, 
 from shardfeed.daemon.supervisor.systemd import Notifier
 from shardfeed.daemon.watching.scan import Listing
 from shardfeed.protocol.errors import NotReadyError, ShardfeedError
+from shardfeed.protocol.objects import keys_in
+from shardfeed.protocol.requests import ResolveRequest
+from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.text import printable
 
 if TYPE_CHECKING:
@@ -187,21 +190,28 @@ class Supervisor:
             )
         if (standing := Standing(versions, problems)) != self._announced:
             self._announced = standing
-            self._crew.announce(orders.Events(events_of(standing)))
+            self._crew.announce(control.Events(events_of(standing)))
 
     def _streamed(self) -> list[str]:
         trainers = self._traffic.trainers()
-        return [key for t in trainers for key in orders.keys_of(t["kind"], t["snapshot"] or "")]
+        return [
+            key
+            for t in trainers
+            if t["kind"] in KINDS
+            for key in keys_in(t["snapshot"] or "", KINDS[t["kind"]].reads)
+        ]
 
     def _from_watcher(self, _: Post, message: tuple[str, Listing]) -> None:
         job, listing = message
         self._jobs.lanes[job].job.deliver(listing)
 
     def _from_feeder(
-        self, post: Post, message: orders.Ask | orders.Activity | orders.Damage
+        self, post: Post, message: control.Ask | control.Activity | control.Damage
     ) -> None:
-        if isinstance(message, orders.Activity):
-            self._traffic.subscribers[post.worker] = message.subscribers
+        if isinstance(message, control.Activity):
+            self._traffic.subscribers[post.worker] = [
+                row.to_header() for row in message.subscribers
+            ]
             self._traffic.samples += message.samples
             self._traffic.bytes += message.bytes
             if not self._ready:
@@ -211,23 +221,23 @@ class Supervisor:
                 log.info(
                     "%s", printable(f"Serving {self.config.root} at {self.config.socket}{binds}.")
                 )
-        elif isinstance(message, orders.Damage):
+        elif isinstance(message, control.Damage):
             self._jobs.shop.audit_wanted = True
         else:
             try:
-                post.send(orders.Answer(message.ticket, self._answer(message.question), None))
+                post.send(control.Answer(message.ticket, self._answer(message.question), None))
             except ShardfeedError as failure:
-                post.send(orders.Answer(message.ticket, None, failure))
+                post.send(control.Answer(message.ticket, None, failure))
             except OSError as failure:
                 cause = NotReadyError(str(problem_of(failure, self.config.state_dir)))
-                post.send(orders.Answer(message.ticket, None, cause))
+                post.send(control.Answer(message.ticket, None, cause))
 
-    def _answer(self, question: orders.Question) -> Any:
-        if isinstance(question, orders.Resolve):
+    def _answer(self, question: control.Question) -> Any:
+        if isinstance(question, ResolveRequest):
             return self._desk.resolve(question)
-        if isinstance(question, orders.Locate):
+        if isinstance(question, control.Locate):
             return self._desk.locate(question)
-        if isinstance(question, orders.LocateOutput):
+        if isinstance(question, control.LocateOutput):
             return self._desk.locate_output(question)
         self._jobs.advance()
         self._announce()

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from shardfeed.daemon.building.builder import Progress
 from shardfeed.daemon.problems import InputError
-from shardfeed.daemon.store.objects import Store, version_of
+from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.outputs import Output, Published
-from shardfeed.daemon.val.manifest import Encoding, Manifest, Source, val_json
-from shardfeed.daemon.val.piece import join_pieces, tokens_in
 from shardfeed.daemon.val.sources import Parts, Plan
+from shardfeed.protocol.objects import version_of
+from shardfeed.protocol.streams.validation.manifest import Encoding, Manifest, Source, val_json
+from shardfeed.protocol.streams.validation.piece import join_pieces, tokens_in
 
 MAX_VAL_TOKENS = 1 << 30
 _CACHE_BYTES = 128 << 20

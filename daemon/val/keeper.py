@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from shardfeed.daemon.building.builder import Task
 from shardfeed.daemon.building.job import Job, Steps, Version, stamp_after
 from shardfeed.daemon.problems import Problem, warning
-from shardfeed.daemon.store.objects import version_of
 from shardfeed.daemon.val import sources
 from shardfeed.daemon.val.assemble import Assembled, assemble, restore
-from shardfeed.daemon.val.manifest import Encoding
-from shardfeed.daemon.val.piece import Head
+from shardfeed.daemon.val.head import Head
+from shardfeed.protocol.objects import version_of
 from shardfeed.protocol.stamp import Stamp, stamp_at
+from shardfeed.protocol.streams.validation.manifest import Encoding
 from shardfeed.protocol.text import listed
 
 _MANY_SOURCES = 64

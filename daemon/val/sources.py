@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from shardfeed.daemon.val.piece import Head
+from shardfeed.daemon.val.head import Head
 
 Parts = tuple[tuple[str, int, int], ...]
 """For each piece that a source draws on: its key, its documents, and how many of them are taken."""

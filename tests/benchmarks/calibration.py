@@ -7,8 +7,8 @@ import time
 import numpy as np
 
 from shardfeed import Client
-from shardfeed.protocol.batches.calibration_file import CalibrationFile
 from shardfeed.protocol.stamp import stamp_at
+from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
 from tests.benchmarks import limits
 from tests.benchmarks.consumer import BATCH_TOKENS
 from tests.benchmarks.measuring import consume, medians, show, total_rate

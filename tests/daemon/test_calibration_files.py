@@ -16,11 +16,12 @@ from shardfeed.daemon.calibration.names import files_of
 from shardfeed.daemon.calibration.text import MAX_LINE_CHARACTERS, read_blocks
 from shardfeed.daemon.problems import InputError, SetbackError
 from shardfeed.daemon.store.objects import Store
-from shardfeed.protocol.batches.calibration import CalibrationReader
-from shardfeed.protocol.batches.calibration_file import CalibrationFile
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.settings import CalibrationSettings, Share
+from shardfeed.protocol.settings import Share
 from shardfeed.protocol.stamp import stamp_at
+from shardfeed.protocol.streams.calibration.reader import CalibrationReader
+from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
 from tests.support.batches import assert_rows
 from tests.support.root import BOS, EOS, SampleSet
 

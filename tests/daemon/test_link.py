@@ -5,7 +5,7 @@ import pytest
 from shardfeed.daemon.building.builder import BuilderBugError, Progress, Task
 from shardfeed.daemon.problems import InputError, InputMovedError, SetbackError
 from shardfeed.daemon.processes.link import Link
-from shardfeed.protocol.batches.calibration_file import StaleSnapshotError
+from shardfeed.protocol.objects import DamagedObjectError
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def fail(_, failure):
         (InputError("file", "cause", "remedy", "place"), InputError),
         (SetbackError("file", "cause", "remedy"), SetbackError),
         (InputMovedError(), InputMovedError),
-        (StaleSnapshotError(), StaleSnapshotError),
+        (DamagedObjectError(), DamagedObjectError),
         (PermissionError(13, "Permission denied", "file"), PermissionError),
         (KeyError("surprise"), BuilderBugError),
     ],

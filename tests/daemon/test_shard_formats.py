@@ -12,11 +12,12 @@ import pytest
 from shardfeed.daemon.building.builder import Progress
 from shardfeed.daemon.problems import InputError
 from shardfeed.daemon.shards.head import MAX_DOCUMENT_TOKENS
-from shardfeed.daemon.shards.names import is_shard_file, looks_of
+from shardfeed.daemon.shards.names import looks_of
 from shardfeed.daemon.shards.survey import Order, Recipe, survey_shards
 from shardfeed.daemon.store.objects import Store
-from shardfeed.daemon.val.piece import tokens_in
 from shardfeed.protocol.stamp import stamp_at
+from shardfeed.protocol.streams.tokens.names import is_shard_file
+from shardfeed.protocol.streams.validation.piece import tokens_in
 from tests.support import shards
 from tests.support.building import build
 from tests.support.daemon import shardfeed

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from contextlib import suppress
+from collections import Counter
 
 import msgpack
 import numpy as np
@@ -11,6 +11,7 @@ import pytest
 import zmq
 
 from shardfeed import Client
+from shardfeed.protocol.state import read_state
 from tests.support.batches import assert_rows, digests
 from tests.support.daemon import memory_of, until
 from tests.support.wire import START, Wire, calibration_settings
@@ -105,10 +106,10 @@ def test_an_oversized_message_is_dropped(daemon, tcp):
 def test_a_ledger_cannot_name_a_path(daemon, tcp):
     stream = daemon.client.tokens(8, 1)
     next(stream)
-    state = stream.state_dict()
-    state["cursor"]["ledger"]["name"] = ["../tokenized/a.bin"]
+    settings, _, cursor = read_state(stream.state_dict())
+    cursor.ledger["name"] = ["../tokenized/a.bin"]
     with Wire(tcp) as wire:
-        wire.subscribe(None, 1, state["settings"], state["cursor"])
+        wire.subscribe(None, 1, settings, cursor.to_plain())
         assert wire.receive()[0]["code"] == "protocol"
 
 
@@ -131,25 +132,26 @@ def test_no_value_in_any_field_is_an_internal_error(daemon, tcp):
         {},
         {"a": 1},
     ]
-    chance, requests = random.Random(0), []
+    chance, requests, answers = random.Random(0), [], Counter()
     for stream in (
         daemon.client.calibration("v6"),
         daemon.client.tokens(8, 1),
         daemon.client.validation(8, 1),
     ):
         next(stream)
-        state = stream.state_dict()
+        settings, _, cursor = read_state(stream.state_dict())
         fields = {
             "rank": 0,
             "world_size": 1,
             "credit": 1,
             "recover": True,
+            "features": [],
             "epoch": 0,
             "round": 0,
             "run": None,
         }
         requests.append(
-            msgpack.packb({"settings": state["settings"], "cursor": state["cursor"], **fields})
+            msgpack.packb({"settings": settings, "cursor": cursor.to_plain(), **fields})
         )
     with Wire(tcp) as wire:
         for number in range(1, 900):
@@ -160,8 +162,9 @@ def test_no_value_in_any_field_is_an_internal_error(daemon, tcp):
                 part = part[key]
             part[key] = chance.choice(odd)
             wire.send(chance.choice(["subscribe", "subscribe", "resolve"]), number, **request)
-            with suppress(KeyError):
-                while (header := wire.receive()[0])["id"] != number or header["type"] == "opened":
-                    if header["type"] == "opened" and request["credit"] == 0:
-                        break
-                assert header["code"] != "internal", (request, header)
+            while (header := wire.receive()[0])["id"] != number or header["type"] == "opened":
+                if header["id"] == number and request["credit"] == 0:
+                    break
+            answers[header.get("code", header["type"])] += 1
+    assert "internal" not in answers
+    assert {"protocol", "usage", "state", "batch", "resolved"} <= answers.keys()

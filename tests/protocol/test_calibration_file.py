@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from shardfeed.protocol.batches.calibration_file import open_calibration_file
 from shardfeed.protocol.stamp import stamp_at
+from shardfeed.protocol.streams.calibration.snapshot import open_calibration_file
 from tests.support.building import build
 
 

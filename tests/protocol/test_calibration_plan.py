@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardfeed import StateError
-from shardfeed.protocol.batches.calibration_plan import EpochPlan, padded
-from shardfeed.protocol.settings import CalibrationSettings, Share
+from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.calibration.plan import EpochPlan, padded
+from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 
 
 def plan_of(lengths, batch_tokens=100, seed=0, sort_window=65_536, multiple=1, epoch=0):

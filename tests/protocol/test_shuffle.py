@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed.protocol.batches.shuffle import coin_flips, derive_key, permutation, permute
+from shardfeed.protocol.streams.shuffle import coin_flips, derive_key, permutation, permute
 
 keys = st.integers(0, 2**64 - 1)
 

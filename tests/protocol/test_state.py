@@ -5,8 +5,9 @@ import pytest
 
 from shardfeed import StateError
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.settings import CalibrationSettings, TokenSettings
 from shardfeed.protocol.state import dump_state, load_state
+from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
 
 SETTINGS = CalibrationSettings(("v6",), 10_000, 3, 65_536, 1)
 CURSOR = Cursor(epoch=2, step=17, snapshot="ab" * 16, block=1, offset=5)
@@ -14,7 +15,11 @@ STATE = dump_state(SETTINGS, "job", CURSOR)
 
 
 def test_a_state_survives_json_in_any_key_order():
-    assert load_state(json.loads(json.dumps(STATE, sort_keys=True)), SETTINGS) == ("job", CURSOR)
+    assert load_state(json.loads(json.dumps(STATE, sort_keys=True)), SETTINGS) == (
+        SETTINGS.to_plain(),
+        "job",
+        CURSOR,
+    )
 
 
 @pytest.mark.parametrize(
@@ -34,7 +39,7 @@ def test_other_settings_are_named(settings, named):
 @pytest.mark.parametrize(
     ("state", "cause"),
     [
-        ({**STATE, "format": 2}, "newer shardfeed"),
+        ({**STATE, "format": 3}, "newer shardfeed"),
         ({**STATE, "cursor": {**STATE["cursor"], "offset": 6}}, "checksum"),
         ({**STATE, "cursor": object()}, "checksum"),
         ({key: value for key, value in STATE.items() if key != "cursor"}, "lacks cursor"),

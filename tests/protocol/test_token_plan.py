@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed.protocol.batches.ledger import Ledger
-from shardfeed.protocol.batches.shard import Shard
-from shardfeed.protocol.batches.token_plan import RoundPlan
-from shardfeed.protocol.settings import TokenSettings
+from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.plan import RoundPlan
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.tokens.shard import Shard
 
 SEQ_LEN = 4
 

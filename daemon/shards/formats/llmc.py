@@ -1,28 +1,20 @@
-"""llm.c and modded-nanogpt: 256 int32 of header, of which three are used."""
-
-import struct
+"""llm.c and modded-nanogpt: tokens after a header that counts them."""
 
 import numpy as np
 
 from shardfeed.daemon.problems import InputError
 from shardfeed.daemon.shards.layout import Format, Layout, NotAShardError, ShardFile
+from shardfeed.protocol.llmc import FIELDS, HEADER_BYTES, MAGIC_AND_VERSION
 
-HEADER_BYTES = 1024
-_START = struct.Struct("<iii")
-_MAGIC_AND_VERSION = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
 # Checkpoints, tokenizers and evaluation sets.
 _OTHER_FILES = {20240522, 20240326, 20240803, 20240327, 20240527, 20240328}
 
 
-def header(dtype: str, tokens: int) -> bytes:
-    return _START.pack(*_MAGIC_AND_VERSION[dtype], tokens).ljust(HEADER_BYTES, b"\0")
-
-
 def _recognise(file: ShardFile) -> Layout | None:
-    magic, version, tokens = _START.unpack(file.data[: _START.size].ljust(_START.size, b"\0"))
+    magic, version, tokens = FIELDS.unpack(file.data[: FIELDS.size].ljust(FIELDS.size, b"\0"))
     if magic in _OTHER_FILES:
         raise NotAShardError("an llm.c file of another kind")
-    for dtype, (known_magic, known_version) in _MAGIC_AND_VERSION.items():
+    for dtype, (known_magic, known_version) in MAGIC_AND_VERSION.items():
         if magic != known_magic:
             continue
         if file.size < HEADER_BYTES:

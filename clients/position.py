@@ -1,0 +1,85 @@
+"""A stream's state: where it stands, and every way in which that changes. No I/O.
+
+Invariants:
+- The cursor stands just after the last batch that was handed out. Whatever was read ahead, or
+  failed halfway, leaves it alone. So every recovery is the same: ask again from the cursor.
+- A cursor with no snapshot stands at a segment's start. Only then is a snapshot chosen, and a
+  run's choice is kept until the cursor leaves that segment, so that it survives a failover.
+- A segment may be given up (`may_recover`) only from a state that another run saved, and only
+  until the first step after it was loaded.
+- A state is loaded only before the first batch.
+"""
+
+from dataclasses import dataclass
+
+from shardfeed.protocol.cursor import Cursor, Step
+from shardfeed.protocol.errors import StateError
+from shardfeed.protocol.settings import Share
+from shardfeed.protocol.state import SavedState
+
+
+@dataclass(frozen=True)
+class StreamOptions:
+    """How one trainer reads a stream. A state need not match any of it."""
+
+    share: Share
+    epochs: int | None
+    run: str | None
+    snapshot: str | None
+    prefetch: int
+    shortcut: bool
+
+
+class Position:
+    def __init__(self, options: StreamOptions) -> None:
+        self._options = options
+        self.cursor = Cursor()
+        self.may_recover = False
+        self._pinned: str | None = None
+        self._has_begun = False
+
+    @property
+    def is_at_end(self) -> bool:
+        return self._options.epochs is not None and self.cursor.epoch >= self._options.epochs
+
+    @property
+    def snapshot(self) -> str | None:
+        """What the next step reads. None if the daemon must be asked."""
+        return self.cursor.snapshot or self._options.snapshot or self._pinned
+
+    def resolved(self, snapshot: str) -> None:
+        """Without a run nothing is kept, so that another replica can offer its own newest."""
+        if self._options.run is not None:
+            self._pinned = snapshot
+
+    def load(self, state: SavedState) -> None:
+        if self._has_begun:
+            raise StateError("This stream has handed out batches. Load the state into a new one.")
+        self._move_to(state.cursor)
+        same_run = self._options.run is not None and self._options.run == state.run
+        self.may_recover = self._options.snapshot is None and not same_run
+
+    def skip_to_epoch(self, epoch: int) -> None:
+        if epoch > self.cursor.epoch:
+            self._move_to(Cursor(epoch=epoch))
+
+    def after(self, opened: Cursor, step: Step) -> Cursor:
+        """The place just past `step`, within the segment that was opened at `opened`."""
+        return Cursor(
+            opened.epoch,
+            opened.round,
+            self.cursor.step + 1,
+            opened.snapshot,
+            step.block,
+            step.offset,
+            opened.ledger,
+        )
+
+    def advance(self, step: Step, after: Cursor) -> None:
+        """`step` is being handed out."""
+        self.may_recover = False
+        self._has_begun = self._has_begun or bool(step.arrays)
+        self._move_to(step.following or after)
+
+    def _move_to(self, cursor: Cursor) -> None:
+        self.cursor, self._pinned = cursor, None

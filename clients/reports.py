@@ -1,0 +1,68 @@
+"""Telling the daemon where a trainer is, how fast it goes, and whether it waits for its batches.
+
+That feeds `status`, and keeps the trainer's snapshot from being removed.
+"""
+
+import os
+import socket
+import time
+from contextlib import suppress
+
+from shardfeed.clients.feeds import Feed
+from shardfeed.clients.position import StreamOptions
+from shardfeed.clients.transport.channel import Channel
+from shardfeed.protocol.cursor import Cursor, Step
+from shardfeed.protocol.errors import ShardfeedError
+from shardfeed.protocol.requests import TrainerReport
+
+_REPORT_SECONDS = 0.25
+
+
+class Reporter:
+    def __init__(self, channel: Channel, kind: str, options: StreamOptions) -> None:
+        self._channel, self._kind, self._options = channel, kind, options
+        self._due = 0.0
+        self._since = time.monotonic()
+        self._waited = 0.0
+        self._samples = self._shortcut_samples = self._shortcut_bytes = 0
+
+    def took(self, step: Step, after: Cursor, feed: Feed, asked_at: float) -> None:
+        now, rows = time.monotonic(), step.rows
+        self._samples += rows
+        self._waited += now - asked_at
+        if feed.reader:
+            self._shortcut_samples += rows
+            self._shortcut_bytes += step.nbytes
+        if now >= self._due or step.following:
+            self.send(after, feed)
+
+    def waiting_at(self, cursor: Cursor) -> None:
+        if time.monotonic() >= self._due:
+            self.send(cursor, None)
+
+    def send(self, cursor: Cursor, feed: Feed | None) -> None:
+        """A trainer counts as waiting if it has no feed, or spent over half its time in the stream."""
+        now = time.monotonic()
+        elapsed = max(now - self._since, _REPORT_SECONDS)
+        report = TrainerReport(
+            host=socket.gethostname(),
+            run=self._options.run,
+            kind=self._kind,
+            snapshot=cursor.snapshot,
+            pid=os.getpid(),
+            rank=self._options.share.rank,
+            world_size=self._options.share.world_size,
+            epoch=cursor.epoch,
+            step=cursor.step,
+            samples_per_second=self._samples / elapsed,
+            waiting=feed is None or self._waited > elapsed / 2,
+            shortcut=feed is not None and feed.reader is not None,
+        )
+        read = {"shortcut_samples": self._shortcut_samples, "shortcut_bytes": self._shortcut_bytes}
+        self._since, self._waited = now, 0.0
+        self._samples = self._shortcut_samples = self._shortcut_bytes = 0
+        self._due = now + _REPORT_SECONDS if feed else 0.0
+        if report.shortcut and not self._channel.forked:
+            self._channel.drain()
+        with suppress(ShardfeedError):  # the next request will meet the same fault, and raise it
+            self._channel.tell("report", report.to_header() | read)

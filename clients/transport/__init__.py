@@ -1,0 +1,1 @@
+"""Reaching a daemon: its endpoints, one connection, and failover between them."""

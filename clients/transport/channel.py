@@ -1,0 +1,107 @@
+"""Asking until some daemon answers. `Failover` decides whom to ask, and for how long.
+
+Invariants:
+- There is at most one connection. It is to the endpoint that `Failover` names, and belongs to
+  this process. One that may hold half a message is never used again.
+- Each request has a higher id than the last. Only messages under that id are returned, so what a
+  daemon still sends for an earlier request is dropped.
+- Every request can be repeated, so `retry` recovers from any failure by calling its attempt again.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from shardfeed.clients.log import warn
+from shardfeed.clients.transport.connection import Connection, ConnectionLostError
+from shardfeed.clients.transport.endpoints import Endpoint, Route
+from shardfeed.clients.transport.failover import PASSING_FAILURES, Failover
+from shardfeed.protocol.errors import NotReadyError, ShardfeedError
+from shardfeed.protocol.messages import Arrays, Header, encode, error_in
+
+T = TypeVar("T")
+SILENCE_SECONDS = 2.5
+
+
+class Channel:
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self._failover = Failover(route)
+        self._connection: Connection | None = None
+        self._request_id = 0
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._route.endpoints[self._failover.index]
+
+    @property
+    def forked(self) -> bool:
+        return self._connection is not None and self._connection.pid != os.getpid()
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    def use_first_endpoint(self) -> None:
+        """For a pin, which no other endpoint may make. It holds until a request is answered."""
+        if self._failover.index:
+            self.close()
+        self._failover.use_first()
+
+    def tell(self, kind: str, body: Header) -> None:
+        """Send a message that has no answer, under the id of the last request."""
+        if self._connection is None or self.forked:
+            self._connection = Connection(self.endpoint, self._route.keys)
+        self._connection.send(encode(kind, self._request_id, body))
+
+    def request(self, kind: str, body: Header, answer: str) -> tuple[Header, Arrays]:
+        self._request_id += 1
+        self.tell(kind, body)
+        message = self.receive(answer)
+        self._failover.answered()
+        return message
+
+    def receive(self, kind: str, *, patient: bool = False) -> tuple[Header, Arrays]:
+        """The next `kind` for the last request. A patient wait lasts while the daemon is alive."""
+        if self._connection is None:
+            raise ConnectionLostError("is not connected")
+        while True:
+            left = self._failover.seconds_left
+            wait = SILENCE_SECONDS if patient else min(SILENCE_SECONDS, max(left, 0.05))
+            if (message := self._connection.receive(wait)) is None:
+                raise ConnectionLostError("does not answer")
+            header, _ = message
+            if header["type"] == "error" and header["id"] in (0, self._request_id):
+                raise error_in(header)
+            if header["type"] == kind and header["id"] == self._request_id:
+                return message
+            if left <= 0 and not patient:
+                raise NotReadyError("It is still working on the request.")
+
+    def drain(self) -> None:
+        """Discard what has arrived. A connection that has ended is replaced at the next message."""
+        try:
+            while self._connection and self._connection.receive(0):
+                pass
+        except (ConnectionLostError, ShardfeedError):
+            self.close()
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt` until it succeeds, on each replica in turn, for at most the timeout."""
+        self._failover.begin_wait()
+        try:
+            while True:
+                try:
+                    return attempt()
+                except PASSING_FAILURES as failure:
+                    reconnect, pause, warning = self._failover.failed(failure)
+                if reconnect:
+                    self.close()
+                if warning:
+                    warn(warning)
+                time.sleep(pause)
+        except BaseException:
+            self.close()
+            raise

@@ -1,0 +1,122 @@
+"""Where a client connects: a data root, a socket's path, or a TCP address."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardfeed.protocol.address import parse_tcp
+from shardfeed.protocol.errors import AccessError, UsageError
+from shardfeed.protocol.keys import read_key_pair, read_public_key
+from shardfeed.protocol.local_socket import follow_pointer, short_path
+
+PathLike = str | os.PathLike[str]
+Target = PathLike | Sequence[PathLike] | None
+
+
+@dataclass(frozen=True)
+class CurveKeys:
+    server: bytes
+    public: bytes
+    secret: bytes
+
+    def __repr__(self) -> str:
+        return f"CurveKeys(public={self.public!r})"
+
+    @classmethod
+    def find(cls, server_key: PathLike | None, secret_key: PathLike | None) -> "CurveKeys | None":
+        server_key = server_key or os.environ.get("SHARDFEED_SERVER_KEY")
+        secret_key = secret_key or os.environ.get("SHARDFEED_SECRET_KEY")
+        if server_key and secret_key:
+            return cls(read_public_key(server_key), *read_key_pair(secret_key))
+        if server_key or secret_key:
+            raise UsageError(
+                "CURVE needs both the daemon's public key (server_key, or SHARDFEED_SERVER_KEY) "
+                "and this client's own (secret_key, or SHARDFEED_SECRET_KEY)."
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    name: str
+    path: Path | None
+    """A root or a socket. None for TCP."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    def address(self, cleanup: ExitStack) -> str:
+        """The ZeroMQ address, which holds until `cleanup` runs. A root is looked into every time."""
+        if self.path is None:
+            return self.name
+        is_root = not self.name.startswith("ipc://")
+        socket, group = follow_pointer(self.path) if is_root else (self.path, None)
+        if _is_denied(socket):
+            raise AccessError(
+                f"This user may not open the daemon's socket {socket}. Join the group "
+                f"{group or _group_of(socket)} and log in again, and check that the "
+                "folders above it can be entered; or change server.socket_group."
+            )
+        return f"ipc://{cleanup.enter_context(short_path(socket))}"
+
+    @property
+    def remedy(self) -> str:
+        if self.path is None:
+            return "Check that the daemon runs there, and that its server.bind has this port."
+        if not self.name.startswith("ipc://") and not self.path.is_dir():
+            return "There is no such folder. Give the data root, or tcp://HOST:PORT."
+        return f"Start it with `shardfeed serve {'ROOT' if '://' in self.name else self}`."
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a client may connect, with which keys, and how long it waits."""
+
+    endpoints: list[Endpoint]
+    keys: CurveKeys | None
+    timeout: float
+
+
+def parse_target(target: Target) -> list[Endpoint]:
+    if target is None:
+        text = os.environ.get("SHARDFEED_ENDPOINT") or "data"
+        target = [part.strip() for part in text.split(",")] if "://" in text else text
+    targets = [target] if isinstance(target, str | os.PathLike) else target
+    if not isinstance(targets, Sequence) or not targets:
+        raise UsageError(f"Give a root, an endpoint, or a list of them, not {target!r:.100}.")
+    return [_parse(one) for one in targets]
+
+
+def _parse(target: object) -> Endpoint:
+    if not isinstance(target, str | os.PathLike) or "\0" in os.fspath(target):
+        raise UsageError(f"{target!r:.100} is neither a root nor an endpoint.")
+    name = os.fspath(target)
+    if "://" not in name or name.startswith("ipc://"):
+        return Endpoint(name, Path(os.path.expanduser(name.removeprefix("ipc://"))).absolute())
+    endpoint = name.removesuffix("/")
+    if parse_tcp(endpoint) is None or "*" in endpoint:
+        raise UsageError(f"{name!r:.100} is not an endpoint. Write it as tcp://HOST:PORT.")
+    return Endpoint(endpoint, None)
+
+
+def _is_denied(socket: Path) -> bool:
+    try:
+        socket.stat()
+    except OSError as failure:
+        return isinstance(failure, PermissionError)
+    # It may have been removed since, by a daemon that is stopping.
+    return not os.access(socket, os.W_OK, effective_ids=True) and os.path.exists(socket)
+
+
+def _group_of(socket: Path) -> str:
+    """The group of the socket, or of the nearest folder above it that can be seen."""
+    for path in (socket, *socket.parents):
+        try:
+            return path.group()
+        except KeyError:
+            return str(path.stat().st_gid)
+        except OSError:
+            continue
+    return "of the daemon"

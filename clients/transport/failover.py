@@ -1,0 +1,130 @@
+"""A channel's state: which endpoint to ask, how long to pause, and when to give up. No I/O.
+
+A **wait** is the series of attempts at one thing. It begins with `begin_wait`, and ends when an
+attempt succeeds or `failed` raises.
+
+Invariants:
+- A wait raises once `timeout` has passed since it began, and at once if waiting cannot help: every
+  endpoint has refused, the first knows no such name, or the keys do not suit.
+- Between waits, the endpoint that last answered stays in use. After a failure the next one is tried.
+- An attempt that called `use_first` goes to the first endpoint, until its request is answered or
+  fails. What other endpoints said does not count for it.
+- A wait gives at most one warning: after a second, or at once if a daemon that had answered is lost.
+"""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardfeed.clients.transport.connection import ConnectionLostError, HandshakeDroppedError
+from shardfeed.clients.transport.endpoints import Endpoint, Route
+from shardfeed.protocol import errors
+
+_WARN_AFTER_SECONDS = 1.0
+_HANDSHAKES_TO_BE_SURE = 4
+_NO_SUCH_NAME = (errors.UnknownNameError, errors.RejectedInputError)
+_REFUSALS = (errors.SnapshotGoneError, errors.ShardChangedError, *_NO_SUCH_NAME)
+PASSING_FAILURES = (ConnectionLostError, errors.NotReadyError, *_REFUSALS)
+"""What another replica, or the same daemon a little later, may be able to do better."""
+
+
+class NextAttempt(NamedTuple):
+    reconnect: bool
+    pause: float
+    warning: str | None
+
+
+class Failover:
+    def __init__(self, route: Route, clock: Callable[[], float] = time.monotonic) -> None:
+        self._route, self._clock = route, clock
+        self.index = 0
+        """Of the endpoint that the next attempt goes to."""
+        self._first_only = self._was_answered = False
+        self.begin_wait()
+
+    @property
+    def seconds_left(self) -> float:
+        return self._route.timeout - (self._clock() - self._began)
+
+    def begin_wait(self) -> None:
+        self._began = self._clock()
+        self._failures: dict[int, Exception] = {}
+        self._dropped_handshakes: dict[int, int] = {}
+        self._warned = self._failed_at_first_only = False
+
+    def use_first(self) -> None:
+        self.index, self._first_only = 0, True
+
+    def answered(self) -> None:
+        self._first_only, self._was_answered = False, True
+
+    def failed(self, failure: Exception) -> NextAttempt:
+        """Record that an attempt failed. Raises if the wait ends here."""
+        index, replicas = self.index, len(self._route.endpoints)
+        first_only, self._first_only = self._first_only, False
+        lost = isinstance(failure, ConnectionLostError)
+        moves_on = lost or (replicas > 1 and not first_only)
+        if moves_on:
+            self.index = (index + 1) % replicas
+        left = self.seconds_left
+        # A last attempt that the deadline cut short must not hide what the daemon said before.
+        if not (lost and left <= 0 and index in self._failures):
+            self._failures[index], self._failed_at_first_only = failure, first_only
+            self._require_suitable_keys(index, failure)
+            self._require_hope()
+        if left <= 0:
+            raise self._timed_out() from None
+        waited, warning = self._clock() - self._began, None
+        if not self._warned and (waited > _WARN_AFTER_SECONDS or (lost and self._was_answered)):
+            self._warned = True
+            warning = f"waiting up to {self._route.timeout:g} s. {self._describe(index)}"
+        return NextAttempt(moves_on, min(left, 0.25, 0.005 + waited / 40), warning)
+
+    def _require_suitable_keys(self, index: int, failure: Exception) -> None:
+        if not isinstance(failure, HandshakeDroppedError):
+            self._dropped_handshakes.pop(index, None)
+            return
+        dropped = self._dropped_handshakes[index] = self._dropped_handshakes.get(index, 0) + 1
+        endpoint = self._route.endpoints[index]
+        if dropped >= _HANDSHAKES_TO_BE_SURE and endpoint.path is None:
+            raise _unsuited_keys(endpoint, self._route.keys is not None) from None
+
+    def _require_hope(self) -> None:
+        if len(self._failures) == len(self._route.endpoints) or self._failed_at_first_only:
+            all_refused = all(isinstance(one, _REFUSALS) for one in self._failures.values())
+            if all_refused or isinstance(self._failures[0], _NO_SUCH_NAME):
+                raise self._failures[0] from None
+
+    def _timed_out(self) -> errors.ShardfeedError:
+        indices = [0] if self._failed_at_first_only else sorted(self._failures)
+        failures = [self._failures[index] for index in indices]
+        answers = [one for one in failures if isinstance(one, errors.ShardfeedError)]
+        if answers:
+            advice = "Raise timeout if it only needs longer."
+        elif self._failed_at_first_only and len(self._route.endpoints) > 1:
+            advice = (
+                "Only this first endpoint makes a run's pins. Bring it back, or pass snapshot=."
+            )
+        else:
+            advice = self._route.endpoints[indices[0]].remedy
+        kind = type(answers[0]) if answers else errors.UnreachableError
+        text = " ".join(map(self._describe, indices))
+        return kind(f"Gave up after {self._route.timeout:g} s (timeout). {text} {advice}")
+
+    def _describe(self, index: int) -> str:
+        endpoint, failure = self._route.endpoints[index], self._failures[index]
+        if isinstance(failure, ConnectionLostError):
+            return f"No daemon answers at {endpoint}: it {failure}."
+        return f"At {endpoint}: {failure}"
+
+
+def _unsuited_keys(endpoint: Endpoint, has_keys: bool) -> errors.AccessError:
+    if has_keys:
+        return errors.AccessError(
+            f"{endpoint} refuses this client's CURVE handshake. Check that server_key is that "
+            "daemon's public key. If it is plain there, as on loopback, connect without keys."
+        )
+    return errors.AccessError(
+        f"{endpoint} refuses a plain connection: it needs CURVE keys, or is not a shardfeed daemon. "
+        "Pass server_key and secret_key, or set SHARDFEED_SERVER_KEY and SHARDFEED_SECRET_KEY."
+    )

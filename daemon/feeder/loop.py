@@ -1,0 +1,255 @@
+"""The feeder process. Its loop moves messages, and leaves whatever may be slow to threads."""
+
+import functools
+import itertools
+import os
+import queue
+import resource
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import zmq
+
+from shardfeed.daemon.feeder.control import (
+    Activity,
+    Answer,
+    Ask,
+    Damage,
+    Events,
+    FeederConfig,
+    Question,
+)
+from shardfeed.daemon.feeder.peer import Peer
+from shardfeed.daemon.feeder.requests import Requests
+from shardfeed.daemon.feeder.router import Outbox, Reply, open_router, reply
+from shardfeed.daemon.processes.link import Link
+from shardfeed.protocol.errors import NotReadyError, ProtocolError, ShardfeedError
+from shardfeed.protocol.messages import MAX_REQUEST_BYTES, Header, count, decode, error_body
+from shardfeed.protocol.objects import DamagedObjectError
+from shardfeed.protocol.requests import TrainerReport
+from shardfeed.protocol.streams.kinds import KINDS
+
+MAX_BACKLOG_BYTES = 16 << 20
+_MAX_WAITING_REQUESTS = 8
+_THREADS = 32
+_ALIVE_SECONDS = 1.0
+_TICK_SECONDS = 0.25
+_SMALL_MESSAGE_BYTES = 1 << 14
+
+
+class Feeder:
+    def __init__(self, link: Link, config: FeederConfig) -> None:
+        self._link = link
+        self._router = open_router(config)
+        self._requests = Requests(config, self._ask)
+        self._request_threads = ThreadPoolExecutor(_THREADS)
+        # Apart, so that streams that hang on one volume leave threads for all others.
+        self._stream_threads = {kind: ThreadPoolExecutor(_THREADS) for kind in KINDS}
+        self._finished: queue.SimpleQueue[tuple[Peer, list[Reply]]] = queue.SimpleQueue()
+        self._wake_read, self._wake_write = os.pipe()
+        self._tickets = itertools.count()
+        self._asked: dict[int, Future[Any]] = {}
+        self._peers: dict[bytes, Peer] = {}
+        self._backlogged: dict[Peer, float] = {}
+        self._events: list[dict[str, Any]] | None = None
+        self._samples = self._bytes = 0
+        self._next_tick = 0.0
+
+    def run(self, early: list[Any]) -> None:
+        poller = zmq.Poller()
+        for source in (self._router, self._link.fileno(), self._wake_read):
+            poller.register(source, zmq.POLLIN)
+        self._hear(early)
+        while True:
+            ready = dict(poller.poll(int(self._poll_timeout() * 1000)))
+            if self._wake_read in ready:
+                self._deliver_finished()
+            if self._link.fileno() in ready:
+                self._hear(self._link.receive())
+            if self._router in ready:
+                self._receive()
+            for peer in list(self._backlogged):
+                self._serve(peer)
+            self._link.flush()
+            if (now := time.monotonic()) >= self._next_tick:
+                self._tick(now)
+
+    def _poll_timeout(self) -> float:
+        now = time.monotonic()
+        wait = 0.01 if self._link.has_unsent else self._next_tick - now
+        if self._backlogged:
+            # Nothing signals that a queue has drained. Look often at first, then less and less.
+            wait = min(wait, 0.001 + (now - max(self._backlogged.values())) / 4)
+        return max(0.001, wait)
+
+    def _receive(self) -> None:
+        for _ in range(32):
+            try:
+                identity = self._router.recv(zmq.DONTWAIT)
+            except zmq.Again:
+                return
+            frame, extra = self._router.recv(), False
+            while self._router.rcvmore:
+                self._router.recv(copy=False)
+                extra = True
+            peer = self._peers.get(identity)
+            if peer is None:
+                peer = self._peers[identity] = Peer(identity, Outbox(self._router, identity))
+            try:
+                if extra:
+                    raise ProtocolError("A request is one frame.")
+                self._accept(peer, frame)
+            except ShardfeedError as error:
+                self._send(peer, [reply("error", 0, error_body(error))])
+            self._serve(peer)
+
+    def _accept(self, peer: Peer, frame: bytes) -> None:
+        """Act on a message that takes no work, and queue one that does. A flood is dropped."""
+        message: Header = decode(frame) if len(frame) <= _SMALL_MESSAGE_BYTES else {"type": ""}
+        if message["type"] == "credit":
+            if peer.subscription and peer.subscription.id == message["id"]:
+                peer.subscription.grant(count(message, "upto"))
+        elif message["type"] == "report":
+            if not peer.is_trainer:
+                self._tick_soon()
+            peer.take_report(TrainerReport.from_header(message))
+            self._samples += count(message, "shortcut_samples")
+            self._bytes += count(message, "shortcut_bytes")
+        elif message["type"] == "events":
+            peer.events_id, peer.events_sent = message["id"], None
+        elif (
+            len(peer.requests) < _MAX_WAITING_REQUESTS
+            and sum(map(len, peer.requests)) + len(frame) <= MAX_REQUEST_BYTES
+        ):
+            peer.requests.append(frame)
+
+    def _serve(self, peer: Peer) -> None:
+        """Start the peer's next piece of work, if it has any and may have more."""
+        if self._peers.get(peer.identity) is not peer:
+            return
+        if peer.outbox.backlog > MAX_BACKLOG_BYTES:
+            self._backlogged.setdefault(peer, time.monotonic())
+            return
+        self._backlogged.pop(peer, None)
+        if peer.events_id is not None and peer.events_sent is not self._events:
+            peer.events_sent = self._events
+            self._send(peer, [reply("events", peer.events_id, {"events": self._events})])
+        if peer.busy:
+            return
+        subscription = peer.subscription
+        if peer.requests and not (subscription and subscription.is_unanswered):
+            frame = peer.requests.popleft()
+            self._start(peer, lambda: self._answer(peer, frame), self._request_threads)
+        elif subscription and subscription.has_work:
+            turn = functools.partial(self._guarded, subscription.id, subscription.take_turn)
+            # Handing over to a thread and back costs a fifth of a quick turn.
+            threads = self._stream_threads[subscription.request.settings.kind]
+            self._start(peer, turn, None if subscription.is_quick else threads)
+        elif peer.is_idle:
+            self._forget(peer)
+
+    def _start(
+        self, peer: Peer, work: Callable[[], list[Reply]], threads: ThreadPoolExecutor | None
+    ) -> None:
+        def run() -> None:
+            self._finished.put((peer, work()))
+            os.write(self._wake_write, b".")
+
+        peer.busy = True
+        if threads:
+            threads.submit(run)
+        else:
+            run()
+
+    def _answer(self, peer: Peer, frame: bytes) -> list[Reply]:
+        try:
+            header = decode(frame)
+        except ShardfeedError as error:
+            return [reply("error", 0, error_body(error))]
+        return self._guarded(header["id"], lambda: self._requests.answer(peer, header))
+
+    def _guarded(self, request_id: int, work: Callable[[], list[Reply]]) -> list[Reply]:
+        """Whatever goes wrong for one peer becomes an error for that peer."""
+        error: ShardfeedError
+        try:
+            return work()
+        except ShardfeedError as failure:
+            if isinstance(failure, DamagedObjectError):
+                self._link.send(Damage())
+            error = failure
+        except (OSError, MemoryError) as failure:
+            error = NotReadyError(f"The daemon cannot read its store: {failure!r}. Check its host.")
+        except Exception as failure:
+            traceback.print_exc()
+            error = ShardfeedError(f"The daemon failed on this request ({failure!r}). See its log.")
+        return [reply("error", request_id, error_body(error))]
+
+    def _deliver_finished(self) -> None:
+        for _ in os.read(self._wake_read, 256):
+            peer, replies = self._finished.get()
+            peer.busy = False
+            self._send(peer, replies)
+            self._serve(peer)
+
+    def _send(self, peer: Peer, replies: list[Reply]) -> None:
+        peer.last_sent = time.monotonic()
+        for frames, samples, size in replies:
+            if not peer.outbox.send(frames):
+                self._forget(peer)  # if it is still there, the silence makes it ask again
+                return
+            self._samples += samples
+            self._bytes += size
+
+    def _forget(self, peer: Peer) -> None:
+        self._backlogged.pop(peer, None)
+        if self._peers.get(peer.identity) is peer:
+            del self._peers[peer.identity]
+
+    def _ask(self, question: Question) -> Any:
+        """Ask the supervisor, from a working thread, and wait for its answer."""
+        ticket = next(self._tickets)
+        answer = self._asked[ticket] = Future()
+        self._link.send(Ask(ticket, question))
+        return answer.result()
+
+    def _hear(self, messages: list[Answer | Events]) -> None:
+        for message in messages:
+            if isinstance(message, Events):
+                self._events = message.current
+                for peer in list(self._peers.values()):
+                    self._serve(peer)
+            elif message.error:
+                self._asked.pop(message.ticket).set_exception(message.error)
+            else:
+                self._asked.pop(message.ticket).set_result(message.value)
+
+    def _tick_soon(self) -> None:
+        """A new trainer shows in `status` at once, unless there are so many that this would cost."""
+        self._next_tick = min(self._next_tick, time.monotonic() + 1e-4 * (len(self._peers) - 1))
+
+    def _tick(self, now: float) -> None:
+        # `alive` tells a waiting client that it is not forgotten, and tells us if it has left.
+        for peer in list(self._peers.values()):
+            if peer.is_idle:
+                self._forget(peer)
+            elif now - peer.last_sent >= _ALIVE_SECONDS:
+                self._send(peer, [reply("alive", 0, {})])
+        trainers = [peer.describe(now) for peer in self._peers.values() if peer.is_trainer]
+        if not self._link.has_unsent:
+            self._link.send(Activity(trainers, self._samples, self._bytes))
+            self._samples = self._bytes = 0
+        self._next_tick = now + _TICK_SECONDS * (1 if self._peers else 2)
+
+
+def run(link: Link) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # each connection takes a descriptor
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (min(most, 1 << 20) if most > 0 else 10_240, most)
+        )
+    config, *early = link.wait()
+    Feeder(link, config).run(early)

@@ -1,0 +1,57 @@
+"""What a feeder remembers about one connection. It is all forgotten when the connection ends."""
+
+import time
+from collections import deque
+from dataclasses import replace
+
+from shardfeed.daemon.feeder.router import Outbox
+from shardfeed.daemon.feeder.subscription import Subscription
+from shardfeed.protocol.requests import TrainerReport
+
+_REPORT_HOLDS_SECONDS = 5
+
+
+class Peer:
+    def __init__(self, identity: bytes, outbox: Outbox) -> None:
+        self.identity, self.outbox = identity, outbox
+        self.requests: deque[bytes] = deque()
+        """Waiting their turn, still packed, so that what they cost is plain."""
+        self.busy = False
+        """Whether a thread is working for it. It never has two, so it cannot crowd others out."""
+        self.subscription: Subscription | None = None
+        self.events_id: int | None = None
+        self.events_sent: object = None
+        self.last_sent = time.monotonic()
+        self._report: TrainerReport | None = None
+        self._reported_at = self._report_gap = 0.0
+
+    @property
+    def is_trainer(self) -> bool:
+        return bool(self.subscription or self._report)
+
+    @property
+    def is_idle(self) -> bool:
+        wanted = self.is_trainer or self.events_id is not None
+        return not (wanted or self.busy or self.requests or self.outbox.backlog)
+
+    def take_report(self, report: TrainerReport) -> None:
+        now = time.monotonic()
+        self._report_gap = now - self._reported_at if self._report else 0.0
+        self._report, self._reported_at = report, now
+
+    def describe(self, now: float) -> TrainerReport:
+        """Its row in `status`. A client that sends no reports is described by what it asked for."""
+        row = self._report or TrainerReport()
+        if subscription := self.subscription:
+            request = subscription.request
+            row = self._report or TrainerReport(
+                kind=request.settings.kind,
+                rank=request.share.rank,
+                world_size=request.share.world_size,
+                epoch=request.cursor.epoch,
+                step=request.cursor.step,
+            )
+            row = replace(row, snapshot=request.snapshot)
+        if now - self._reported_at > max(_REPORT_HOLDS_SECONDS, 3 * self._report_gap):
+            row = replace(row, samples_per_second=0.0, waiting=self.busy)
+        return row

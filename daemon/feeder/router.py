@@ -1,0 +1,113 @@
+"""A feeder's ROUTER socket.
+
+Every feeder accepts from the same listening sockets, which the supervisor opened. So there is one
+endpoint, a connection stays with one feeder, and no batch passes through a second process.
+"""
+
+import logging
+from collections import deque
+from typing import Any, NamedTuple
+
+import zmq
+
+from shardfeed.daemon.feeder.control import FeederConfig, Keys
+from shardfeed.protocol.messages import MAX_REQUEST_BYTES, Arrays, Header, encode
+
+_DOMAIN = "shardfeed"
+_QUEUED_MESSAGES = 512
+_TRACKED_BYTES = 2 << 20
+_MORE, _LAST = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
+
+
+class Reply(NamedTuple):
+    frames: list[Any]
+    samples: int = 0
+    bytes: int = 0
+
+
+def reply(kind: str, request_id: int, body: Header, arrays: Arrays | None = None) -> Reply:
+    return Reply([encode(kind, request_id, body, arrays), *(arrays or {}).values()])
+
+
+class _AllowedKeys:
+    def __init__(self, keys: frozenset[bytes]) -> None:
+        self._keys = keys
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key in self._keys
+
+
+def open_router(config: FeederConfig) -> "zmq.Socket[bytes]":
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+    router = context.socket(zmq.ROUTER)
+    router.router_mandatory = 1
+    router.linger = 0
+    router.sndhwm = _QUEUED_MESSAGES
+    router.rcvhwm = 8
+    router.maxmsgsize = MAX_REQUEST_BYTES
+    router.tcp_keepalive = 1
+    # Each bind takes the options of the moment, so the plain ones go first.
+    for listener in sorted(config.listeners, key=lambda listener: listener.curve):
+        if listener.curve and config.keys and not router.curve_server:
+            _require_curve(router, config.keys)
+        router.use_fd = listener.descriptor
+        # With a descriptor given, the address only names the transport.
+        router.bind(
+            f"ipc://inherited-{listener.descriptor}" if listener.transport == "ipc" else "tcp://*:*"
+        )
+    return router
+
+
+def _require_curve(router: "zmq.Socket[bytes]", keys: Keys) -> None:
+    from zmq.auth.thread import ThreadAuthenticator
+
+    quiet = logging.getLogger(__name__)
+    authenticator = ThreadAuthenticator(router.context, log=quiet)
+    authenticator.start()
+    authenticator.configure_curve_callback(_DOMAIN, _AllowedKeys(keys.allowed))
+    router.curve_publickey, router.curve_secretkey = keys.public, keys.secret
+    router.curve_server = True
+    # Without these two, libzmq admits every key whenever the authenticator is not running.
+    router.zap_domain = _DOMAIN.encode()
+    router.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
+
+
+class Outbox:
+    """Sends to one peer without blocking, and knows how many bytes libzmq still holds for it.
+
+    That count, and not the peer's word, bounds its memory. Frames are copied, but for one
+    in every 2 MiB: libzmq says when it lets go of that one, and so of all before it.
+    """
+
+    def __init__(self, router: "zmq.Socket[bytes]", identity: bytes) -> None:
+        self._router, self._identity = router, identity
+        self._held: deque[tuple[zmq.MessageTracker, int]] = deque()
+        self._bytes = self._untracked = 0
+
+    @property
+    def backlog(self) -> int:
+        while self._held and self._held[0][0].done:
+            self._bytes -= self._held.popleft()[1]
+        return self._bytes
+
+    def send(self, frames: list[Any]) -> bool:
+        """False if the peer has left, or has not read for so long that its queue is full."""
+        try:
+            self._router.send(self._identity, _MORE)
+        except zmq.ZMQError as failure:
+            if failure.errno in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+                return False
+            raise
+        sizes = [memoryview(frame).nbytes for frame in frames]
+        self._untracked += sum(sizes)
+        if self._untracked >= _TRACKED_BYTES:
+            largest = sizes.index(max(sizes))
+            frames = [*frames]
+            frames[largest] = tracked = zmq.Frame(frames[largest], track=True, copy=False)
+            assert tracked.tracker is not None
+            self._held.append((tracked.tracker, self._untracked))
+            self._bytes, self._untracked = self._bytes + self._untracked, 0
+        for frame in frames[:-1]:
+            self._router.send(frame, _MORE)
+        self._router.send(frames[-1], _LAST)
+        return True

@@ -1,0 +1,1 @@
+"""Calibration streams: tokens with teacher embeddings. A segment is an epoch."""

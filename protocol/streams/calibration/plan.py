@@ -1,0 +1,150 @@
+"""Which samples make up each batch of a calibration epoch, and which rank takes it. No I/O.
+
+The shuffled samples are split into equal sort windows. Each window is planned on its own: sorted
+by length, cut into batches, and its batches shuffled. So the first batch of an epoch, or after a
+resume, costs one window however large the set. A cursor's `block` is the window, and its `offset`
+the number of that window's batches already dealt.
+"""
+
+import heapq
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfeed.protocol.errors import StateError
+from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.shuffle import Ints, coin_flips, derive_key, permutation, permute
+
+Measure = Callable[[Ints, NDArray[np.bool_]], tuple[Ints, Ints]]
+"""The unpadded lengths of some samples in the given roles, and a column of details for each."""
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """A sort window's samples, longest first, and its batches as ranges of them."""
+
+    details: Ints
+    is_query: NDArray[np.bool_]
+    lengths: Ints
+    batches: list[tuple[int, int]]
+
+
+class Rows(NamedTuple):
+    window: Window
+    start: int
+    stop: int
+
+
+class Dealt(NamedTuple):
+    rows: Rows
+    weight: float
+    block: int
+    offset: int
+    last: bool
+
+
+def padded(length: int, multiple: int) -> int:
+    return -(-length // multiple) * multiple
+
+
+class EpochPlan:
+    def __init__(
+        self, settings: CalibrationSettings, epoch: int, samples: int, measure: Measure
+    ) -> None:
+        self._settings = settings
+        self._epoch = epoch
+        self._samples = samples
+        self._measure = measure
+        self._windows = -(-samples // settings.sort_window)
+
+    def deal(self, block: int, offset: int, share: Share) -> Iterator[Dealt]:
+        """One rank's part of every step from the given place to the epoch's end."""
+        world = share.world_size
+        step: list[Rows] = []
+        if block >= self._windows:
+            raise _outside_epoch()
+        for index in range(block, self._windows):
+            window = self._window(index)
+            total = len(window.batches)
+            if offset > total:
+                raise _outside_epoch()
+            for place in range(offset, total):
+                step.append(Rows(window, *window.batches[place]))
+                last = place + 1 == total and index + 1 == self._windows
+                if len(step) == world or last:
+                    yield Dealt(*_take(step, share), index, place + 1, last)
+                    if last:
+                        return
+                    step = []
+            offset = 0
+        raise _outside_epoch()
+
+    def _key(self, purpose: str, window: int = 0) -> int:
+        return derive_key("calibration", purpose, self._settings.seed, self._epoch, window)
+
+    def _window(self, index: int) -> Window:
+        start, stop = (self._samples * edge // self._windows for edge in (index, index + 1))
+        samples = permute(np.arange(start, stop, dtype=np.int64), self._samples, self._key("order"))
+        is_query = coin_flips(samples, self._key("role"))
+        lengths, details = self._measure(samples, is_query)
+        shortfall = lengths.max() - lengths
+        # numpy sorts narrow integers by radix. A stable sort has one result whatever the method.
+        order = np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")
+        lengths = lengths[order]
+        cuts = self._cut(lengths, self._key("cut", index))
+        shuffled = permutation(len(cuts), self._key("batches", index)).tolist()
+        return Window(
+            details.take(order, axis=1), is_query[order], lengths, [cuts[i] for i in shuffled]
+        )
+
+    def _cut(self, lengths: Ints, key: int) -> list[tuple[int, int]]:
+        """Full batches from the longest sample down.
+
+        One early batch is cut short at random. That moves all later cuts, so batches differ
+        between epochs even where no two samples have the same length.
+        """
+        budget, multiple = self._settings.batch_tokens, self._settings.pad_to_multiple
+        cuts: list[tuple[int, int]] = []
+        start, total, shifted = 0, len(lengths), False
+        while start < total:
+            rows = max(1, budget // padded(lengths.item(start), multiple))
+            if not shifted and 1 < rows < total - start:
+                rows, shifted = 1 + key % rows, True
+            cuts.append((start, min(start + rows, total)))
+            start += rows
+        return cuts
+
+
+def _take(step: list[Rows], share: Share) -> tuple[Rows, float]:
+    """A rank's rows of one step, and their weight."""
+    if len(step) < share.world_size:
+        step = _halved(step, share.world_size)
+    if share.rank >= len(step):
+        return step[share.rank % len(step)], 0.0
+    own = step[share.rank]
+    total = sum([rows.stop - rows.start for rows in step])
+    return own, (own.stop - own.start) * share.world_size / total
+
+
+def _halved(step: list[Rows], world_size: int) -> list[Rows]:
+    """Halve the batch with the most rows until each rank has one, or all are single rows."""
+    parts = list(step)
+    largest = [(rows.start - rows.stop, place) for place, rows in enumerate(parts)]
+    heapq.heapify(largest)
+    while len(parts) < world_size and largest[0][0] < -1:
+        _, place = heapq.heappop(largest)
+        window, start, stop = parts[place]
+        middle = (start + stop + 1) // 2
+        parts[place] = Rows(window, start, middle)
+        heapq.heappush(largest, (start - middle, place))
+        heapq.heappush(largest, (middle - stop, len(parts)))
+        parts.append(Rows(window, middle, stop))
+    return parts
+
+
+def _outside_epoch() -> StateError:
+    return StateError("The cursor lies past the end of its epoch. Use a state from state_dict().")

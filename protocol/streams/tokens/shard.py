@@ -1,0 +1,123 @@
+"""A shard's identity, and reads in place that check it. `pread` cannot raise SIGBUS."""
+
+import errno
+import hashlib
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import NamedTuple
+
+from shardfeed.protocol.errors import NotReadyError, ShardChangedError
+from shardfeed.protocol.stamp import Stamp, stamp_of
+
+TOKEN_BYTES = {
+    f"{order}{kind}{size}": size
+    for kind in "iu"
+    for size in (1, 2, 4, 8)
+    for order in ("|" if size == 1 else "<>")
+}
+_SAMPLED_BLOCKS = 16
+_BLOCK_BYTES = 4096
+_REMEMBERED = 200_000
+_CONTENT = attrgetter("dtype", "start", "tokens", "digest")
+
+
+class Shard(NamedTuple):
+    """A corpus snapshot holds these fields in this order, so they are frozen."""
+
+    name: str
+    dtype: str
+    start: int
+    """The byte at which the tokens begin."""
+    tokens: int
+    digest: str
+    held_out: int
+    """How many tokens at the head are not trained on."""
+
+    def same_content(self, other: "Shard") -> bool:
+        return _CONTENT(self) == _CONTENT(other)
+
+    def windows(self, seq_len: int) -> int:
+        return max(0, self.tokens - self.held_out - 1) // seq_len
+
+
+def sampled_digest(descriptor: int, start: int, length: int) -> str:
+    """A digest of blocks spread over `length` bytes, the first and the last among them.
+
+    The header is left out: its token count changes when a shard grows.
+    """
+    digest = hashlib.sha256()
+    if length <= _SAMPLED_BLOCKS * _BLOCK_BYTES:
+        digest.update(os.pread(descriptor, length, start))
+    else:
+        for block in range(_SAMPLED_BLOCKS):
+            offset = (length - _BLOCK_BYTES) * block // (_SAMPLED_BLOCKS - 1)
+            digest.update(os.pread(descriptor, _BLOCK_BYTES, start + offset))
+    return digest.hexdigest()[:24]
+
+
+class ShardFolder:
+    """Opens shards one at a time, and samples a file again only when its stamp has changed."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._verified: dict[Shard, Stamp] = {}
+
+    @contextmanager
+    def open(self, shard: Shard) -> Iterator[int]:
+        """A descriptor of a file that holds `shard`, checked before and after it is read."""
+        try:
+            # Without O_NONBLOCK, a named pipe in the shard's place would block for ever.
+            descriptor = os.open(f"{self.path}/{shard.name}", os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                self._verify(shard, descriptor)
+                yield descriptor
+                self._verify(shard, descriptor)
+            finally:
+                os.close(descriptor)
+        except NotReadyError:
+            raise
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR):
+                raise shard_lost(shard, "is missing") from None
+            raise NotReadyError(
+                f"The shard {shard.name} cannot be read: {error.strerror}. "
+                "Check its permissions and its volume."
+            ) from None
+
+    def holds(self, shard: Shard) -> bool:
+        try:
+            with self.open(shard):
+                return True
+        except ShardChangedError:
+            return False
+
+    def has_grown(self, before: Shard, now: Shard) -> bool:
+        if now.tokens <= before.tokens or (now.dtype, now.start) != (before.dtype, before.start):
+            return False
+        # Only the file that the snapshot describes may answer, or ranks could get different answers.
+        with self.open(now):
+            return self.holds(before)
+
+    def _verify(self, shard: Shard, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        stamp = stamp_of(status)
+        if self._verified.get(shard) == stamp:
+            return
+        length = shard.tokens * TOKEN_BYTES[shard.dtype]
+        if not stat.S_ISREG(status.st_mode) or status.st_size < shard.start + length:
+            raise shard_lost(shard, "is shorter than it was")
+        if sampled_digest(descriptor, shard.start, length) != shard.digest:
+            raise shard_lost(shard, "has changed")
+        if len(self._verified) >= _REMEMBERED:
+            self._verified.clear()
+        self._verified[shard] = stamp
+
+
+def shard_lost(shard: Shard, what: str) -> ShardChangedError:
+    return ShardChangedError(
+        f"The shard {shard.name} {what}, and the current round reads it. Put it back, "
+        "or load the stream's state under another run (or none) to go on without it."
+    )

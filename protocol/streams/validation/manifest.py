@@ -1,0 +1,81 @@
+"""A version of val.bin: a list of pieces, one a source. With its version on top, it is val.json.
+
+The layout is frozen: its digest is the version, which replicas on different releases must agree on.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii
+from typing import NamedTuple
+
+import numpy as np
+
+from shardfeed.protocol import llmc
+
+VAL_JSON_FORMAT = 1
+
+
+class Source(NamedTuple):
+    name: str
+    start: int
+    end: int
+    documents: int
+    piece: str
+
+
+class Encoding(NamedTuple):
+    layout: str
+    dtype: str
+    separator: int
+
+    @property
+    def width(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def header(self, tokens: int) -> bytes:
+        return llmc.header(self.dtype, tokens) if self.layout == "llmc" else b""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    encoding: Encoding
+    sha256: str
+    sources: Sequence[Source]
+
+    @property
+    def tokens(self) -> int:
+        return self.sources[-1].end
+
+    @property
+    def header(self) -> bytes:
+        return self.encoding.header(self.tokens)
+
+    def dump(self) -> bytes:
+        """JSON with one source a line. The version is the digest of these bytes."""
+        fields = {
+            "format": VAL_JSON_FORMAT,
+            "sha256": self.sha256,
+            **self.encoding._asdict(),
+            "header_bytes": len(self.header),
+            "tokens": self.tokens,
+            "documents": sum([source.documents for source in self.sources]),
+        }
+        top = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in fields.items())
+        lines = [
+            f'    {{"name": {encode_basestring_ascii(name)}, "start": {start}, "end": {end}, '
+            f'"documents": {documents}, "piece": "{piece}"}}'
+            for name, start, end, documents, piece in self.sources
+        ]
+        return ("{\n" + top + '  "sources": [\n' + ",\n".join(lines) + "\n  ]\n}\n").encode()
+
+    @classmethod
+    def parse(cls, text: bytes) -> "Manifest":
+        plain = json.loads(text)
+        encoding = Encoding(*(plain[key] for key in Encoding._fields))
+        sources = [Source(*(entry[key] for key in Source._fields)) for entry in plain["sources"]]
+        return cls(encoding, plain["sha256"], sources)
+
+
+def val_json(version: str, dumped: bytes) -> bytes:
+    return b'{\n  "version": "%s",' % version.encode() + dumped[1:]
