@@ -1,14 +1,15 @@
-"""Small helpers for writing, digesting and decoding files."""
+"""Writing, digesting and decoding files."""
 
+import io
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
 
-from shardfeed.daemon.problems import InputMovedError, PathLike
+from shardfeed.daemon.problems import InputChangedError, PathLike
 from shardfeed.protocol.stamp import Stamp, stamp_at
 
 _CHUNK = 1 << 18
@@ -67,12 +68,12 @@ def digest_of_file(path: PathLike, advance: Callable[[int], None] | None = None)
 
 
 @contextmanager
-def unchanged(stamps: dict[Path, Stamp | None]) -> Iterator[None]:
-    """Raise InputMovedError, in place of any result or error, unless the files stay as stamped."""
+def unchanged(stamps: Mapping[Path, Stamp | None]) -> Iterator[None]:
+    """Raise InputChangedError, in place of any result or error, unless the files stay as stamped."""
 
     def check() -> None:
         if any(stamp_at(path) != stamp for path, stamp in stamps.items()):
-            raise InputMovedError from None
+            raise InputChangedError from None
 
     check()
     try:
@@ -81,6 +82,8 @@ def unchanged(stamps: dict[Path, Stamp | None]) -> Iterator[None]:
         check()
 
 
-def encoding_of(start: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, from a byte-order mark or the zeros in a file's first bytes."""
-    return json.detect_encoding(start)
+def open_text(
+    stream: io.BufferedReader, errors: str, newline: str | None = None
+) -> io.TextIOWrapper:
+    """A user's file as text. It may be UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors, newline)

@@ -1,6 +1,9 @@
 """What the daemon tells its users about their files: the file, the place, the cause, the remedy."""
 
+import errno
 import os
+import sys
+import traceback
 from typing import Literal, NamedTuple
 
 from shardfeed.protocol.text import printable
@@ -17,7 +20,7 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         where = f"{self.file}, {self.place}" if self.place else self.file
-        return printable(f"{where}: {self.cause}. {self.remedy}.")
+        return f"{where}: {self.cause}. {self.remedy}."
 
 
 def error(file: PathLike, cause: str, remedy: str, place: str = "") -> Problem:
@@ -43,7 +46,7 @@ class InputError(ProblemError):
     """An input is bad, and stays rejected until it changes."""
 
 
-class SetbackError(ProblemError):
+class TransientError(ProblemError):
     """A build failed for a reason that may pass without any input changing."""
 
 
@@ -51,7 +54,7 @@ class ConfigError(ProblemError):
     """The configuration, or the way a command was called, is wrong."""
 
 
-class InputMovedError(Exception):
+class InputChangedError(Exception):
     """An input changed while it was being read."""
 
 
@@ -61,10 +64,21 @@ def problem_of(failure: ProblemError | OSError, file: PathLike) -> Problem:
         return failure.problem
     if isinstance(failure, PermissionError):
         remedy = "Give the user that runs shardfeed access to it"
-    elif failure.strerror and ("space" in failure.strerror or "quota" in failure.strerror):
+    elif failure.errno in (errno.ENOSPC, errno.EDQUOT):
         remedy = "Free some space, or lower server.retention_days"
     else:
         remedy = "Check the path and its volume"
     where = failure.filename2 or failure.filename
     named = os.fsdecode(where) if isinstance(where, str | bytes | os.PathLike) else file
     return error(named, failure.strerror or str(failure), remedy)
+
+
+def hung_volume(file: PathLike) -> Problem:
+    cause = "it does not answer, so its volume may be hung"
+    return error(file, cause, "Check the mount; what is in the store stays in service")
+
+
+def log_traceback() -> None:
+    """Write the traceback of the exception in hand to a worker's log, which is standard error."""
+    lines = traceback.format_exc().splitlines()
+    print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)

@@ -20,7 +20,6 @@ from shardfeed.protocol.errors import (
 VERSION = 1
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CREDIT = 128
-OUTPUT_NAMES = ("val.bin", "val.json", "tokenizer.bpe.bin")
 _ITEM_BYTES = {"<i4": 4, "<i8": 8, "<f4": 4, "|b1": 1, "|u1": 1}
 
 Header = dict[str, Any]

@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardfeed.daemon.bpe.table import NARROW, WIDE, Table
+from shardfeed.daemon.jobs.bpe.table import NARROW, WIDE, BpeTable
+from shardfeed.daemon.jobs.shards.formats import recognise
+from shardfeed.daemon.jobs.shards.guesses import ends_in_zeros, likely_separator, other_dtype
+from shardfeed.daemon.jobs.shards.head import first_documents
+from shardfeed.daemon.jobs.shards.layout import NotAShardError, ShardFile, ShardLayout, mapped
 from shardfeed.daemon.problems import InputError
-from shardfeed.daemon.shards.formats import recognise
-from shardfeed.daemon.shards.guesses import ends_in_zeros, likely_separator, other_dtype
-from shardfeed.daemon.shards.head import first_documents
-from shardfeed.daemon.shards.layout import Layout, NotAShardError, ShardFile, mapped
 from shardfeed.protocol.streams.tokens.names import is_shard_name
 from shardfeed.protocol.streams.validation.manifest import Manifest
 
@@ -48,7 +48,7 @@ def describe(path: Path, dtype: str | None, separator: int | None) -> Iterator[s
 def _table(path: Path) -> Iterator[str]:
     data = path.read_bytes()
     try:
-        entries, merges = Table.unpack(data)
+        entries, merges = BpeTable.unpack(data)
     except ValueError as failure:
         raise InputError(path, f"it is a damaged BPE table: {failure}", "Export it again") from None
     yield f"{path}: a BPE table, with {4 if data[:4] == WIDE else 2}-byte ids in its merges"
@@ -107,7 +107,7 @@ def _shard(path: Path, dtype: str | None, separator: int | None) -> Iterator[str
             yield from _documents(file, layout, likely if separator is None else separator)
 
 
-def _documents(file: ShardFile, layout: Layout, separator: int) -> Iterator[str]:
+def _documents(file: ShardFile, layout: ShardLayout, separator: int) -> Iterator[str]:
     before = (
         layout.format == "llm.c"
         and file.read(layout, layout.tokens - 1, layout.tokens)[0] != separator

@@ -12,11 +12,10 @@ from typing import Annotated, Any
 import typer
 
 from shardfeed.clients.client import Client
-from shardfeed.daemon.building.builder import Report
-from shardfeed.daemon.cli.terminal import Terminal
+from shardfeed.daemon.cli.terminal import Terminal, echo
 from shardfeed.daemon.problems import ConfigError, ProblemError, problem_of
+from shardfeed.daemon.workers.heartbeat import Report
 from shardfeed.protocol.errors import ShardfeedError, UsageError
-from shardfeed.protocol.text import printable
 
 log = logging.getLogger("shardfeed")
 app = typer.Typer(
@@ -62,7 +61,7 @@ def demo() -> None:
 @app.command()
 def serve(root: Root) -> None:
     """Run the daemon. SIGTERM stops it, and SIGHUP reloads the configuration."""
-    from shardfeed.daemon.supervisor.supervisor import serve
+    from shardfeed.daemon.supervisor.loop import serve
 
     with Terminal(timestamps=True) as terminal:
         serve(root, terminal.show)
@@ -71,27 +70,27 @@ def serve(root: Root) -> None:
 @app.command()
 def build(root: Root) -> None:
     """Bring all outputs up to date once, without waiting for files to settle."""
-    from shardfeed.daemon.building.reconciler import Reconciler
-    from shardfeed.daemon.config.load import load_config
-    from shardfeed.daemon.processes.pool import Pool
+    from shardfeed.daemon.build.scheduler import Scheduler
+    from shardfeed.daemon.jobs.registry import JOBS
     from shardfeed.daemon.store.folder import StateFolder
+    from shardfeed.daemon.supervisor.configuration import read_config
+    from shardfeed.daemon.workers.pool import Pool
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    config = load_config(root)
+    config = read_config(root)
     with (
         Terminal() as terminal,
         closing(StateFolder(config.state_dir, "build")) as folder,
         closing(Pool(config.server.hang_seconds)) as pool,
-        closing(Reconciler(config, folder, pool, terminal.show, serving=False)) as jobs,
+        closing(Scheduler(JOBS, config, folder, pool, terminal.show, serving=False)) as scheduler,
     ):
-        jobs.run_once()
-    for version in jobs.standing.versions:
-        print(version)
-    if not (jobs.standing.versions or jobs.standing.problems):
-        print(
-            f"Nothing to build: {printable(str(config.root))} has no shards, tokenizer or sets yet."
-        )
-    raise typer.Exit(any(problem.level == "error" for _, problem in jobs.standing.problems))
+        scheduler.run_until_idle()
+    health = scheduler.health
+    for version in health.versions:
+        echo(version)
+    if not (health.versions or health.problems):
+        echo(f"Nothing to build: {config.root} has no shards, tokenizer or sets yet.")
+    raise typer.Exit(1 if health.count("error") else 0)
 
 
 @app.command()
@@ -115,7 +114,7 @@ def status(
         print(json.dumps(document, indent=2))
     else:
         status_view.show(document)
-    raise typer.Exit(not document["healthy"])
+    raise typer.Exit(0 if document["healthy"] else 1)
 
 
 @app.command()
@@ -136,7 +135,7 @@ def inspect(
     if dtype not in (None, "uint16", "uint32"):
         raise typer.BadParameter("it must be uint16 or uint32.", param_hint="--dtype")
     for line in describe(file, dtype, separator):
-        print(printable(line))
+        echo(line)
 
 
 @app.command()
@@ -156,7 +155,7 @@ def fetch(
         version = Client(target, timeout).fetch(
             name, output, version, progress=lambda *at: terminal.show({"fetch": Report(name, *at)})
         )
-    print(printable(f"Fetched version {version} of {name}."))
+    echo(f"Fetched version {version} of {name}.")
 
 
 @app.command()
@@ -169,8 +168,8 @@ def keygen(
     from shardfeed.daemon.cli.keygen import make_keys
 
     public, secret = make_keys(name)
-    print(printable(f"Public key: {public}"))
-    print(printable(f"Secret key: {secret} (keep it to its owner)"))
+    echo(f"Public key: {public}")
+    echo(f"Secret key: {secret} (keep it to its owner)")
 
 
 def main() -> None:
@@ -186,5 +185,5 @@ def main() -> None:
         app()
     except (ProblemError, ShardfeedError, OSError) as failure:
         message = failure if isinstance(failure, ShardfeedError) else problem_of(failure, ".")
-        print(f"error: {printable(str(message))}", file=sys.stderr)
+        echo(f"error: {message}", is_error=True)
         sys.exit(2 if isinstance(failure, ConfigError | UsageError) else 1)

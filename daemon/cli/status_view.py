@@ -7,59 +7,64 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
 from shardfeed.clients.client import Client
+from shardfeed.daemon.cli.terminal import echo
 from shardfeed.protocol.errors import UnreachableError
 from shardfeed.protocol.text import printable
 
 Status = dict[str, Any]
 _SOURCES_SHOWN = 20
+_NEVER_WRAPPED = 100_000
 
 
 def show(status: Status) -> None:
-    print("\n".join(_overview(status, _SOURCES_SHOWN)), flush=True)
+    for line in _overview(status, _SOURCES_SHOWN):
+        echo(line)
     for line in _problems(status):
-        print(line, file=sys.stderr)
+        echo(line, is_error=True)
 
 
 def watch(client: Client, as_json: bool) -> None:
     """Redraw in a terminal, and append elsewhere. A daemon that restarts is waited for."""
-    from rich.live import Live
-    from rich.text import Text
-
     live = Live(auto_refresh=False) if sys.stdout.isatty() and not as_json else None
     with suppress(KeyboardInterrupt), live or nullcontext():
         while True:
-            try:
-                status = client.status()
-                lines = (
-                    [json.dumps(status)]
-                    if as_json
-                    else [*_overview(status, 0), *_problems(status), ""]
-                )
-            except UnreachableError as failure:
-                lines = [
-                    json.dumps({"healthy": False, "error": str(failure)})
-                    if as_json
-                    else str(failure)
-                ]
+            lines = _as_json(client) if as_json else _for_people(client)
             if live:
-                live.update(Text("\n".join(lines)), refresh=True)
+                live.update(Text("\n".join(map(printable, lines))), refresh=True)
             else:
-                print("\n".join(lines), flush=True)
+                for line in lines:
+                    echo(line)
             time.sleep(1)
 
 
+def _as_json(client: Client) -> list[str]:
+    try:
+        return [json.dumps(client.status())]
+    except UnreachableError as failure:
+        return [json.dumps({"healthy": False, "error": str(failure)})]
+
+
+def _for_people(client: Client) -> list[str]:
+    try:
+        status = client.status()
+    except UnreachableError as failure:
+        return [str(failure)]
+    return [*_overview(status, 0), *_problems(status), ""]
+
+
 def _problems(status: Status) -> list[str]:
-    return [
-        printable(f"{problem['level']}: {problem['message']}") for problem in status["problems"]
-    ]
+    return [f"{problem['level']}: {problem['message']}" for problem in status["problems"]]
 
 
 def _overview(status: Status, sources: int) -> Iterator[str]:
     health, corpus = "healthy" if status["healthy"] else "has errors", status["corpus"]
-    yield printable(
-        f"{status['root']}: {health}, pid {status['pid']}, up {_age(status['started'])}"
-    )
+    yield f"{status['root']}: {health}, pid {status['pid']}, up {_age(status['started'])}"
     yield f"Store: {status['store']['bytes'] / 1e6:,.1f} MB in {status['store']['objects']:,} objects"
     yield f"Corpus: {corpus['tokens']:,} tokens in {corpus['shards']:,} shards"
     yield from _table(
@@ -112,11 +117,12 @@ def _detail(job: Status) -> str:
 def _table(titles: tuple[str, ...], rows: list[tuple[object, ...]]) -> Iterator[str]:
     if not rows:
         return
-    cells = [titles, *([_cell(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    table = Table(*titles, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row))
     yield ""
-    for row in cells:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    for segments in Console(width=_NEVER_WRAPPED).render_lines(table, pad=False):
+        yield "".join(segment.text for segment in segments).rstrip()
 
 
 def _cell(value: object) -> str:
@@ -129,7 +135,7 @@ def _age(since: float | None) -> str | None:
     if since is None:
         return None
     seconds = max(0.0, time.time() - since)
-    unit, size = next(
-        (u for u in (("d", 86_400), ("h", 3600), ("min", 60)) if seconds >= 2 * u[1]), ("s", 1)
-    )
-    return f"{seconds / size:.0f} {unit}"
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

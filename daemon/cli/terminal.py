@@ -1,4 +1,4 @@
-"""Standard error: progress bars in a terminal, and plain lines anywhere else."""
+"""All that the commands show. Users' text is escaped here, on its way out."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Self
 
-from shardfeed.daemon.building.builder import Report
+from shardfeed.daemon.workers.heartbeat import Report
 from shardfeed.protocol.text import printable
 
 if TYPE_CHECKING:
@@ -18,8 +18,12 @@ _LINE_EVERY_SECONDS = 5
 _JOURNAL_PRIORITIES = {logging.ERROR: 3, logging.WARNING: 4}
 
 
+def echo(line: object, *, is_error: bool = False) -> None:
+    print(printable(str(line)), file=sys.stderr if is_error else sys.stdout, flush=True)
+
+
 class Terminal(logging.Handler):
-    """Shows the log and the builders' progress. Users' text is never read as markup."""
+    """The log and the builders' progress, on standard error: bars in a terminal, else plain lines."""
 
     def __init__(self, *, timestamps: bool = False) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from shardfeed.daemon.config.addresses import parse_bind
 from shardfeed.daemon.config.schema import CONFIG_NAME, Config, Sections
-from shardfeed.daemon.files import encoding_of
+from shardfeed.daemon.files import open_text
 from shardfeed.daemon.problems import ConfigError
 
 MAX_CONFIG_BYTES = 16 << 20
@@ -32,7 +32,10 @@ def load_config(root: Path) -> Config:
     except ValidationError as failure:
         raise _explain(file, failure.errors()[0]) from None
     _check_access(config)
-    _check_outputs(config)
+    if config.root.is_relative_to(config.state_dir):
+        raise ConfigError(
+            file, "it holds the root", "Give it a folder of its own", "server.state_dir"
+        )
     if config.shards.dtype == "uint16" and config.shards.separator > 0xFFFF:
         raise ConfigError(
             file,
@@ -43,21 +46,24 @@ def load_config(root: Path) -> Config:
     return config
 
 
-def _parse(file: Path) -> dict[str, Any]:
+def _read(file: Path) -> str:
     try:
+        if file.stat().st_size > MAX_CONFIG_BYTES:
+            cause = f"it passes the limit of {MAX_CONFIG_BYTES >> 20} MiB"
+            raise ConfigError(file, cause, "Use globs")
         with open(file, "rb") as stream:
-            raw = stream.read(MAX_CONFIG_BYTES + 1)
+            return open_text(stream, errors="strict").read()
     except OSError as failure:
         if isinstance(failure, FileNotFoundError) and not file.is_symlink():
-            return {}
+            return ""
         raise ConfigError(file, str(failure.strerror), "Make it a file that can be read") from None
-    if len(raw) > MAX_CONFIG_BYTES:
-        raise ConfigError(file, f"it passes the limit of {MAX_CONFIG_BYTES >> 20} MiB", "Use globs")
-    try:
-        text = re.sub(r"\r+\n|\r", "\n", raw.decode(encoding_of(raw)))
     except UnicodeDecodeError as failure:
-        line = raw.count(b"\n", 0, failure.start) + 1
+        line = failure.object.count(b"\n", 0, failure.start) + 1
         raise ConfigError(file, "this is not UTF-8", "Save it as UTF-8", f"line {line}") from None
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    text = _read(file)
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as failure:
@@ -116,23 +122,3 @@ def _check_access(config: Config) -> None:
                 "or server.insecure = true",
                 "server.bind",
             )
-
-
-def _check_outputs(config: Config) -> None:
-    """No output may land on another, on the configuration, or on an input."""
-    if config.root.is_relative_to(config.state_dir):
-        raise ConfigError(
-            config.file, "it holds the root", "Give it a folder of its own", "server.state_dir"
-        )
-    taken = {
-        config.file: "the configuration",
-        config.resolve(config.bpe.source): "bpe.source",
-        config.socket: "the socket",
-    }
-    for name, path in config.outputs.items():
-        key = "val.path" if name.startswith("val") else "bpe.path"
-        clash = "a folder" if path.is_dir() else taken.get(path)
-        if clash:
-            cause = f"{name} would be written to {path}, which is {clash}"
-            raise ConfigError(config.file, cause, "Give it a file name of its own", key)
-        taken[path] = name

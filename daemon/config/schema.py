@@ -74,6 +74,11 @@ class Server(Section):
     feeders: int = Field(default=min(4, max(2, (os.cpu_count() or 1) // 2)), ge=1, le=64)
     hang_seconds: float = Field(default=20, ge=2, le=86_400)
 
+    @property
+    def hung_volume_seconds(self) -> float:
+        """How long a user's file may take to answer before `status` names it."""
+        return self.hang_seconds / 2
+
 
 class Watch(Section):
     settle_seconds: Seconds = 0.5
@@ -145,13 +150,3 @@ class Config(Sections):
         return (
             self.resolve(self.server.socket) if self.server.socket else self.state_dir / SOCKET_NAME
         )
-
-    @property
-    def outputs(self) -> dict[str, Path]:
-        """Where each output goes, by the name that clients fetch it under."""
-        val = self.resolve(self.val.path)
-        return {
-            "val.bin": val,
-            "val.json": val.parent / f"{val.stem}.json",
-            "tokenizer.bpe.bin": self.resolve(self.bpe.path),
-        }

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardfeed.daemon.store.chunks import ReadChunk
 from shardfeed.protocol.errors import ShardfeedError
 from shardfeed.protocol.requests import ResolveRequest, TrainerReport
 from shardfeed.protocol.settings import Settings
@@ -37,8 +38,15 @@ class Locate(NamedTuple):
 
 
 class LocateOutput(NamedTuple):
+    """Which object is this version of an output, and how is it read?"""
+
     name: str
     version: str | None
+
+
+class LocatedOutput(NamedTuple):
+    key: str
+    read_chunk: ReadChunk
 
 
 class GetStatus(NamedTuple):
@@ -63,12 +71,12 @@ class Events(NamedTuple):
     current: list[dict[str, Any]]
 
 
-class Damage(NamedTuple):
+class DamageFound(NamedTuple):
     """A stored object was not as it should be."""
 
 
 class Activity(NamedTuple):
-    """The feeder's heartbeat. Samples and bytes count from its last one."""
+    """Sent at the start, and then whenever there is news. Samples and bytes count from the last."""
 
     subscribers: list[TrainerReport]
     samples: int

@@ -6,7 +6,6 @@ import os
 import queue
 import resource
 import time
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -18,7 +17,7 @@ from shardfeed.daemon.feeder.control import (
     Activity,
     Answer,
     Ask,
-    Damage,
+    DamageFound,
     Events,
     FeederConfig,
     Question,
@@ -26,7 +25,9 @@ from shardfeed.daemon.feeder.control import (
 from shardfeed.daemon.feeder.peer import Peer
 from shardfeed.daemon.feeder.requests import Requests
 from shardfeed.daemon.feeder.router import Outbox, Reply, open_router, reply
-from shardfeed.daemon.processes.link import Link
+from shardfeed.daemon.problems import log_traceback
+from shardfeed.daemon.workers.heartbeat import Progress
+from shardfeed.daemon.workers.link import Link
 from shardfeed.protocol.errors import NotReadyError, ProtocolError, ShardfeedError
 from shardfeed.protocol.messages import MAX_REQUEST_BYTES, Header, count, decode, error_body
 from shardfeed.protocol.objects import DamagedObjectError
@@ -37,13 +38,13 @@ MAX_BACKLOG_BYTES = 16 << 20
 _MAX_WAITING_REQUESTS = 8
 _THREADS = 32
 _ALIVE_SECONDS = 1.0
-_TICK_SECONDS = 0.25
+_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 0.5
 _SMALL_MESSAGE_BYTES = 1 << 14
 
 
 class Feeder:
-    def __init__(self, link: Link, config: FeederConfig) -> None:
-        self._link = link
+    def __init__(self, link: Link, progress: Progress, config: FeederConfig) -> None:
+        self._link, self._progress = link, progress
         self._router = open_router(config)
         self._requests = Requests(config, self._ask)
         self._request_threads = ThreadPoolExecutor(_THREADS)
@@ -58,6 +59,7 @@ class Feeder:
         self._events: list[dict[str, Any]] | None = None
         self._samples = self._bytes = 0
         self._next_tick = 0.0
+        self._last_activity: Activity | None = None
 
     def run(self, early: list[Any]) -> None:
         poller = zmq.Poller()
@@ -179,12 +181,12 @@ class Feeder:
             return work()
         except ShardfeedError as failure:
             if isinstance(failure, DamagedObjectError):
-                self._link.send(Damage())
+                self._link.send(DamageFound())
             error = failure
         except (OSError, MemoryError) as failure:
             error = NotReadyError(f"The daemon cannot read its store: {failure!r}. Check its host.")
         except Exception as failure:
-            traceback.print_exc()
+            log_traceback()
             error = ShardfeedError(f"The daemon failed on this request ({failure!r}). See its log.")
         return [reply("error", request_id, error_body(error))]
 
@@ -239,17 +241,20 @@ class Feeder:
             elif now - peer.last_sent >= _ALIVE_SECONDS:
                 self._send(peer, [reply("alive", 0, {})])
         trainers = [peer.describe(now) for peer in self._peers.values() if peer.is_trainer]
-        if not self._link.has_unsent:
-            self._link.send(Activity(trainers, self._samples, self._bytes))
-            self._samples = self._bytes = 0
-        self._next_tick = now + _TICK_SECONDS * (1 if self._peers else 2)
+        activity = Activity(trainers, self._samples, self._bytes)
+        is_news = activity != self._last_activity or self._samples or self._bytes
+        if is_news and not self._link.has_unsent:
+            self._link.send(activity)
+            self._last_activity, self._samples, self._bytes = activity, 0, 0
+        self._progress.tick()
+        self._next_tick = now + (_TICK_SECONDS if self._peers else _IDLE_TICK_SECONDS)
 
 
-def run(link: Link) -> None:
+def run(link: Link, progress: Progress) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # each connection takes a descriptor
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (min(most, 1 << 20) if most > 0 else 10_240, most)
         )
     config, *early = link.wait()
-    Feeder(link, config).run(early)
+    Feeder(link, progress, config).run(early)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from shardfeed.daemon.feeder.control import FeederConfig, GetStatus, LocateOutput, Question
-from shardfeed.daemon.feeder.fetching import read_chunk
 from shardfeed.daemon.feeder.peer import Peer
 from shardfeed.daemon.feeder.router import Reply, reply
 from shardfeed.daemon.feeder.subscription import DaemonHost, Subscription
@@ -52,9 +51,9 @@ class Requests:
     def _fetch(self, header: Header) -> Reply:
         name, version = short_name("name", header.get("name")), header.get("version")
         offset = count(header, "offset")
-        key = self._ask(
+        key, read_chunk = self._ask(
             LocateOutput(name, None if version is None else short_name("version", version))
         )
-        chunk = read_chunk(self._store, name, key, offset)
+        chunk = read_chunk(self._store, key, offset)
         body = {"version": version_of(key), "size": chunk.size, "sha256": chunk.sha256}
         return reply("chunk", header["id"], body, {"data": np.frombuffer(chunk.data, np.uint8)})

@@ -2,57 +2,63 @@
 
 Everything in it can be found again from the inputs and the store. So a damaged catalog is
 replaced, and a save that fails is tried again later.
+
+A record is a frozen dataclass, and is saved by the names of its fields. So a field can be added
+anywhere, with a default, and one that this release does not know is ignored. A row that does not
+decode is dropped, and what it described is built again. A NamedTuple within a record is saved by
+position, which suits only layouts that are frozen, such as `Stamp` and `Shard`.
 """
 
 import logging
 import os
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgpack
+from pydantic import TypeAdapter, ValidationError
 
 from shardfeed.daemon.problems import Problem, error, warning
+from shardfeed.daemon.store.format_1 import named_rows
+from shardfeed.protocol.text import listed
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_READONLY_DBMOVED")
+_DAMAGE = (
+    "SQLITE_CORRUPT",
+    "SQLITE_NOTADB",
+    "SQLITE_ERROR",
+    "SQLITE_READONLY_DBMOVED",
+    "SQLITE_IOERR_SHORT_READ",
+)
 
 
-class Table(MutableMapping[str, T]):
-    """A dict of tuples that remembers which keys changed."""
+class CatalogTable(dict[str, T]):
+    """A dict that remembers which keys changed. Change it only by `[key] =` and `del`."""
 
-    def __init__(self, rows: dict[str, T]) -> None:
-        self.rows = rows
+    def __init__(self, records: dict[str, T]) -> None:
+        super().__init__(records)
         self.changed: set[str] = set()
 
-    def __getitem__(self, key: str) -> T:
-        return self.rows[key]
-
     def __setitem__(self, key: str, value: T) -> None:
-        if self.rows.get(key) != value:
-            self.rows[key] = value
+        if self.get(key) != value:
+            super().__setitem__(key, value)
             self.changed.add(key)
 
     def __delitem__(self, key: str) -> None:
-        del self.rows[key]
+        super().__delitem__(key)
         self.changed.add(key)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.rows)
-
-    def __len__(self) -> int:
-        return len(self.rows)
 
 
 class Catalog:
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / "catalog.sqlite"
-        self._tables: dict[str, Table[Any]] = {}
+        self._tables: dict[str, CatalogTable[Any]] = {}
         self._database: sqlite3.Connection | None = None
         self._inode = 0
+        self._migrated: set[tuple[str, str]] = set()
         self.problem: Problem | None = None
         try:
             self._loaded = self._load()
@@ -60,11 +66,19 @@ class Catalog:
             self._loaded = {}
             self._failed(failure)
 
-    def table(self, name: str, record: Callable[..., T]) -> Table[T]:
-        """The rows saved under `name`. A record is saved as its fields, in order."""
-        rows = {key: record(*fields) for key, fields in self._loaded.pop(name, {}).items()}
-        self._tables[name] = Table(rows)
-        return self._tables[name]
+    def table(self, name: str, record: type[T]) -> CatalogTable[T]:
+        """The records that are saved under `name`."""
+        rows, records = self._loaded.pop(name, {}), {}
+        decode = TypeAdapter(record).validate_python
+        for key, row in rows.items():
+            with suppress(ValidationError):
+                records[key] = decode(row)
+        table = self._tables[name] = CatalogTable(records)
+        table.changed = {key for key in rows if key not in records or (name, key) in self._migrated}
+        if dropped := rows.keys() - records.keys():
+            cause = f"the record of {listed(sorted(dropped))} in its table {name} cannot be read"
+            log.warning("%s", warning(self._path, cause, "It is being rebuilt"))
+        return table
 
     def save(self) -> None:
         if not any(table.changed for table in self._tables.values()):
@@ -78,7 +92,7 @@ class Catalog:
                 for name, table in self._tables.items():
                     for key in table.changed:
                         _save_row(database, name, key, table.get(key))
-        except (sqlite3.Error, ValueError) as failure:
+        except (sqlite3.Error, ValueError, OSError) as failure:
             self._failed(failure)
             return
         self.problem = None
@@ -111,14 +125,20 @@ class Catalog:
         for name, key, value, checksum in database.execute("SELECT * FROM records"):
             if _checksum(name, key, value) != checksum:
                 raise ValueError("a record does not match its checksum")
-            fields = msgpack.unpackb(value, use_list=False, unicode_errors="surrogateescape")
-            loaded.setdefault(name, {})[os.fsdecode(key)] = fields
+            key = os.fsdecode(key)
+            row = msgpack.unpackb(value, use_list=False, unicode_errors="surrogateescape")
+            if isinstance(row, tuple):
+                for table, named in named_rows(name, key, row).items():
+                    loaded.setdefault(table, {})[key] = named
+                    self._migrated.add((table, key))
+            else:
+                loaded.setdefault(name, {})[key] = row
         return loaded
 
     def _failed(self, failure: Exception) -> None:
         self.close()
         code = getattr(failure, "sqlite_errorname", "SQLITE_CORRUPT")
-        if not code.startswith(_DAMAGE) and code != "SQLITE_IOERR_SHORT_READ":
+        if isinstance(failure, OSError) or not code.startswith(_DAMAGE):
             remedy = "Check the free space and permissions of server.state_dir"
             self.problem = error(self._path, f"the catalog cannot be saved ({failure})", remedy)
             return
@@ -126,7 +146,8 @@ class Catalog:
             "%s", warning(self._path, f"the catalog is damaged ({failure})", "It is being rebuilt")
         )
         for suffix in ("", "-wal", "-shm"):
-            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+            with suppress(OSError):  # if it stays, the next save says so
+                os.unlink(f"{self._path}{suffix}")
         for table in self._tables.values():
             table.changed.update(table)
 
@@ -136,7 +157,7 @@ def _save_row(database: sqlite3.Connection, name: str, key: str, record: object)
     if record is None:
         database.execute("DELETE FROM records WHERE kind = ? AND key = ?", (name, raw_key))
         return
-    value = msgpack.packb(record, unicode_errors="surrogateescape")
+    value = msgpack.packb(record, default=vars, unicode_errors="surrogateescape")
     row = (name, raw_key, value, _checksum(name, raw_key, value))
     database.execute("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)", row)
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from shardfeed.daemon.problems import ProblemError
 from shardfeed.protocol.atomic import written_whole
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
+"""Format 1 differs only in the catalog, which `format_1.py` converts as it is read."""
 
 
 class StateFolder:
@@ -31,11 +32,18 @@ class StateFolder:
             raise
 
     def is_in_place(self) -> bool:
-        """False once the folder was deleted, or the root swapped for another."""
+        """Whether the folder at the path is this one, and can be used now."""
         try:
-            return os.path.samestat(os.fstat(self._lock), (self.path / "lock").stat())
+            return not self.is_gone()
         except OSError:
             return False
+
+    def is_gone(self) -> bool:
+        """Whether it was deleted, or the root swapped for another. Raises if its volume cannot say."""
+        try:
+            return not os.path.samestat(os.fstat(self._lock), (self.path / "lock").stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return True
 
     def close(self) -> None:
         os.close(self._lock)
@@ -59,9 +67,10 @@ class StateFolder:
         try:
             found = int(file.read_bytes())
         except (FileNotFoundError, ValueError):
+            found = 0
+        if found < STATE_FORMAT:
             with written_whole(file, durable=True) as stream:
                 stream.write(b"%d\n" % STATE_FORMAT)
-            return
         if found > STATE_FORMAT:
             raise ProblemError(
                 self.path,

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.objects import Store
@@ -11,7 +11,8 @@ from shardfeed.protocol.stamp import Stamp, stamp_at
 _USE_PRECISION_SECONDS = 2
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     stamp: Stamp
     used: float
 
@@ -20,26 +21,36 @@ class Inventory:
     def __init__(self, catalog: Catalog, store: Store) -> None:
         self.store = store
         self.entries = catalog.table("objects", Entry)
+        self.damage_reported = False
+        """Whether a reader has met a damaged object since the last audit began."""
+        self.is_audited = False
+        """False at the start, and while an audit runs: an object may be there but not yet listed."""
 
     def __contains__(self, key: str) -> bool:
-        return key in self.entries.rows
+        return key in self.entries
 
-    def register(self, key: str) -> None:
-        """Record an object that a builder has just written or verified."""
+    def is_verified(self, key: str, stamp: Stamp) -> bool:
+        entry = self.entries.get(key)
+        return entry is not None and entry.stamp == stamp
+
+    def register(self, key: str) -> bool:
+        """Record an object that a builder has just written or verified. False if it is not there."""
         if stamp := stamp_at(self.store.path(key)):
             self.entries[key] = Entry(stamp, time.time())
+        return stamp is not None
 
     def touch(self, keys: Iterable[str]) -> None:
         now = time.time()
         for key in keys:
             entry = self.entries.get(key)
             if entry and now - entry.used > _USE_PRECISION_SECONDS:
-                self.entries[key] = entry._replace(used=now)
+                self.entries[key] = Entry(entry.stamp, now)
 
     def remove(self, key: str) -> None:
         self.store.remove(key)
-        self.entries.pop(key, None)
+        if key in self.entries:
+            del self.entries[key]
 
     @property
     def size(self) -> int:
-        return sum([entry.stamp[0] for entry in self.entries.rows.values()])
+        return sum([entry.stamp.size for entry in self.entries.values()])

@@ -1,14 +1,14 @@
 """Immutable files, named by the digest of their bytes: `store/KIND/DIGEST`.
 
-Small objects are verified whenever they are read, so they are written without fsync. Calibration
-snapshots are mapped instead of read: they are synced first, and trusted while their stamp holds.
+Small objects are verified whenever they are read, so they are written without fsync. Large
+ones are mapped instead of read: they are synced first, and trusted while their stamp holds.
 """
 
 import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +18,23 @@ from shardfeed.protocol.atomic import sync_folder, written_whole
 from shardfeed.protocol.objects import digest_of, read_object, version_of
 from shardfeed.protocol.stamp import Stamp, stamp_at
 
-KINDS = ("bpe", "calibration", "corpus", "piece", "val")
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 _serial = itertools.count()
+
+
+@dataclass(frozen=True)
+class ObjectKind:
+    """One folder of the store, as the job that fills it describes it."""
+
+    name: str
+    description: str
+    """It follows "The daemon has no"."""
+    is_mapped: bool = False
+    """Whether readers map it, and so trust its stamp, in place of checking its digest."""
+    refers_to: str | None = None
+    """The kind of the objects that one of these keeps alive."""
+    references: Callable[[bytes], Iterable[str]] | None = None
+    """Their keys, from its bytes. It runs in a builder."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +97,9 @@ class Store:
         with suppress(FileNotFoundError):
             os.unlink(self.path(key))
 
-    def scan(self) -> dict[str, Stamp]:
+    def scan(self, kinds: Iterable[str]) -> dict[str, Stamp]:
         found = {}
-        for kind in KINDS:
+        for kind in kinds:
             with suppress(FileNotFoundError):
                 for name in filter(_DIGEST.fullmatch, os.listdir(self.path(kind))):
                     if stamp := stamp_at(self.path(key := f"{kind}/{name}")):

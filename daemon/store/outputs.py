@@ -4,43 +4,59 @@ import itertools
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from shardfeed.daemon.files import AlignedWriter, digest_of_file
+from shardfeed.daemon.store.chunks import ReadChunk
 from shardfeed.protocol.atomic import temporary_beside, written_whole
 from shardfeed.protocol.objects import digest_of
 from shardfeed.protocol.stamp import Stamp, stamp_of
 
 BACKUP_SUFFIX = ".bak"
-# A builder that stays need not read back what it wrote itself.
-_last_written: dict[Path, tuple[Stamp, str]] = {}
 
 
 class Published(NamedTuple):
+    path: Path
     stamp: Stamp
     backup: Path | None
+
+
+class _Written(NamedTuple):
+    stamp: Stamp
+    digest: str
+
+
+# A builder that stays need not read back what it wrote itself.
+_last_written: dict[Path, _Written] = {}
 
 
 @dataclass(frozen=True)
 class Output:
     name: str
+    """What clients fetch it by."""
     path: Path
+    config_key: str
+    """The one that sets `path`."""
     state_dir: Path
+    read_chunk: ReadChunk
 
     def publish(self, parts: Sequence[bytes]) -> Published:
         target = self._target()
+        with suppress(OSError):  # a builder that died may have left one
+            temporary_beside(target).unlink()
         digest = digest_of(*parts)
         try:
             before = stamp_of(target.stat())
             known = _last_written.get(target)
-            present = known[1] if known and known[0] == before else digest_of_file(target)
+            present = known.digest if known and known.stamp == before else digest_of_file(target)
         except FileNotFoundError:
             before, present = None, ""
         if before and present == digest:
             self._remember(digest)
-            return Published(before, None)
+            return Published(self.path, before, None)
         backup = _back_up(target) if present and present not in self._remembered() else None
         # Before the rename, so that after a crash either file is known to be ours.
         self._remember(present, digest)
@@ -50,11 +66,8 @@ class Output:
             for part in parts:
                 writer.write(part)
             writer.flush()
-        _last_written[target] = stamp_of(target.stat()), digest
-        return Published(_last_written[target][0], backup)
-
-    def clear_temporary(self) -> None:
-        temporary_beside(self._target()).unlink(missing_ok=True)
+        written = _last_written[target] = _Written(stamp_of(target.stat()), digest)
+        return Published(self.path, written.stamp, backup)
 
     def _target(self) -> Path:
         """An output that is a link stays one."""

@@ -5,6 +5,7 @@ append-only file for each run and settings. They are never removed: a pin whose 
 must give an error, not other data.
 """
 
+import functools
 import json
 import os
 import zlib
@@ -27,15 +28,11 @@ Place = tuple[int, int]
 class Pins:
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "pins"
-        self._journals: dict[Path, Journal] = {}
+        self._journal_at = functools.lru_cache(_OPEN_JOURNALS)(Journal)
 
     def of(self, run: str, settings: dict[str, Any]) -> "Journal":
-        path = self._folder / digest_of(json.dumps([run, settings], sort_keys=True).encode())
-        journal = self._journals.pop(path, None) or Journal(path)
-        self._journals[path] = journal
-        if len(self._journals) > _OPEN_JOURNALS:
-            del self._journals[next(iter(self._journals))]
-        return journal
+        name = digest_of(json.dumps([run, settings], sort_keys=True).encode())
+        return self._journal_at(self._folder / name)
 
 
 class Journal:

@@ -9,38 +9,20 @@ from pathlib import Path
 
 from shardfeed.daemon.config.addresses import parse_bind
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.feeder.control import Keys, Listener
+from shardfeed.daemon.feeder.control import Listener
 from shardfeed.daemon.problems import ConfigError, ProblemError
 from shardfeed.protocol.address import Address
 from shardfeed.protocol.atomic import written_whole
-from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.keys import read_key_pair, read_public_key
 from shardfeed.protocol.local_socket import POINTER_NAME, pointer_text, short_path
 
 _BACKLOG = 4096
 
 
-def load_keys(config: Config) -> Keys | None:
-    server = config.server
-    if server.secret_key is None or server.allowed_keys is None:
-        return None
-    folder = config.resolve(server.allowed_keys)
-    if not folder.is_dir():
-        remedy = "Create it, and copy each client's .key file into it"
-        raise ConfigError(config.file, f"{folder} is not a folder", remedy, "server.allowed_keys")
-    try:
-        allowed = frozenset(read_public_key(file) for file in folder.glob("[!.]*.key"))
-        return Keys(*read_key_pair(config.resolve(server.secret_key)), allowed)
-    except UsageError as failure:
-        cause, _, remedy = str(failure).rstrip(".").rpartition(". ")
-        raise ConfigError(config.file, cause, remedy, "server") from None
-
-
 class Listeners:
     def __init__(self) -> None:
         self._tcp: dict[Address, socket.socket] = {}
-        self._local: _LocalSocket | None = None
-        self.doors: tuple[Listener, ...] = ()
+        self._local: LocalSocket | None = None
+        self.open: tuple[Listener, ...] = ()
         self.generation = 0
         """Grows when a socket is replaced, even by one that gets the same descriptor."""
 
@@ -55,31 +37,27 @@ class Listeners:
                 )
             local = self._local
             if local is None or local.path != config.socket or not local.is_in_place():
-                local = _LocalSocket(config)
+                local = LocalSocket(config)
                 undo.callback(local.close)
-            local.permit(config)
+            local.group = _set_permissions(config, local.path)
             undo.pop_all()
         for address in self._tcp.keys() - tcp.keys():
             self._tcp[address].close()
         if self._local and self._local is not local:
             self._local.close()
-        self.generation += (tcp, local) != (self._tcp, self._local)
+        if (tcp, local) != (self._tcp, self._local):
+            self.generation += 1
         self._tcp, self._local = tcp, local
         keyed = server.secret_key is not None
-        self.doors = (
-            Listener(local.listener.fileno(), "ipc", False),
-            *(
-                Listener(
-                    one.fileno(), "tcp", keyed and (server.curve_on_loopback or not at.is_loopback)
-                )
-                for at, one in tcp.items()
-            ),
-        )
+        self.open = (Listener(local.listener.fileno(), "ipc", curve=False),)
+        for address, listener in tcp.items():
+            curve = keyed and (server.curve_on_loopback or not address.is_loopback)
+            self.open += (Listener(listener.fileno(), "tcp", curve),)
 
-    def are_in_place(self, config: Config) -> bool:
-        return bool(
-            self._local and self._local.is_in_place() and (config.root / POINTER_NAME).exists()
-        )
+    @property
+    def local(self) -> "LocalSocket":
+        assert self._local is not None
+        return self._local
 
     def close(self) -> None:
         for listener in self._tcp.values():
@@ -103,7 +81,7 @@ def _listen(config: Config, address: Address) -> socket.socket:
     return listener
 
 
-class _LocalSocket:
+class LocalSocket:
     def __init__(self, config: Config) -> None:
         self.path = path = config.socket
         _require_free(config)
@@ -115,7 +93,7 @@ class _LocalSocket:
             fresh.unlink(missing_ok=True)
             with short_path(fresh) as address:
                 self.listener.bind(address)
-            _set_permissions(config, fresh)
+            self.group = _set_permissions(config, fresh)
             self.listener.listen(_BACKLOG)
             self.listener.setblocking(False)
             self._status = fresh.stat()
@@ -130,10 +108,9 @@ class _LocalSocket:
             remedy = "Choose a short name in a folder that the daemon may write to"
             raise ConfigError(config.file, cause, remedy, "server.socket") from None
 
-    def permit(self, config: Config) -> None:
-        """Set the permissions, and point to the socket from the root."""
-        group = _set_permissions(config, self.path)
-        pointer, text = config.root / POINTER_NAME, pointer_text(config.root, self.path, group)
+    def write_pointer(self, root: Path) -> None:
+        """Point to the socket from the root, unless that is so already."""
+        pointer, text = root / POINTER_NAME, pointer_text(root, self.path, self.group)
         with suppress(OSError):
             if pointer.read_bytes() == text:
                 return
@@ -150,7 +127,8 @@ class _LocalSocket:
 
     def close(self) -> None:
         if self.is_in_place():
-            self.path.unlink()
+            with suppress(OSError):
+                self.path.unlink()
         self.listener.close()
 
 

@@ -13,7 +13,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from shardfeed.daemon.building.reconciler import Reconciler, Standing
+from shardfeed.daemon.build.health import Health
+from shardfeed.daemon.build.scheduler import Scheduler
 from shardfeed.daemon.config.addresses import parse_host_and_port
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.problems import ConfigError
@@ -37,38 +38,38 @@ class Metrics(Collector):
     def collect(self) -> list[Metric]:
         return self._families
 
-    def update(self, jobs: Reconciler, standing: Standing, traffic: Traffic) -> None:
-        self._families = [*_serving(jobs, traffic), *_building(jobs, standing)]
+    def update(self, scheduler: Scheduler, health: Health, traffic: Traffic) -> None:
+        self._families = [*_serving(scheduler, traffic), *_building(scheduler, health)]
 
     def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()
 
 
-def _serving(jobs: Reconciler, traffic: Traffic) -> Iterator[Metric]:
+def _serving(scheduler: Scheduler, traffic: Traffic) -> Iterator[Metric]:
     trainers = traffic.trainers()
-    waiting = sum(trainer["waiting"] for trainer in trainers)
+    waiting = sum(trainer.waiting for trainer in trainers)
     yield CounterMetricFamily("shardfeed_served_samples", "Rows given to trainers", traffic.samples)
     yield CounterMetricFamily("shardfeed_served_bytes", "Bytes given to trainers", traffic.bytes)
     yield GaugeMetricFamily("shardfeed_subscribers", "Open streams", len(trainers))
     yield GaugeMetricFamily("shardfeed_subscribers_waiting", "Streams that wait for data", waiting)
-    yield GaugeMetricFamily("shardfeed_store_bytes", "Size of the store", jobs.shop.inventory.size)
+    yield GaugeMetricFamily(
+        "shardfeed_store_bytes", "Size of the store", scheduler.context.inventory.size
+    )
 
 
-def _building(jobs: Reconciler, standing: Standing) -> Iterator[Metric]:
+def _building(scheduler: Scheduler, health: Health) -> Iterator[Metric]:
     seconds = SummaryMetricFamily("shardfeed_build_seconds", "Builder tasks", labels=["task"])
     failures = CounterMetricFamily("shardfeed_build_failures", "Failed builds", labels=["task"])
-    for name, lane in jobs.lanes.items():
-        seconds.add_metric([name], lane.builds, lane.build_seconds)
-        failures.add_metric([name], lane.job.failures)
+    for name, runner in scheduler.runners.items():
+        seconds.add_metric([name], runner.builds, runner.build_seconds)
+        failures.add_metric([name], runner.failures)
     ages = GaugeMetricFamily(
         "shardfeed_output_age_seconds", "Time since an output changed", labels=["kind", "name"]
     )
-    for version in standing.versions:
+    for version in health.versions:
         ages.add_metric([version.kind, printable(version.name)], time.time() - version.built)
     problems = GaugeMetricFamily("shardfeed_problems", "Problems that stand", labels=["level"])
     for level in ("error", "warning"):
-        problems.add_metric(
-            [level], sum(problem.level == level for _, problem in standing.problems)
-        )
+        problems.add_metric([level], health.count(level))
     yield from (seconds, failures, ages, problems)

@@ -8,12 +8,17 @@ from contextlib import suppress
 class Signals:
     def __init__(self) -> None:
         self.stop = self.reload = False
-        self.descriptor, wake = os.pipe()
+        self.descriptor, self._wake = os.pipe()
         os.set_blocking(self.descriptor, False)
-        os.set_blocking(wake, False)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        os.set_blocking(self._wake, False)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._note)
+
+    def wake(self) -> None:
+        """Wake the loop, from any thread."""
+        with suppress(BlockingIOError):
+            os.write(self._wake, b".")
 
     def drain(self) -> None:
         with suppress(BlockingIOError):

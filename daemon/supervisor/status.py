@@ -6,11 +6,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardfeed.daemon.building.lane import Lane
-from shardfeed.daemon.building.reconciler import Reconciler, Standing
+from shardfeed.daemon.build.health import Health, JobProblem
+from shardfeed.daemon.build.runner import JobRunner
+from shardfeed.daemon.build.scheduler import Scheduler
+from shardfeed.daemon.feeder.control import Activity
 from shardfeed.daemon.problems import Problem
-from shardfeed.daemon.processes.pool import Worker
-from shardfeed.protocol.objects import digest_of
+from shardfeed.daemon.workers.pool import Pool
+from shardfeed.protocol.objects import digest_of, keys_in
+from shardfeed.protocol.requests import TrainerReport
+from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.text import printable
 
 
 @dataclass
@@ -18,81 +23,98 @@ class Traffic:
     started: float = field(default_factory=time.time)
     samples: int = 0
     bytes: int = 0
-    subscribers: dict[object, list[dict[str, Any]]] = field(default_factory=dict)
-    """By feeder."""
+    _by_feeder: dict[object, list[TrainerReport]] = field(default_factory=dict)
+
+    def add(self, feeder: object, activity: Activity) -> None:
+        self._by_feeder[feeder] = activity.subscribers
+        self.samples += activity.samples
+        self.bytes += activity.bytes
 
     def keep_only(self, feeders: Iterable[object]) -> None:
-        for gone in self.subscribers.keys() - feeders:
-            del self.subscribers[gone]
+        for gone in self._by_feeder.keys() - feeders:
+            del self._by_feeder[gone]
 
-    def trainers(self) -> list[dict[str, Any]]:
-        return [row for rows in self.subscribers.values() for row in rows]
+    def trainers(self) -> list[TrainerReport]:
+        return [row for rows in self._by_feeder.values() for row in rows]
+
+    def streamed(self) -> list[str]:
+        """The keys of the objects that trainers are reading."""
+        return [
+            key
+            for trainer in self.trainers()
+            if trainer.snapshot and trainer.kind in KINDS
+            for key in keys_in(trainer.snapshot, KINDS[trainer.kind].reads)
+        ]
 
 
-def status_of(
-    jobs: Reconciler, standing: Standing, traffic: Traffic, workers: Iterable[Worker]
-) -> dict[str, Any]:
-    inventory = jobs.shop.inventory
-    return {
-        "root": str(jobs.shop.config.root),
+def status_of(scheduler: Scheduler, health: Health, traffic: Traffic, pool: Pool) -> dict[str, Any]:
+    status: dict[str, Any] = {
+        "root": str(scheduler.context.config.root),
         "pid": os.getpid(),
         "started": traffic.started,
-        "healthy": all(problem.level != "error" for _, problem in standing.problems),
+        "healthy": not health.count("error"),
         "jobs": {
-            name: _job(lane, standing) for name, lane in jobs.lanes.items() if name != "store"
+            group: _group(group, runner, health)
+            for group, runner in scheduler.runners.items()
+            if any(job.in_status for job in runner.jobs)
         },
-        "sources": jobs.shards.val.listed_sources(),
-        "corpus": jobs.shards.corpus.summary(),
-        "sets": list(jobs.calibration.listed_sets()),
-        "subscribers": traffic.trainers(),
+    }
+    for job in scheduler.context.jobs:
+        status |= job.status_sections()
+    return status | {
+        "subscribers": [trainer.to_header() for trainer in traffic.trainers()],
         "served": {"samples": traffic.samples, "bytes": traffic.bytes},
-        "workers": [{"role": worker.role, "pid": worker.pid} for worker in workers],
-        "store": {"bytes": inventory.size, "objects": len(inventory.entries)},
-        "problems": [_problem(job, problem) for job, problem in standing.problems],
+        "workers": [{"role": slot.role.name, "pid": one.pid} for slot, one in pool.running()],
+        "problems": [_problem(one) for one in health.problems],
     }
 
 
-def events_of(standing: Standing) -> list[dict[str, Any]]:
-    versions = [{"type": v.kind, "name": v.name, "version": v.version} for v in standing.versions]
+def events_of(health: Health) -> list[dict[str, Any]]:
+    versions = [{"type": v.kind, "name": v.name, "version": v.version} for v in health.versions]
     return versions + [
         {
             "type": "problem",
             "name": problem.file,
-            "version": digest_of(str(problem).encode()),
+            "version": digest_of(_message(problem).encode()),
             "level": problem.level,
-            "message": str(problem),
+            "message": _message(problem),
         }
-        for _, problem in standing.problems
+        for _, problem in health.problems
     ]
 
 
-def status_line(standing: Standing, traffic: Traffic) -> str:
-    errors = sum(problem.level == "error" for _, problem in standing.problems)
+def status_line(health: Health, traffic: Traffic) -> str:
     return (
-        f"In service: {len(standing.versions)}; trainers: {len(traffic.trainers())}; "
-        f"errors: {errors}; warnings: {len(standing.problems) - errors}"
+        f"In service: {len(health.versions)}; trainers: {len(traffic.trainers())}; "
+        f"errors: {health.count('error')}; warnings: {health.count('warning')}"
     )
 
 
-def _job(lane: Lane, standing: Standing) -> dict[str, Any]:
-    job = lane.job
-    versions = list(job.versions())
-    if lane.busy or not lane.caught_up or job.will_retry:
+def _group(name: str, runner: JobRunner, health: Health) -> dict[str, Any]:
+    jobs = runner.jobs
+    if runner.busy or not runner.caught_up or any(job.will_retry for job in jobs):
         state = "building"
-    elif any(name == job.name and problem.level == "error" for name, problem in standing.problems):
+    elif health.count("error", name):
         state = "failing"
     else:
-        state = "ready" if versions else "waiting"
-    described = {"state": state, "builds": lane.builds, "failures": job.failures, **job.summary()}
-    if lane.report.item:
-        described["progress"] = {
-            key: getattr(lane.report, key) for key in ("item", "done", "total")
-        }
-    if job.name != "calibration":
-        described["version"] = versions[0].version if versions else None
-        described["built"] = versions[0].built if versions else None
-    return described
+        state = "ready" if any(list(job.versions()) for job in jobs) else "waiting"
+    row: dict[str, Any] = {
+        "state": state,
+        "builds": runner.builds,
+        "failures": runner.failures,
+        "settling": sum(job.settling for job in jobs),
+    }
+    for job in jobs:
+        row |= job.summary()
+    if (report := runner.report).item:
+        row["progress"] = {"item": report.item, "done": report.done, "total": report.total}
+    return row
 
 
-def _problem(job: str, problem: Problem) -> dict[str, Any]:
-    return {"job": job, **problem._asdict(), "message": str(problem)}
+def _problem(one: JobProblem) -> dict[str, Any]:
+    return {"job": one.group, **one.problem._asdict(), "message": _message(one.problem)}
+
+
+def _message(problem: Problem) -> str:
+    """Programs print this as it comes."""
+    return printable(str(problem))

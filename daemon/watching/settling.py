@@ -1,16 +1,23 @@
-"""Deciding when a changed file has been still for long enough. No I/O."""
+"""Deciding when a changed file has been still for long enough. No I/O.
+
+Invariants:
+- A file is unsettled until `seconds` have passed since it was last seen to come, change, go, or be
+  closed by a writer. In the first listing its ctime stands in for that moment.
+- A file that was closed with no new stamp is named as rewritten exactly once, when it has settled.
+"""
 
 import math
 import time
 from dataclasses import replace
 
-from shardfeed.daemon.watching.scan import Listing
+from shardfeed.daemon.timing import Clock
+from shardfeed.daemon.watching.listing import Listing
 from shardfeed.protocol.stamp import Stamp
 
 
 class Settling:
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: float, wall_clock: Clock = time.time) -> None:
+        self._seconds, self._wall_clock = seconds, wall_clock
         self._files: dict[str, Stamp] | None = None
         self._until: dict[str, float] = {}
         self._closed: set[str] = set()
@@ -23,23 +30,25 @@ class Settling:
         return set(self._until)
 
     @property
-    def next_look(self) -> float:
+    def next_settled(self) -> float:
         return min(self._until.values(), default=math.inf)
 
-    def judge(self, listing: Listing, closed: set[str], now: float) -> Listing:
+    def mark(self, listing: Listing, closed: set[str], now: float) -> Listing:
         """`listing`, with its unsettled files marked. `closed` names files closed after writing."""
         files, before = listing.files, self._files
+        closed = closed & files.keys()
         if before is None:
             # Nothing was seen yet, so go by the clock: most files have been still for days.
-            wall = time.time()
-            ages = {name: max(0.0, wall - stamp[2] / 1e9) for name, stamp in files.items()}
+            wall = self._wall_clock()
+            ages = {name: max(0.0, wall - stamp.ctime_ns / 1e9) for name, stamp in files.items()}
             self._until = {name: now + self._seconds - age for name, age in ages.items()}
-            self._closed |= closed & files.keys()
+            self._closed |= closed
         else:
             changed = {name for name, stamp in files.items() if before.get(name) != stamp}
             # A new stamp causes a new read by itself.
-            self._closed = (self._closed | closed & files.keys()) - changed
-            for name in changed | before.keys() - files.keys() | closed & files.keys():
+            self._closed = (self._closed | closed) - changed
+            gone = before.keys() - files.keys()
+            for name in changed | gone | closed:
                 self._until[name] = now + self._seconds
         self._files = files
         self._until = {name: until for name, until in self._until.items() if until > now}

@@ -6,8 +6,8 @@ import struct
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
-from shardfeed.daemon.bpe.extract import Extraction
-from shardfeed.daemon.bpe.table import Table
+from shardfeed.daemon.jobs.bpe.extract import Extraction
+from shardfeed.daemon.jobs.bpe.table import BpeTable
 from tests.support import tokenizers
 from tests.support.building import build, mentions
 from tests.support.daemon import shardfeed
@@ -101,7 +101,7 @@ def test_the_check_notices_wrong_merges(damage):
     extraction = Extraction(tokenizers.byte_level(), "text")
     entries, merges = extraction.table()
     with pytest.raises(ValueError, match="merges"):
-        extraction.verify(Table(entries, damage(merges)).pack())
+        extraction.verify(BpeTable(entries, damage(merges)).pack())
 
 
 def test_a_tokenizers_life(root):

@@ -4,18 +4,19 @@ import io
 import json
 import random
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed.daemon.building.builder import Progress
-from shardfeed.daemon.calibration.compile import Recipe, compile_set
-from shardfeed.daemon.calibration.names import files_of
-from shardfeed.daemon.calibration.text import MAX_LINE_CHARACTERS, read_blocks
-from shardfeed.daemon.problems import InputError, SetbackError
+from shardfeed.daemon.jobs.calibration.compile import CompileSettings, compile_set
+from shardfeed.daemon.jobs.calibration.names import set_files
+from shardfeed.daemon.jobs.calibration.text import MAX_LINE_CHARACTERS, read_blocks
+from shardfeed.daemon.problems import InputError, TransientError
 from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.stamp import stamp_at
@@ -33,9 +34,9 @@ def compiled(root, files=None, data=DATA, **changes):
     root.calibration(data=data)
     for name, content in (files or {}).items():
         root.land(name, content)
-    recipe = Recipe(640, (2, 6), (2, 7), BOS, EOS, 0)._replace(**changes)
-    stamps = tuple(stamp_at(root / name) for name in files_of("v6"))
-    return compile_set(Progress(), Store(root.path), root.path, "v6", stamps, recipe)
+    settings = replace(CompileSettings(640, (2, 6), (2, 7), BOS, EOS, 0), **changes)
+    stamps = tuple(stamp_at(root / name) for name in set_files("v6"))
+    return compile_set(Progress(), Store(root.path), root.path, "v6", stamps, settings)
 
 
 def batches(root, result, multiple=1):
@@ -211,7 +212,7 @@ def test_a_fault_is_named(root, fault):
 
 def test_an_archive_larger_than_the_disk_is_refused_unread(root):
     huge = declared((10**8, 60_000), 10**14)
-    with pytest.raises(SetbackError, match="free disk space"):
+    with pytest.raises(TransientError, match="free disk space"):
         compiled(root, {QUERIES: huge, "cal_v6_d.npz": huge}, dim=60_000)
 
 

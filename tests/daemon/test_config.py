@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import Sections
 from shardfeed.daemon.problems import ConfigError
+from shardfeed.daemon.supervisor.configuration import read_config
 from tests.support.daemon import shardfeed
 
 REPOSITORY = Path(__file__).parents[2]
@@ -13,17 +13,17 @@ TEXT = '# café\n[val]\nsources = "é.bin"\n[shards]\ndir = "~/shards"\n'
 
 def load(folder, text, encoding="utf-8"):
     (folder / "shardfeed.toml").write_bytes(text.encode(encoding))
-    return load_config(folder)
+    return read_config(folder)
 
 
 def test_the_file_is_optional(tmp_path):
-    config = load_config(tmp_path)
+    config = read_config(tmp_path)
     assert (config.shards.separator, config.val.docs_per_source, config.calibration.dim) == (
         4,
         100,
         640,
     )
-    assert config.outputs["val.json"] == tmp_path / "val.json"
+    assert config.state_dir == tmp_path / ".shardfeed"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

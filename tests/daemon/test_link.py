@@ -2,9 +2,10 @@ import socket
 
 import pytest
 
-from shardfeed.daemon.building.builder import BuilderBugError, Progress, Task
-from shardfeed.daemon.problems import InputError, InputMovedError, SetbackError
-from shardfeed.daemon.processes.link import Link
+from shardfeed.daemon.build.task import BuilderError, Task
+from shardfeed.daemon.problems import InputChangedError, InputError, TransientError
+from shardfeed.daemon.workers.heartbeat import Progress
+from shardfeed.daemon.workers.link import Link
 from shardfeed.protocol.objects import DamagedObjectError
 
 
@@ -24,11 +25,11 @@ def fail(_, failure):
     ("raised", "arrives"),
     [
         (InputError("file", "cause", "remedy", "place"), InputError),
-        (SetbackError("file", "cause", "remedy"), SetbackError),
-        (InputMovedError(), InputMovedError),
+        (TransientError("file", "cause", "remedy"), TransientError),
+        (InputChangedError(), InputChangedError),
         (DamagedObjectError(), DamagedObjectError),
         (PermissionError(13, "Permission denied", "file"), PermissionError),
-        (KeyError("surprise"), BuilderBugError),
+        (KeyError("surprise"), BuilderError),
     ],
 )
 def test_whatever_a_task_raises_reaches_the_supervisor(ends, raised, arrives):

@@ -5,16 +5,17 @@ import io
 import os
 import random
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from shardfeed.daemon.building.builder import Progress
+from shardfeed.daemon.jobs.shards.head import MAX_DOCUMENT_TOKENS
+from shardfeed.daemon.jobs.shards.names import shards_among
+from shardfeed.daemon.jobs.shards.survey import SurveyRequest, SurveySettings, survey_shards
 from shardfeed.daemon.problems import InputError
-from shardfeed.daemon.shards.head import MAX_DOCUMENT_TOKENS
-from shardfeed.daemon.shards.names import looks_of
-from shardfeed.daemon.shards.survey import Order, Recipe, survey_shards
 from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.stamp import stamp_at
 from shardfeed.protocol.streams.tokens.names import is_shard_file
 from shardfeed.protocol.streams.validation.piece import tokens_in
@@ -52,8 +53,8 @@ def survey(root, files=None, **changes):
     shards.put(root, files or {})
     folder, store = root / "tokenized", Store(root.path)
     stamps = {name: stamp_at(folder / name) for name in os.listdir(folder) if is_shard_file(name)}
-    recipe = Recipe("uint16", SEP, False, False, 5)._replace(**changes)
-    orders = [Order(name, look, recipe) for name, look in looks_of(stamps).items()]
+    settings = replace(SurveySettings("uint16", SEP, False, False, 5), **changes)
+    orders = [SurveyRequest(name, look, settings) for name, look in shards_among(stamps).items()]
     ((result, failure),) = survey_shards(Progress(), folder, store, orders)
     if failure:
         raise failure

@@ -85,9 +85,14 @@ class Daemon:
         return self
 
     def settle(self):
-        until(
-            lambda: all(job["state"] != "building" for job in self.status()["jobs"].values()), 300
-        )
+        """Wait until every file that the daemon has seen has settled, and has been built."""
+
+        def is_settled():
+            jobs = self.status()["jobs"].values()
+            # The released daemon does not say what is settling.
+            return not any(job["state"] == "building" or job.get("settling") for job in jobs)
+
+        until(is_settled, 300)
 
     def stop(self, how=signal.SIGTERM):
         if self.process and self.process.poll() is None:

@@ -1,0 +1,258 @@
+"""Rebuild when the input changes, keep the last good result, and retry what may pass. No I/O.
+
+A **target** is one thing that a job builds: a shard's survey, a set's snapshot, val.bin. Its
+**fingerprint** stands for all that it is built from. An attempt ends in one of three ways:
+
+    Built      the result replaces the last good one
+    Rejected   the input is bad; the last good result stays
+    Retrying   something else went wrong; nothing is stored
+
+Invariants:
+- A target needs a build exactly when its fingerprint is not that of its last Built or Rejected
+  attempt, and it is not backing off under that same fingerprint.
+- Only a Built attempt replaces the last good result. A rejection stands until the next Built or
+  Rejected attempt, or until the job withdraws it.
+- A target that is invalidated during an attempt needs another, and that attempt's result is dropped.
+- Retries back off, and go on for as long as the job asks for the target. They stop only for an
+  input that failed three builders in a row while they read it, which is **set aside** until it
+  changes or `retry_now`; and, without `keeps_trying`, once there is a problem to show.
+- A failure that is expected to pass has no problem at first. Every failure that goes on has one.
+"""
+
+import functools
+import json
+import math
+import time
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import astuple, dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from shardfeed.daemon.build.task import BuilderError, Outcome
+from shardfeed.daemon.problems import (
+    InputChangedError,
+    InputError,
+    PathLike,
+    Problem,
+    ProblemError,
+    error,
+    problem_of,
+)
+from shardfeed.daemon.timing import Clock, back_off
+from shardfeed.protocol.objects import DamagedObjectError
+from shardfeed.protocol.stamp import Stamp
+
+T = TypeVar("T")
+MAX_CRASHES = 3
+_QUIET_RETRIES = 5
+_LONGEST_RETRY_SECONDS = 30
+
+
+class Fingerprint(NamedTuple):
+    files: tuple[tuple[str, Stamp], ...] = ()
+    settings: str = ""
+
+
+@functools.lru_cache
+def settings_text(settings: Any) -> str:
+    """A dataclass of settings, as a fingerprint holds it."""
+    return json.dumps(astuple(settings))
+
+
+@dataclass(frozen=True)
+class Record(Generic[T]):
+    """What the catalog holds of a target."""
+
+    fingerprint: Fingerprint | None = None
+    """Of the last attempt that was Built or Rejected. None forces another."""
+    result: T | None = None
+    built: float = 0.0
+    """When the result's objects last changed, on the wall clock."""
+    rejection: Problem | None = None
+    lost: bool = False
+    """Whether an object of the result is gone from the store."""
+
+
+@dataclass(frozen=True)
+class Built(Generic[T]):
+    result: T
+    replaced: T | None
+
+
+@dataclass(frozen=True)
+class Rejected:
+    problem: Problem
+
+
+@dataclass(frozen=True)
+class Retrying:
+    fingerprint: Fingerprint
+    at: float
+    failures: int
+    crashes: int
+    """How many of the last failures in a row were of a builder that was reading the input."""
+    problem: Problem | None
+    is_builders_fault: bool
+
+
+class Targets(Generic[T]):
+    """The targets of one kind, by name."""
+
+    def __init__(
+        self,
+        records: MutableMapping[str, Record[T]],
+        objects_of: Callable[[T], tuple[str, ...]] = lambda _: (),
+        *,
+        keeps_trying: bool = True,
+        clock: Clock = time.monotonic,
+        wall_clock: Clock = time.time,
+    ) -> None:
+        self.records, self.objects_of = records, objects_of
+        self._keeps_trying, self._clock, self._wall_clock = keeps_trying, clock, wall_clock
+        self.retries: dict[str, Retrying] = {}
+        self.failures = 0
+        self._building: dict[str, bool] = {}
+        """For each attempt in progress, whether its input has changed since it began."""
+        self._wanted: set[str] = set()
+
+    def last_good(self, name: str) -> T | None:
+        record = self.records.get(name)
+        return record.result if record and not record.lost else None
+
+    def is_current(self, name: str, fingerprint: Fingerprint) -> bool:
+        record = self.records.get(name)
+        return record is not None and record.fingerprint == fingerprint
+
+    def is_building(self, name: str) -> bool:
+        return name in self._building
+
+    def needs_build(self, name: str, fingerprint: Fingerprint) -> bool:
+        """Ask only for a target that would be built now: asking keeps its retries going."""
+        if self.is_current(name, fingerprint):
+            return False
+        self._wanted.add(name)
+        retry = self.retries.get(name)
+        return retry is None or retry.fingerprint != fingerprint or retry.at <= self._clock()
+
+    def begin_attempt(self, name: str) -> None:
+        self._building[name] = False
+
+    def record_attempt(
+        self, name: str, fingerprint: Fingerprint, outcome: Outcome, file: PathLike
+    ) -> Built[T] | Rejected | Retrying:
+        """`file` is named in a problem if the failure names none."""
+        failure = InputChangedError() if self._building.pop(name, False) else outcome.failure
+        record, last_retry = self.records.get(name, Record()), self.retries.pop(name, None)
+        if failure is None:
+            self.records[name] = Record(
+                fingerprint, outcome.value, self._built(record, outcome.value)
+            )
+            return Built(outcome.value, record.result)
+        if not isinstance(failure, InputChangedError):
+            self.failures += 1
+            if last_retry and last_retry.fingerprint != fingerprint:
+                last_retry = None
+        if isinstance(failure, InputError):
+            self.records[name] = replace(record, fingerprint=fingerprint, rejection=failure.problem)
+            return Rejected(failure.problem)
+        self._wanted.add(name)
+        retry = self.retries[name] = self._retry(last_retry, fingerprint, failure, file)
+        return retry
+
+    def end_pass(self) -> None:
+        """Forget the retries of whatever the job has not asked for since the last call."""
+        self.retries = {name: one for name, one in self.retries.items() if name in self._wanted}
+        self._wanted = set()
+
+    def abandon_attempts(self) -> None:
+        self._building.clear()
+
+    def invalidate(self, name: str) -> None:
+        """The input has changed, whatever its fingerprint says."""
+        self._change(name, fingerprint=None)
+        self.retries.pop(name, None)
+        if name in self._building:
+            self._building[name] = True
+
+    def amend(self, name: str, result: T) -> None:
+        """Correct the last good result, until the build that it now needs."""
+        self._change(name, fingerprint=None, result=result)
+
+    def mark_lost(self, is_stored: Callable[[str], bool]) -> bool:
+        """Have each result rebuilt that lacks an object. True if there is any."""
+        lost = [name for name, keys in self._objects() if not all(map(is_stored, keys))]
+        for name in lost:
+            self._change(name, fingerprint=None, lost=True)
+        return bool(lost)
+
+    def withdraw_rejection(self, name: str) -> None:
+        """The input that was rejected is gone."""
+        if (record := self.records.get(name)) and record.rejection:
+            self._change(name, fingerprint=None, rejection=None)
+
+    def forget(self, name: str) -> None:
+        if name in self.records:
+            del self.records[name]
+
+    def retry_now(self) -> None:
+        """Give whatever is backing off or set aside a fresh start."""
+        self.retries.clear()
+
+    def objects(self) -> Iterator[str]:
+        return (key for _, keys in self._objects() for key in keys)
+
+    def _objects(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+        for name, record in self.records.items():
+            if record.result is not None and not record.lost:
+                yield name, self.objects_of(record.result)
+
+    def _change(self, name: str, **changes: Any) -> None:
+        if record := self.records.get(name):
+            self.records[name] = replace(record, **changes)
+
+    def _built(self, before: Record[T], result: T) -> float:
+        same = before.result is not None and self.objects_of(before.result) == self.objects_of(
+            result
+        )
+        return before.built if same else self._wall_clock()
+
+    def _retry(
+        self, last: Retrying | None, fingerprint: Fingerprint, failure: Exception, file: PathLike
+    ) -> Retrying:
+        failures = last.failures + 1 if last else 1
+        crashed_on_input = isinstance(failure, BuilderError) and failure.input is not None
+        crashes = (last.crashes + 1 if last else 1) if crashed_on_input else 0
+        problem = _problem_of_retry(failure, file, failures, crashes)
+        if crashes >= MAX_CRASHES or (problem and not self._keeps_trying):
+            at = math.inf
+        else:
+            at = self._clock() + back_off(failures, _LONGEST_RETRY_SECONDS)
+        is_builders_fault = isinstance(failure, BuilderError) and not crashed_on_input
+        return Retrying(fingerprint, at, failures, crashes, problem, is_builders_fault)
+
+
+def _problem_of_retry(
+    failure: Exception, file: PathLike, failures: int, crashes: int
+) -> Problem | None:
+    """None while the next attempt is expected to succeed."""
+    match failure:
+        case InputChangedError() if failures > _QUIET_RETRIES:
+            return error(file, "it keeps changing while it is read", "Let its writer finish")
+        case DamagedObjectError() if failures > _QUIET_RETRIES:
+            cause = "it needs a file that is damaged in the store"
+            return error(file, cause, "Check the disk of server.state_dir")
+        case BuilderError() if crashes >= MAX_CRASHES:
+            return error(
+                file,
+                f"it failed its builder {MAX_CRASHES} times in a row (the last one {failure.reason})",
+                "It is set aside until it changes or the daemon reloads; check the file and the free "
+                "memory",
+            )
+        case BuilderError() if failures >= MAX_CRASHES + crashes:
+            return error(
+                file,
+                f"its builders keep failing, through no fault of the input (the last one {failure.reason})",
+                "It is tried again; check the host's load and free memory, and the daemon's log",
+            )
+        case ProblemError() | OSError():
+            return problem_of(failure, file)
+    return None

@@ -1,0 +1,49 @@
+"""A call that a job has a builder make, and what comes back."""
+
+from collections.abc import Callable
+from typing import Any, Concatenate, NamedTuple, ParamSpec
+
+from shardfeed.daemon.problems import InputChangedError, ProblemError, log_traceback
+from shardfeed.daemon.workers.heartbeat import Progress, Report
+from shardfeed.protocol.objects import DamagedObjectError
+
+P = ParamSpec("P")
+
+
+class Outcome(NamedTuple):
+    value: Any
+    failure: Exception | None = None
+
+
+class BuilderError(Exception):
+    """A builder died, hung or never started, or its task raised what it was not written to raise."""
+
+    def __init__(self, reason: str, report: Report) -> None:
+        super().__init__(reason, report)
+        self.reason = reason
+        """It follows "the builder"."""
+        self.input = report.item if report.is_input else None
+        """What it was reading, if anything."""
+
+
+class Task:
+    """The function gets a Progress before its other arguments."""
+
+    def __init__(
+        self, function: Callable[Concatenate[Progress, P], Any], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        self._call: tuple[Callable[..., Any], Any, Any] = function, args, kwargs
+
+    def run(self, progress: Progress) -> Outcome:
+        function, args, kwargs = self._call
+        try:
+            return Outcome(function(progress, *args, **kwargs))
+        except (ProblemError, InputChangedError, DamagedObjectError) as failure:
+            return Outcome(None, failure)
+        except OSError as failure:
+            # A library's subclass may not unpickle, and must not be imported by the supervisor.
+            plain = OSError(failure.errno, failure.strerror or str(failure), failure.filename)
+            return Outcome(None, plain)
+        except Exception as failure:
+            log_traceback()
+            return Outcome(None, BuilderError(f"raised {failure!r:.300}", progress.report))

@@ -1,0 +1,1 @@
+"""The jobs. Each is a package here, and a line in `registry.py`."""

@@ -1,0 +1,103 @@
+"""From a loaded tokenizer to a table, and the check that the table does what the tokenizer does.
+
+Both raise ValueError with a cause that a user can read.
+"""
+
+import json
+from typing import Any
+
+from shardfeed.daemon.jobs.bpe.spelling import Spelling
+from shardfeed.daemon.jobs.bpe.table import MAX_ENTRY_BYTES, BpeTable
+
+MAX_TOKENS = 1 << 22
+_MODEL_OPTIONS = (
+    "byte_fallback",
+    "ignore_merges",
+    "continuing_subword_prefix",
+    "end_of_word_suffix",
+)
+_VARIED_TEXT = [
+    "The quick brown fox jumps over the lazy dog. It's 12,345.67 o'clock, isn't it?",
+    "def f(x):\n\tif x >= 10:  # note\n        return {'a': [1, 2]}\r\n\n\n",
+    "   leading, trailing   ",
+    "## #hash ### a#b",
+    "naïve café Straße ñandú é",
+    "Привет, мир. Γειά σου. 你好，世界。こんにちは 안녕하세요 مرحبا नमस्ते",  # noqa: RUF001
+    "🙂👩‍👩‍👧 \u00a0\u200b\x00\x7f",
+    "a" * 70 + "=" * 70 + " " * 40,
+]
+
+
+class Extraction:
+    def __init__(self, backend: Any, entries: str) -> None:
+        self._backend = backend
+        self._description = description = json.loads(backend.to_str())
+        self._model = description["model"]
+        self._spelling = Spelling(description, entries)
+        self._vocabulary: dict[str, int] = self._model["vocab"]
+        self.added: dict[int, str] = {t["id"]: t["content"] for t in description["added_tokens"]}
+        self.tokens = {id_: token for token, id_ in self._vocabulary.items()} | self.added
+
+    @property
+    def options(self) -> list[str]:
+        """The model options that are on, none of which the table can carry."""
+        return [option for option in _MODEL_OPTIONS if self._model.get(option)]
+
+    def table(self) -> BpeTable:
+        size = max(self.tokens, default=-1) + 1
+        if not 0 < size <= MAX_TOKENS:
+            raise ValueError(f"it has {size:,} token ids, and the limit is 1 to {MAX_TOKENS:,}")
+        entries = [b""] * size
+        for id_, token in self.tokens.items():
+            entries[id_] = token.encode() if id_ in self.added else self._spelling.entry(token)
+            if len(entries[id_]) > MAX_ENTRY_BYTES:
+                raise ValueError(f"token {id_} passes the limit of {MAX_ENTRY_BYTES:,} bytes")
+        ids = self._vocabulary
+        return BpeTable(entries, [(ids[a], ids[b], ids[merged]) for a, b, merged in self._merges()])
+
+    def verify(self, data: bytes) -> None:
+        """Rebuild the model from the file's bytes, and run it in the tokenizer's own pipeline."""
+        from tokenizers import Tokenizer
+
+        table = BpeTable.unpack(data)
+        tokens = {
+            id_: self._read_back(id_, table.entries[id_]) for id_ in self._vocabulary.values()
+        }
+        if [tuple(tokens[id_] for id_ in merge) for merge in table.merges] != self._merges():
+            raise ValueError("the table does not read back with the tokenizer's merges")
+        model = {
+            **self._model,
+            "dropout": None,
+            "vocab": {token: id_ for id_, token in tokens.items()},
+            "merges": [[tokens[left], tokens[right]] for left, right, _ in table.merges],
+        }
+        added = [
+            {**token, "content": table.entries[token["id"]].decode()}
+            for token in self._description["added_tokens"]
+        ]
+        whole = {**self._description, "truncation": None, "padding": None}
+        original = Tokenizer.from_str(
+            json.dumps({**whole, "model": {**self._model, "dropout": None}})
+        )
+        rebuilt = Tokenizer.from_str(json.dumps({**whole, "model": model, "added_tokens": added}))
+        for text in self._texts():
+            if rebuilt.encode(text).ids != original.encode(text).ids:
+                raise ValueError(f"a model rebuilt from the table splits {text[:40]!r} differently")
+
+    def _merges(self) -> list[tuple[str, str, str]]:
+        prefix = self._model.get("continuing_subword_prefix") or ""
+        pairs = (
+            pair.split(" ") if isinstance(pair, str) else pair for pair in self._model["merges"]
+        )
+        return [(left, right, left + right.removeprefix(prefix)) for left, right in pairs]
+
+    def _read_back(self, id_: int, entry: bytes) -> str:
+        if id_ in self.added:
+            return entry.decode()
+        return self._spelling.token(entry, self._spelling.is_byte_token(self.tokens[id_]))
+
+    def _texts(self) -> list[str]:
+        """Fixed text, the added tokens, and the vocabulary itself, so that late merges are used too."""
+        ids = sorted(self._vocabulary.values())
+        runs = [ids[first : first + 64] for first in range(0, len(ids), 64)]
+        return [*_VARIED_TEXT, " x".join(self.added.values()), *self._backend.decode_batch(runs)]

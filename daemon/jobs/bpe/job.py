@@ -1,0 +1,134 @@
+"""The BPE job: export the table when the tokenizer's content changes, and keep its file in place."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shardfeed.daemon.build.job import SOLE, JobContext, Steps, Version
+from shardfeed.daemon.build.output_job import OutputJob
+from shardfeed.daemon.build.target import Fingerprint, settings_text
+from shardfeed.daemon.build.task import Task
+from shardfeed.daemon.config.schema import HUB_PREFIX, Config
+from shardfeed.daemon.jobs.bpe.export import Exported, ExportSettings, export_table, publish_table
+from shardfeed.daemon.jobs.bpe.source import is_tokenizer_file
+from shardfeed.daemon.jobs.shards.job import ShardsJob
+from shardfeed.daemon.problems import Problem, warning
+from shardfeed.daemon.store.chunks import read_object_chunk
+from shardfeed.daemon.store.objects import ObjectKind
+from shardfeed.daemon.store.outputs import Output
+from shardfeed.daemon.watching.listing import Listing, WatchSpec
+from shardfeed.protocol.objects import version_of
+
+_OUTPUT = "tokenizer.bpe.bin"
+
+
+class BpeJob(OutputJob):
+    name = "bpe"
+    group = "bpe"
+    stores = (ObjectKind("bpe", "BPE table"),)
+
+    def __init__(self, context: JobContext) -> None:
+        super().__init__(context)
+        self._table = self.targets("bpe", Exported, lambda exported: (exported.key,))
+        self._reloaded_at = context.wall_clock()
+
+    @classmethod
+    def inputs(cls, config: Config) -> WatchSpec | None:
+        location = _location(config)
+        if isinstance(location, str):
+            return None
+        if location.suffix.lower() == ".json":
+            return WatchSpec(location.parent, location.name)
+        return WatchSpec(location, is_tokenizer_file)
+
+    @classmethod
+    def outputs(cls, config: Config) -> list[Output]:
+        path = config.resolve(config.bpe.path)
+        return [Output(_OUTPUT, path, "bpe.path", config.state_dir, read_object_chunk)]
+
+    @classmethod
+    def settings(cls, config: Config) -> object:
+        return config.bpe
+
+    def reloaded(self) -> None:
+        super().reloaded()
+        self._reloaded_at = self.context.wall_clock()
+
+    def observe(self, listing: Listing) -> None:
+        if listing.rewritten:
+            self._table.invalidate(SOLE)
+        super().observe(listing)
+
+    def reconcile(self) -> Steps:
+        assert self.listing is not None
+        if self._is_absent():
+            self._table.withdraw_rejection(SOLE)
+        elif not (self.listing.unsettled or self.listing.unreadable):
+            yield from self._export(self.listing)
+        if exported := self._table.last_good(SOLE):
+            (output,) = self.outputs(self.context.config)
+            task = Task(publish_table, self.context.inventory.store, exported.key, output)
+            yield from self.keep_outputs(exported.key, task)
+
+    def current(self, name: str | None) -> str | None:
+        exported = self._table.last_good(SOLE)
+        return exported.key if exported and self.has_written(exported.key) else None
+
+    def versions(self) -> Iterator[Version]:
+        if key := self.current(None):
+            built = self._table.records[SOLE].built
+            yield Version("bpe", _OUTPUT, version_of(key), built, title=_OUTPUT)
+
+    def summary(self) -> dict[str, Any]:
+        if (exported := self._table.last_good(SOLE)) is None:
+            return super().summary()
+        return {"tokens": exported.tokens, "merges": exported.merges} | super().summary()
+
+    def own_problems(self) -> Iterator[Problem]:
+        config, record = self.context.config, self._table.records.get(SOLE)
+        if record and record.rejection:
+            yield record.rejection
+        if record and record.lost:
+            yield self.lost_build(self.outputs(config)[0].path)
+        if (exported := self._table.last_good(SOLE)) is None:
+            return
+        yield from exported.warnings
+        if self._is_absent():
+            cause = "there is no tokenizer here now, so the table stays as it was"
+            yield warning(_location(config), cause, "Put it back, or change bpe.source")
+        separator = config.shards.separator
+        is_ordinary = separator < exported.tokens and separator not in exported.added_ids
+        if is_ordinary and self.context.job(ShardsJob).has_shards:
+            yield warning(
+                config.file,
+                f"{separator} is an ordinary token of {config.bpe.source}, so text can hold it",
+                "If the shards were made with this tokenizer, use its end-of-text id",
+                "shards.separator",
+            )
+
+    def _is_absent(self) -> bool:
+        if self.listing is None or self.is_hung or self.inputs(self.context.config) is None:
+            return False
+        return not self.listing.files
+
+    def _export(self, listing: Listing) -> Steps:
+        config = self.context.config
+        bpe, spec = config.bpe, self.inputs(config)
+        settings = ExportSettings(bpe.source, tuple(bpe.special_tokens), bpe.entries)
+        if spec and spec.folder:
+            fingerprint = Fingerprint(tuple(sorted(listing.files.items())), settings_text(settings))
+            stamps = {spec.folder / name: stamp for name, stamp in listing.files.items()}
+        else:  # nothing tells of a change on the hub, so it is asked at each start and reload
+            fingerprint = Fingerprint(settings=f"{settings_text(settings)} at {self._reloaded_at}")
+            stamps = {}
+        store, before = self.context.inventory.store, self._table.last_good(SOLE)
+        task = Task(export_table, store, settings, _location(config), stamps, before)
+        yield from self.build(self._table, SOLE, fingerprint, task, bpe.source)
+
+
+def _location(config: Config) -> Path | str:
+    """A path, or the name of a repository on the hub."""
+    source = config.bpe.source
+    if source.startswith(HUB_PREFIX):
+        return source.removeprefix(HUB_PREFIX)
+    return config.resolve(source)

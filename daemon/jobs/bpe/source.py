@@ -1,0 +1,112 @@
+"""Finding and loading the tokenizer, in a builder. Only an `hf:` source uses the network."""
+
+import fnmatch
+import os
+from pathlib import Path
+from typing import Any
+
+from shardfeed.daemon.files import open_text
+from shardfeed.daemon.problems import InputError, TransientError
+
+MAX_SOURCE_BYTES = 1 << 28
+_PATTERNS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.bpe", "*.codes")
+
+
+def is_tokenizer_file(name: str) -> bool:
+    """A model's folder may be the source, and its weights are not worth reading."""
+    return name[:1] != "." and any(fnmatch.fnmatchcase(name.lower(), p) for p in _PATTERNS)
+
+
+def download(source: str, repository: str) -> Path:
+    """The hub's tokenizer files, in its cache. Offline, the cached ones do."""
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["HF_HUB_VERBOSITY"] = "error"
+    from huggingface_hub import snapshot_download
+
+    name, _, revision = repository.partition("@")
+    try:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision or None,
+                allow_patterns=list(_PATTERNS),
+                ignore_patterns="*/*",
+            )
+        )
+    except Exception as failure:  # the hub's errors share no base class
+        raise TransientError(
+            source,
+            f"it cannot be downloaded ({_first_line(failure)})",
+            "Check the name, the network and HF_TOKEN, or save the tokenizer in a folder",
+            "bpe.source",
+        ) from None
+
+
+def read_files(location: Path) -> dict[str, bytes]:
+    """The tokenizer's files by name. Text comes as plain UTF-8, since transformers takes no other."""
+    if location.is_file():
+        paths = {"tokenizer.json": location}
+    else:
+        paths = {
+            p.name: p
+            for p in sorted(location.iterdir())
+            if is_tokenizer_file(p.name) and p.is_file()
+        }
+    if sum(path.stat().st_size for path in paths.values()) > MAX_SOURCE_BYTES:
+        cause = f"its files pass the limit of {MAX_SOURCE_BYTES >> 20} MiB for a tokenizer"
+        raise InputError(location, cause, "Keep the tokenizer in a folder of its own")
+    return {name: _as_utf8(path) for name, path in paths.items()}
+
+
+def _as_utf8(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        if path.suffix.lower() not in (".json", ".txt"):
+            return file.read()
+        # A stray file that is not text must not fail the rest, and one that matters fails to load.
+        return open_text(file, errors="backslashreplace", newline="").read().encode()
+
+
+def import_transformers() -> Any:
+    """It takes seconds."""
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    import transformers
+
+    return transformers
+
+
+def load_backend(source: str, location: Path, special_tokens: tuple[str, ...]) -> Any:
+    """The `tokenizers` object behind a saved tokenizer, with the special tokens added."""
+    transformers = import_transformers()
+    lone = location / "tokenizer.json"
+    described = any((location / name).exists() for name in ("tokenizer_config.json", "config.json"))
+    try:
+        if lone.exists() and not described:
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(lone))
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                location, local_files_only=True, trust_remote_code=False
+            )
+        # Not `add_special_tokens`, whose keywords differ between releases of transformers.
+        tokenizer.add_tokens(list(special_tokens), special_tokens=True)
+    except MemoryError:
+        raise
+    except Exception as failure:  # transformers raises all kinds, bare Exception among them
+        raise InputError(
+            source,
+            f"transformers cannot load it ({_first_line(failure).replace(str(location), source)})",
+            "Save it again with `save_pretrained`; a tokenizer that needs remote code is not run",
+        ) from None
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    kind = type(backend.model if backend else tokenizer).__name__
+    if backend is None or kind != "BPE":
+        raise InputError(source, f"it is {kind}, not BPE", "Set bpe.source to a BPE tokenizer")
+    if not backend.get_vocab_size(with_added_tokens=False) > len(tokenizer.all_special_tokens):
+        raise InputError(
+            source, "it has no vocabulary", "Add tokenizer.json, or vocab.json and merges.txt"
+        )
+    return backend
+
+
+def _first_line(failure: Exception) -> str:
+    return (str(failure).strip() or type(failure).__name__).splitlines()[0][:200].rstrip(".: ")

@@ -1,0 +1,1 @@
+"""The corpus: the list of shards that token streams read."""

@@ -1,0 +1,68 @@
+"""The corpus job: store the list of the readable shards whenever it changes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps
+from shardfeed.daemon.build.target import Fingerprint
+from shardfeed.daemon.build.task import Outcome
+from shardfeed.daemon.jobs.shards.job import ShardsJob
+from shardfeed.daemon.store.objects import ObjectKind
+from shardfeed.protocol.objects import version_of
+from shardfeed.protocol.streams.tokens.corpus import pack_corpus
+from shardfeed.protocol.streams.tokens.shard import Shard
+
+
+@dataclass(frozen=True)
+class Corpus:
+    key: str
+    shards: int
+    tokens: int
+
+
+class CorpusJob(Job):
+    name = "corpus"
+    group = "val"
+    is_quick = True
+    stores = (ObjectKind("corpus", "shard that token streams can read"),)
+    serves_while_starting = False  # a list of shards from before a restart may be unreadable now
+
+    def __init__(self, context: JobContext) -> None:
+        super().__init__(context)
+        self._corpus = self.targets("corpus", Corpus, lambda corpus: (corpus.key,))
+        self._shards: list[Shard] | None = None
+
+    def follows(self, other: Job) -> bool:
+        return isinstance(other, ShardsJob)
+
+    def reconcile(self) -> Steps:
+        surveys = self.context.job(ShardsJob)
+        if not surveys.found or surveys.is_past_limit:
+            return
+        if (shards := surveys.readable_shards()) != self._shards:
+            self._shards = shards
+            self._corpus.invalidate(SOLE)
+        if not shards:
+            self.context.inventory.touch(self.objects())
+            self._corpus.forget(SOLE)
+        elif self._corpus.needs_build(SOLE, Fingerprint()):
+            state_dir = self.context.config.state_dir
+            self.record(self._corpus, SOLE, Fingerprint(), self._store(shards), state_dir)
+        yield from ()
+
+    def current(self, name: str | None) -> str | None:
+        corpus = self._corpus.last_good(SOLE)
+        return corpus.key if corpus else None
+
+    def status_sections(self) -> dict[str, Any]:
+        corpus = self._corpus.last_good(SOLE) or Corpus("", 0, 0)
+        snapshot = version_of(corpus.key) or None
+        return {"corpus": {"snapshot": snapshot, "shards": corpus.shards, "tokens": corpus.tokens}}
+
+    def _store(self, shards: list[Shard]) -> Outcome:
+        """Not in a builder: sending the list there would cost more than writing it."""
+        try:
+            key = self.context.inventory.store.put("corpus", pack_corpus(shards))
+        except OSError as failure:
+            return Outcome(None, failure)
+        return Outcome(Corpus(key, len(shards), sum([shard.tokens for shard in shards])))

@@ -1,0 +1,1 @@
+"""Looking after the store: drop what is damaged, and remove what has expired."""

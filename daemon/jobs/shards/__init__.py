@@ -1,0 +1,1 @@
+"""Token shards: their formats, what each holds, and their heads."""

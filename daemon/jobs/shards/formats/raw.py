@@ -1,0 +1,35 @@
+"""Tokens with no header, as nanoGPT writes them. The dtype comes from `shards.dtype`."""
+
+import re
+
+import numpy as np
+
+from shardfeed.daemon.jobs.shards.layout import Format, NotAShardError, ShardFile, ShardLayout
+from shardfeed.daemon.problems import InputError
+
+_SHARD_SUFFIXES = (".bin", ".npy", ".ds")
+_ARCHIVES = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ\0": "xz"}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def _recognise(file: ShardFile) -> ShardLayout:
+    start = file.data[:4096]
+    is_text = not re.search(rb"[\x00-\x08\x0e-\x1a]", start)
+    if is_text and file.path.suffix.lower() not in _SHARD_SUFFIXES:
+        raise NotAShardError("text")
+    if start.startswith(_LFS_POINTER):
+        raise InputError(file.path, "it is a Git LFS pointer, not the shard", "Run `git lfs pull`")
+    for magic, name in _ARCHIVES.items():
+        if start.startswith(magic):
+            raise InputError(file.path, f"it is compressed with {name}", "Unpack it")
+    dtype = np.dtype(file.default_dtype).newbyteorder("<")
+    if file.size % dtype.itemsize:
+        raise InputError(
+            file.path,
+            f"it is cut short: {file.size:,} bytes are not a whole number of {dtype.name} tokens",
+            "Finish or repeat the copy, or check shards.dtype; it is read again when it changes",
+        )
+    return ShardLayout("raw", dtype, 0, file.size // dtype.itemsize, assumed=True)
+
+
+FORMAT = Format(priority=100, recognise=_recognise)

@@ -1,0 +1,138 @@
+"""The first documents of a shard. Nothing past them is read."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from shardfeed.daemon.jobs.shards.guesses import likely_separator
+from shardfeed.daemon.jobs.shards.layout import Documents, ShardFile, ShardLayout, Tokens
+from shardfeed.daemon.problems import InputError
+
+MAX_DOCUMENT_TOKENS = 1 << 24
+"""Also how far a shard is searched for its next separator."""
+MAX_HEAD_TOKENS = 1 << 27
+
+
+class Document(NamedTuple):
+    start: int
+    stop: int
+    """Without any separator."""
+    end: int
+    """With the separator that closes it."""
+
+
+def first_documents(
+    file: ShardFile, layout: ShardLayout, separator: int, before: bool, wanted: int
+) -> list[Document]:
+    """Up to `wanted` whole documents that are not empty."""
+    if layout.documents:
+        found = _indexed(file, layout, layout.documents, separator, before)
+    else:
+        found = _separated(file, layout, separator, before)
+    documents = []
+    for document in islice(found, wanted):
+        if document.stop - document.start > MAX_DOCUMENT_TOKENS:
+            raise _too_long(file, document.start)
+        if document.end > MAX_HEAD_TOKENS:
+            raise InputError(
+                file.path,
+                f"its first {wanted:,} documents pass the limit of {MAX_HEAD_TOKENS:,} tokens",
+                "Lower val.docs_per_source",
+            )
+        documents.append(document)
+    return documents
+
+
+def joined(
+    file: ShardFile, layout: ShardLayout, documents: list[Document], separator: int, dtype: str
+) -> tuple[Tokens, list[int]]:
+    """The documents in val.bin's dtype, each followed by one separator, and where each ends."""
+    ends = np.cumsum([stop - start + 1 for start, stop, _ in documents]).tolist()
+    result = np.empty(ends[-1], np.dtype(dtype).newbyteorder("<"))
+    highest = min(np.iinfo(result.dtype).max, (1 << 31) - 1)
+    may_not_fit = layout.dtype.kind == "i" or np.iinfo(layout.dtype).max > highest
+    for (start, stop, _), end in zip(documents, ends, strict=True):
+        tokens = file.read(layout, start, stop)
+        if may_not_fit and not 0 <= int(tokens.min()) <= int(tokens.max()) <= highest:
+            at = int(tokens.argmin() if tokens.min() < 0 else tokens.argmax())
+            fits_wider = 0 <= int(tokens[at]) < 1 << 31
+            raise InputError(
+                file.path,
+                f'the token {tokens[at]} does not fit shards.dtype = "{dtype}"',
+                'Set shards.dtype = "uint32"' if fits_wider else "Ids go from 0 to 2,147,483,647",
+                f"token {start + at:,}",
+            )
+        result[end - 1 - len(tokens) : end - 1] = tokens
+    result[np.array(ends) - 1] = separator
+    return result, ends
+
+
+def no_document(file: ShardFile, layout: ShardLayout, separator: int, searched: int) -> InputError:
+    if layout.documents:
+        return InputError(file.path, "its index lists no document with a token", "Remove it")
+    if (file.read(layout, 0, min(searched, 1 << 20)) == separator).any():
+        return InputError(
+            file.path,
+            f"it holds no whole document delimited by shards.separator = {separator}",
+            "Check shards.separator_position, or list the shard in val.exclude",
+        )
+    limit = ""
+    if searched < layout.tokens:
+        limit = f" in its first {MAX_DOCUMENT_TOKENS:,} tokens, the search limit"
+    likely = likely_separator(file, layout)
+    hint = f"The likely separator is {likely}. " if likely is not None else ""
+    return InputError(
+        file.path,
+        f"shards.separator = {separator} never occurs{limit}",
+        f"{hint}Set shards.separator, or list the shard in val.exclude if it has none",
+    )
+
+
+def _separated(
+    file: ShardFile, layout: ShardLayout, separator: int, before: bool
+) -> Iterator[Document]:
+    # With separators before documents, whatever precedes the first one is a fragment.
+    start = None if before else 0
+    position, length, last_found = 0, 1 << 14, 0
+    while position < layout.tokens:
+        marks = position + np.flatnonzero(
+            file.read(layout, position, position + length) == separator
+        )
+        if len(marks):
+            starts = np.concatenate([[marks[0] if start is None else start], marks[:-1] + 1])
+            whole = marks > starts
+            for first, stop in zip(starts[whole].tolist(), marks[whole].tolist(), strict=True):
+                last_found = stop + 1
+                yield Document(first, stop, last_found)
+            start = int(marks[-1]) + 1
+        position, length = position + length, min(2 * length, 1 << 20)
+        file.tick()
+        if min(position, layout.tokens) - last_found > MAX_DOCUMENT_TOKENS + 1:
+            if last_found:
+                raise _too_long(file, last_found)
+            raise no_document(file, layout, separator, MAX_DOCUMENT_TOKENS)
+
+
+def _indexed(
+    file: ShardFile, layout: ShardLayout, documents: Documents, separator: int, before: bool
+) -> Iterator[Document]:
+    """The index wins over the separators. Those at a document's edge are not part of it."""
+    for start, end in documents():
+        if end - start > MAX_DOCUMENT_TOKENS + 1:
+            raise _too_long(file, start)
+        content = file.read(layout, start, end) != separator
+        file.tick()
+        if content.any():
+            first = start + int(content.argmax()) if before else start
+            yield Document(first, end - int(content[::-1].argmax()), end)
+
+
+def _too_long(file: ShardFile, start: int) -> InputError:
+    return InputError(
+        file.path,
+        f"a document passes the limit of {MAX_DOCUMENT_TOKENS:,} tokens",
+        "Check shards.separator, or list the shard in val.exclude",
+        f"token {start:,}",
+    )

@@ -1,0 +1,226 @@
+"""The shards job: survey each shard that changed. val.bin and the corpus are made from the surveys."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from shardfeed.daemon.build.job import Job, JobContext, Steps
+from shardfeed.daemon.build.target import Fingerprint, settings_text
+from shardfeed.daemon.build.task import BuilderError, Outcome, Task
+from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files, shards_among
+from shardfeed.daemon.jobs.shards.selection import Selection, select
+from shardfeed.daemon.jobs.shards.survey import (
+    Head,
+    Survey,
+    SurveyRequest,
+    SurveySettings,
+    no_longer_held,
+    survey_shards,
+)
+from shardfeed.daemon.problems import Problem, error
+from shardfeed.daemon.store.objects import ObjectKind
+from shardfeed.daemon.watching.listing import Listing, WatchSpec
+from shardfeed.protocol.streams.tokens.ledger import MAX_SHARDS
+from shardfeed.protocol.streams.tokens.names import is_shard_file
+from shardfeed.protocol.streams.tokens.shard import Shard
+
+_SHARDS_A_TASK = 512
+_LONGEST_RECHECK_SECONDS = 3600
+
+
+class ShardsJob(Job):
+    name = "shards"
+    group = "val"
+    is_quick = True
+    stores = (ObjectKind("piece", "head of a shard"),)
+
+    def __init__(self, context: JobContext) -> None:
+        super().__init__(context)
+        self._surveys = self.targets("shards", Survey, _objects_of)
+        self.selection = Selection([], frozenset(), [])
+        self.names: Collection[str] = ()
+        """What `selection` was made from."""
+        self._selected_by: object = None
+        self.found: int | None = None
+        """How many shards the folder holds. None until it has been listed."""
+        self._recheck_at = self._recheck_after = 0.0
+
+    @classmethod
+    def inputs(cls, config: Config) -> WatchSpec:
+        return WatchSpec(_folder(config), is_shard_file, recursive=True)
+
+    @classmethod
+    def settings(cls, config: Config) -> object:
+        val = config.val
+        return config.shards, val.sources, val.exclude, val.docs_per_source
+
+    @property
+    def has_shards(self) -> bool:
+        records = self._surveys.records.values()
+        return any(one.rejection or (one.result and one.result != Survey()) for one in records)
+
+    @property
+    def is_past_limit(self) -> bool:
+        return self.found is not None and self.found > MAX_SHARDS
+
+    def heads(self) -> dict[str, Head]:
+        """The last good ones. One cut under another dtype or separator would corrupt val.bin."""
+        shards = self.context.config.shards
+        return {
+            name: head
+            for name, record in self._surveys.records.items()
+            if record.result and not record.lost and (head := record.result.head)
+            if head.dtype == shards.dtype and head.separator == shards.separator
+        }
+
+    def readable_shards(self) -> list[Shard]:
+        return [
+            record.result.shard
+            for record in self._surveys.records.values()
+            if record.result and record.result.shard and not record.rejection
+        ]
+
+    def observe(self, listing: Listing) -> None:
+        for name in listing.rewritten:
+            self._surveys.invalidate(name)
+        super().observe(listing)
+
+    def reconcile(self) -> Steps:
+        assert self.listing is not None
+        listing, records = self.listing, self._surveys.records
+        shards = shards_among(listing.files)
+        self.found = len(shards)
+        if self.is_past_limit:
+            return
+        if shards:  # no shard at all may be an unmounted volume, so then nothing is forgotten
+            for name in records.keys() - shards.keys():
+                if name not in listing.unsettled and not listing.hides(name):
+                    self._surveys.forget(name)
+        self._select(shards.keys() | records.keys())
+        self._recheck_unfinished()
+        outdated = self._outdated(shards)
+        ready = [
+            request
+            for request in outdated
+            if listing.unsettled.isdisjoint(shard_files(request.name))
+            and self._surveys.needs_build(request.name, _fingerprint(request))
+        ]
+        for first in range(0, len(ready), _SHARDS_A_TASK):
+            yield from self._survey(ready[first : first + _SHARDS_A_TASK])
+        if shards:
+            waiting = [
+                r.name for r in outdated if not self._surveys.is_current(r.name, _fingerprint(r))
+            ]
+            yield from self._withdraw([*waiting, *(records.keys() - shards.keys())])
+        if self._unfinished():
+            self.wake(self._recheck_at)
+
+    def own_problems(self) -> Iterator[Problem]:
+        folder = _folder(self.context.config)
+        if self.is_past_limit:
+            cause = f"it holds {self.found:,} shards, and the limit is {MAX_SHARDS:,}"
+            yield error(folder, cause, "Merge some, or use two roots")
+        present = self.listing.files if self.listing else {}
+        for name, record in self._surveys.records.items():
+            if record.lost:
+                yield self.lost_build(folder / name)
+            if name not in present:
+                continue
+            if record.rejection:
+                yield record.rejection
+            elif record.result:
+                yield from record.result.warnings
+
+    def _select(self, names: Collection[str]) -> None:
+        val = self.context.config.val
+        if (names, val) != (self.names, self._selected_by):
+            self.names, self._selected_by = names, val
+            self.selection = select(names, val.sources, val.exclude, val.group_by)
+
+    def _unfinished(self) -> list[str]:
+        records = self._surveys.records.items()
+        return [
+            name
+            for name, one in records
+            if one.result and one.result.unfinished and not one.rejection
+        ]
+
+    def _recheck_unfinished(self) -> None:
+        """A shard that is filled through a map may change with no new stamp and no event."""
+        if (now := self.context.clock()) < self._recheck_at:
+            return
+        unfinished = self._unfinished()
+        for name in unfinished:
+            self._surveys.invalidate(name)
+        # Less and less often, since a shard may end in zeros for good.
+        wait = 2 * self._recheck_after if unfinished else 0
+        least = self.context.config.watch.rescan_seconds * (1 + len(unfinished) // 100)
+        self._recheck_after = max(least, min(wait, _LONGEST_RECHECK_SECONDS))
+        self._recheck_at = now + self._recheck_after
+
+    def _outdated(self, shards: dict[str, ShardFiles]) -> list[SurveyRequest]:
+        """A request for each shard that was not surveyed as it is now, by name."""
+        config = self.context.config
+        before = config.shards.separator_position == "before"
+        for_tokens = SurveySettings(
+            config.shards.dtype, config.shards.separator, before, config.shards.allow_zero_tail, 0
+        )
+        for_val = replace(for_tokens, documents=config.val.docs_per_source)
+        matched_choice = for_val, settings_text(for_val)
+        other_choice = for_tokens, settings_text(for_tokens)
+        requests, records, matched = [], self._surveys.records, self.selection.shards
+        for name, files in shards.items():  # each landing runs this for every shard
+            settings, text = matched_choice if name in matched else other_choice
+            record = records.get(name)
+            if record is None or record.fingerprint != (files, text):
+                requests.append(SurveyRequest(name, files, settings))
+        return sorted(requests, key=lambda request: request.name)
+
+    def _survey(self, requests: list[SurveyRequest]) -> Steps:
+        folder = _folder(self.context.config)
+        for request in requests:
+            self._surveys.begin_attempt(request.name)
+        outcomes, failure = yield Task(
+            survey_shards, folder, self.context.inventory.store, requests
+        )
+        if failure is None:
+            for request, outcome in zip(requests, outcomes, strict=True):
+                self._record(request, outcome, folder / request.name)
+        elif isinstance(failure, BuilderError) and failure.input is not None:
+            (culprit,) = [request for request in requests if request.name == failure.input]
+            self._record(culprit, Outcome(None, failure), folder / culprit.name)
+            if innocent := [request for request in requests if request is not culprit]:
+                yield from self._survey(innocent)
+        else:
+            for request in requests:
+                self._record(request, Outcome(None, failure), folder)
+
+    def _record(self, request: SurveyRequest, outcome: Outcome, file: Path) -> None:
+        survey, before = outcome.value, self._surveys.last_good(request.name)
+        if survey and survey.unfinished and not survey.head and before:
+            outcome = Outcome(replace(survey, head=before.head))
+        self.record(self._surveys, request.name, _fingerprint(request), outcome, file)
+
+    def _withdraw(self, names: list[str]) -> Steps:
+        """Keep new rounds away from a shard that is being rewritten, before it has settled."""
+        folder, records = _folder(self.context.config), self._surveys.records
+        surveys = {
+            name: survey for name in names if name in records and (survey := records[name].result)
+        }
+        if shards := [survey.shard for survey in surveys.values() if survey.shard]:
+            lost = yield from self.chore("withdraw", Task(no_longer_held, folder, shards), folder)
+            for name in lost or ():
+                self._surveys.amend(name, replace(surveys[name], shard=None))
+
+
+def _folder(config: Config) -> Path:
+    return config.resolve(config.shards.dir)
+
+
+def _fingerprint(request: SurveyRequest) -> Fingerprint:
+    return Fingerprint(request.files, settings_text(request.settings))
+
+
+def _objects_of(survey: Survey) -> tuple[str, ...]:
+    return (survey.head.piece,) if survey.head else ()

@@ -1,0 +1,151 @@
+"""Builder tasks on shards: find out what each one is, and store its head as a piece of val.bin."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from shardfeed.daemon.build.task import Outcome, Task
+from shardfeed.daemon.files import unchanged
+from shardfeed.daemon.jobs.shards.formats import recognise
+from shardfeed.daemon.jobs.shards.guesses import ends_in_zeros, other_dtype
+from shardfeed.daemon.jobs.shards.head import first_documents, joined, no_document
+from shardfeed.daemon.jobs.shards.layout import NotAShardError, ShardFile, ShardLayout, mapped
+from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
+from shardfeed.daemon.problems import InputError, Problem, warning
+from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.workers.heartbeat import Progress
+from shardfeed.protocol.errors import NotReadyError
+from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.streams.tokens.shard import Shard, ShardFolder, sampled_digest
+from shardfeed.protocol.streams.validation.piece import pack_piece
+
+
+@dataclass(frozen=True)
+class SurveySettings:
+    dtype: str
+    separator: int
+    before: bool
+    allow_zero_tail: bool
+    documents: int
+    """0 for a shard that `[val]` does not match."""
+
+
+class SurveyRequest(NamedTuple):
+    name: str
+    files: ShardFiles
+    settings: SurveySettings
+
+
+@dataclass(frozen=True)
+class Head:
+    """A shard's first documents, in the store."""
+
+    piece: str
+    documents: int
+    dtype: str
+    separator: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    shard: Shard | None = None
+    """None while token streams cannot read it."""
+    head: Head | None = None
+    warnings: tuple[Problem, ...] = ()
+    unfinished: bool = False
+
+
+def survey_shards(
+    progress: Progress, folder: Path, store: Store, requests: list[SurveyRequest]
+) -> list[Outcome]:
+    outcomes = []
+    for done, request in enumerate(requests):
+        progress.begin_reading(request.name, len(requests), done)
+        outcomes.append(Task(_survey, folder, store, request).run(progress))
+    return outcomes
+
+
+def no_longer_held(progress: Progress, folder: Path, shards: list[Shard]) -> list[str]:
+    """Which of these shards token streams could not read any more."""
+    files, lost = ShardFolder(str(folder)), []
+    for done, shard in enumerate(shards):
+        progress.begin(shard.name, len(shards), done)
+        try:
+            held = files.holds(shard)
+        except NotReadyError:
+            held = False
+        if not held:
+            lost.append(shard.name)
+    return lost
+
+
+def _survey(progress: Progress, folder: Path, store: Store, request: SurveyRequest) -> Survey:
+    stamps: dict[Path, Stamp | None] = {folder / name: stamp for name, stamp in request.files}
+    for name in shard_files(request.name):
+        # On a file system that ignores case, a listed companion also answers to its other spelling.
+        if not any(name.lower() == listed.lower() for listed, _ in request.files):
+            stamps[folder / name] = None
+    path, settings = folder / request.name, request.settings
+    with unchanged(stamps), mapped(path, settings.dtype, progress.tick) as file:
+        try:
+            layout = recognise(file)
+        except NotAShardError:
+            return Survey()
+        if dtype := other_dtype(file, layout, settings.separator):
+            cause = f'its tokens look like {dtype}, but shards.dtype is "{settings.dtype}"'
+            raise InputError(path, cause, f'Set shards.dtype = "{dtype}", or write the shard again')
+        if not settings.allow_zero_tail and ends_in_zeros(file, layout):
+            return _unfinished(file, layout, store, settings)
+        head, held_out = _head(file, layout, store, settings) if settings.documents else (None, 0)
+        digest = sampled_digest(
+            file.descriptor, layout.start, layout.tokens * layout.dtype.itemsize
+        )
+        shard = Shard(request.name, layout.dtype.str, layout.start, layout.tokens, digest, held_out)
+        return Survey(shard, head, layout.warnings + _position_warning(file, layout, settings))
+
+
+def _head(
+    file: ShardFile, layout: ShardLayout, store: Store, settings: SurveySettings
+) -> tuple[Head, int]:
+    """The stored head, and how many tokens it keeps out of training."""
+    documents = first_documents(
+        file, layout, settings.separator, settings.before, settings.documents
+    )
+    if not documents:
+        raise no_document(file, layout, settings.separator, layout.tokens)
+    tokens, ends = joined(file, layout, documents, settings.separator, settings.dtype)
+    piece = store.put("piece", pack_piece(tokens.tobytes(), ends))
+    head = Head(piece, len(documents), settings.dtype, settings.separator)
+    return head, documents[-1].end if len(documents) == settings.documents else layout.tokens
+
+
+def _unfinished(
+    file: ShardFile, layout: ShardLayout, store: Store, settings: SurveySettings
+) -> Survey:
+    """Token streams must wait for the rest. val.bin need not, if all its documents are there."""
+    try:
+        head, _ = _head(file, layout, store, settings) if settings.documents else (None, 0)
+    except InputError:
+        head = None
+    if head and head.documents < settings.documents:
+        head = None
+    val_waits = settings.documents and not head
+    waiting = "val.bin and token streams leave" if val_waits else "token streams leave"
+    problem = warning(
+        file.path,
+        f"it ends in a long run of zeros, so it looks unfinished, and {waiting} it out",
+        "Let its writer finish, or set shards.allow_zero_tail = true if the zeros are meant",
+    )
+    return Survey(None, head, (problem,), unfinished=True)
+
+
+def _position_warning(
+    file: ShardFile, layout: ShardLayout, settings: SurveySettings
+) -> tuple[Problem, ...]:
+    if layout.format != "llm.c" or settings.before or not settings.documents:
+        return ()
+    ends = file.read(layout, 0, 1)[0], file.read(layout, layout.tokens - 1, layout.tokens)[0]
+    if settings.separator in ends:
+        return ()
+    cause = "llm.c puts separators before documents, so the first one here may be a fragment"
+    return (warning(file.path, cause, 'Set shards.separator_position = "before"'),)

@@ -1,0 +1,90 @@
+"""Builder tasks that put val.bin and val.json together from pieces. No shard is read."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardfeed.daemon.jobs.val.plan import Part, Plan, documents_in
+from shardfeed.daemon.problems import InputError
+from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.store.outputs import Output, Published
+from shardfeed.daemon.workers.heartbeat import Progress
+from shardfeed.protocol.objects import version_of
+from shardfeed.protocol.streams.validation.manifest import Encoding, Manifest, Source, val_json
+from shardfeed.protocol.streams.validation.piece import join_pieces, tokens_in
+
+MAX_VAL_TOKENS = 1 << 30
+_CACHE_BYTES = 128 << 20
+
+# The pieces of the last version, which spare the next landing a read for each source.
+_cached: dict[str, bytes] = {}
+
+
+@dataclass(frozen=True)
+class ValVersion:
+    key: str
+    joined_pieces: tuple[str, ...]
+    """The pieces that are no shard's head."""
+    sources: int
+    documents: int
+    tokens: int
+
+
+class Assembled(NamedTuple):
+    version: ValVersion
+    published: list[Published]
+
+
+def assemble(
+    progress: Progress, store: Store, outputs: list[Output], encoding: Encoding, plan: Plan
+) -> Assembled:
+    val_bin, described = outputs
+    progress.begin(val_bin.name, len(plan))
+    width, end, joined, rows, body = encoding.width, 0, [], [], []
+    contents: dict[str, bytes] = {}
+    for name, parts in plan:
+        piece, documents, taken = parts[0]
+        if len(parts) > 1 or taken < documents:
+            piece, taken = _join(store, parts, width), documents_in(parts)
+            joined.append(piece)
+        if (tokens := _cached.get(piece)) is None:
+            tokens = tokens_in(store.read(piece))
+            progress.tick()
+        contents[piece] = tokens
+        body.append(tokens)
+        start, end = end, end + len(tokens) // width
+        rows.append((name, start, end, taken, piece))  # made a Source only once val.bin is out
+        if end > MAX_VAL_TOKENS:
+            cause = f"it would pass the limit of {MAX_VAL_TOKENS:,} tokens"
+            raise InputError(val_bin.path, cause, "Lower val.docs_per_source, or set val.group_by")
+    _cached.clear()
+    if end * width <= _CACHE_BYTES:
+        _cached.update(contents)
+
+    whole = [encoding.header(end), *body]
+    published = [val_bin.publish(whole)]
+    digest = hashlib.sha256()
+    for part in whole:
+        digest.update(part)
+    sources = list(map(Source._make, rows))
+    dumped = Manifest(encoding, digest.hexdigest(), sources).dump()
+    key = store.put("val", dumped)
+    published.append(described.publish([val_json(version_of(key), dumped)]))
+    documents = sum([source.documents for source in sources])
+    return Assembled(ValVersion(key, tuple(joined), len(sources), documents, end), published)
+
+
+def restore(progress: Progress, store: Store, outputs: list[Output], key: str) -> list[Published]:
+    """Write a stored version out again."""
+    manifest = Manifest.parse(store.read(key))
+    plan: Plan = [(s.name, ((s.piece, s.documents, s.documents),)) for s in manifest.sources]
+    return assemble(progress, store, outputs, manifest.encoding, plan).published
+
+
+def pieces_of(manifest: bytes) -> list[str]:
+    return [source.piece for source in Manifest.parse(manifest).sources]
+
+
+def _join(store: Store, parts: tuple[Part, ...], width: int) -> str:
+    pieces = [(store.read(piece), taken) for piece, _, taken in parts]
+    return store.put("piece", join_pieces(pieces, width))

@@ -1,0 +1,33 @@
+"""val.bin and val.json at any stored version, a chunk at a time. This runs in a feeder."""
+
+import functools
+
+from shardfeed.daemon.store.chunks import CHUNK_BYTES, Chunk, chunk_of
+from shardfeed.daemon.store.objects import Store
+from shardfeed.protocol.objects import version_of
+from shardfeed.protocol.streams.validation.manifest import Manifest, val_json
+from shardfeed.protocol.streams.validation.piece import tokens_in
+
+
+def read_val_json_chunk(store: Store, key: str, offset: int) -> Chunk:
+    return chunk_of(val_json(version_of(key), store.read(key)), offset)
+
+
+@functools.lru_cache(maxsize=2)
+def _manifest(store: Store, key: str) -> Manifest:
+    return Manifest.parse(store.read(key))
+
+
+def read_val_bin_chunk(store: Store, key: str, offset: int) -> Chunk:
+    manifest = _manifest(store, key)
+    header, width, stop = manifest.header, manifest.encoding.width, offset + CHUNK_BYTES
+    parts = [header[offset:stop]]
+    for source in manifest.sources:
+        start, end = len(header) + source.start * width, len(header) + source.end * width
+        if offset <= start < stop:
+            parts.append(tokens_in(store.read(source.piece))[: stop - start])
+        elif start < offset < end:  # it was verified with its first chunk
+            with open(store.path(source.piece), "rb") as file:
+                file.seek(offset - start)
+                parts.append(file.read(min(end, stop) - offset))
+    return Chunk(b"".join(parts), len(header) + manifest.tokens * width, manifest.sha256)

@@ -1,0 +1,153 @@
+"""The val job: assemble val.bin and val.json whenever the heads that they are made of change."""
+
+import difflib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps, Version
+from shardfeed.daemon.build.output_job import OutputJob
+from shardfeed.daemon.build.target import Fingerprint
+from shardfeed.daemon.build.task import Task
+from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.jobs.shards.job import ShardsJob
+from shardfeed.daemon.jobs.val.assemble import Assembled, ValVersion, assemble, pieces_of, restore
+from shardfeed.daemon.jobs.val.fetch import read_val_bin_chunk, read_val_json_chunk
+from shardfeed.daemon.jobs.val.plan import Plan, documents_in, plan_val
+from shardfeed.daemon.problems import Problem, warning
+from shardfeed.daemon.store.objects import ObjectKind
+from shardfeed.daemon.store.outputs import Output
+from shardfeed.protocol.objects import version_of
+from shardfeed.protocol.streams.validation.manifest import Encoding
+from shardfeed.protocol.text import listed
+
+_MANY_SOURCES = 64
+_MOST_COMPARISONS = 2000
+
+
+class ValJob(OutputJob):
+    name = "val"
+    group = "val"
+    is_quick = True
+    stores = (ObjectKind("val", "val.bin", refers_to="piece", references=pieces_of),)
+    serves_while_starting = False  # a run keeps the first version that it gets
+
+    def __init__(self, context: JobContext) -> None:
+        super().__init__(context)
+        self._val = self.targets("val", ValVersion, lambda val: (val.key, *val.joined_pieces))
+        self._plan: Plan | None = None
+        """None until the shards have been surveyed. It is too long to be a fingerprint."""
+
+    @classmethod
+    def outputs(cls, config: Config) -> list[Output]:
+        path = config.resolve(config.val.path)
+        beside = path.parent / f"{path.stem}.json"
+        return [
+            Output("val.bin", path, "val.path", config.state_dir, read_val_bin_chunk),
+            Output("val.json", beside, "val.path", config.state_dir, read_val_json_chunk),
+        ]
+
+    @classmethod
+    def settings(cls, config: Config) -> object:
+        return config.val, _encoding(config)
+
+    def follows(self, other: Job) -> bool:
+        return isinstance(other, ShardsJob)
+
+    def reconcile(self) -> Steps:
+        config, store = self.context.config, self.context.inventory.store
+        outputs, encoding = self.outputs(config), _encoding(config)
+        self._update_plan()
+        if self._plan:
+            task = Task(assemble, store, outputs, encoding, self._plan)
+            fingerprint = Fingerprint(settings=repr(encoding))
+            yield from self.build(
+                self._val, SOLE, fingerprint, task, outputs[0].path, self._assembled
+            )
+        elif self._plan is not None:
+            self._val.withdraw_rejection(SOLE)
+        if (val := self._val.last_good(SOLE)) and SOLE not in self._val.retries:
+            yield from self.keep_outputs(val.key, Task(restore, store, outputs, val.key))
+
+    def current(self, name: str | None) -> str | None:
+        val = self._val.last_good(SOLE)
+        return val.key if val else None
+
+    def versions(self) -> Iterator[Version]:
+        if val := self._val.last_good(SOLE):
+            built = self._val.records[SOLE].built
+            yield Version("val", "val.bin", version_of(val.key), built, title="val.bin")
+
+    def summary(self) -> dict[str, Any]:
+        if (val := self._val.last_good(SOLE)) is None:
+            return super().summary()
+        sizes = {"sources": val.sources, "documents": val.documents, "tokens": val.tokens}
+        return sizes | super().summary()
+
+    def status_sections(self) -> dict[str, Any]:
+        plan = self._plan or []
+        return {
+            "sources": [{"name": name, "documents": documents_in(parts)} for name, parts in plan]
+        }
+
+    def own_problems(self) -> Iterator[Problem]:
+        config, shards = self.context.config, self.context.job(ShardsJob)
+        path, record = self.outputs(config)[0].path, self._val.records.get(SOLE)
+        if record and record.rejection:
+            yield record.rejection
+        if record and record.lost:
+            yield self.lost_build(path)
+        if shards.names:
+            yield from _unmatched(config, shards.selection.missing, shards.names)
+        if self._plan is None:
+            return
+        if len(self._plan) > _MANY_SOURCES:
+            cause = f"it has more than {_MANY_SOURCES} sources, and grows with every shard"
+            yield warning(
+                path, cause, "Set val.group_by, so that the shards of one corpus are one source"
+            )
+        if record and record.result and not self._plan:
+            cause = "no shard gives it a document now, so it stays as it was"
+            remedy = f"Check that {config.shards.dir} is mounted and holds what val.sources names"
+            yield warning(path, cause, remedy)
+        for names in _copies(self._plan):
+            cause = f"{listed(names)} begin with the same documents, so it holds them twice or more"
+            yield warning(path, cause, "Remove the copy, or list it in val.exclude")
+
+    def _update_plan(self) -> None:
+        shards = self.context.job(ShardsJob)
+        if shards.found is None or shards.is_past_limit:
+            self._plan = None
+            return
+        heads = shards.heads() if shards.found else {}
+        plan = plan_val(shards.selection, heads, self.context.config.val.docs_per_source)
+        if plan != self._plan:
+            self._plan = plan
+            self._val.invalidate(SOLE)
+
+    def _assembled(self, assembled: Assembled) -> ValVersion:
+        self.wrote_outputs(assembled.version.key, assembled.published)
+        return assembled.version
+
+
+def _encoding(config: Config) -> Encoding:
+    return Encoding(config.val.format, config.shards.dtype, config.shards.separator)
+
+
+def _copies(plan: Plan) -> list[list[str]]:
+    """The sources that draw on one piece, for each piece that has several."""
+    holders: dict[str, list[str]] = {}
+    for name, parts in plan:
+        for piece, _, _ in parts:
+            holders.setdefault(piece, []).append(name)
+    return [names for names in holders.values() if len(names) > 1]
+
+
+def _unmatched(config: Config, entries: list[str], names: Collection[str]) -> Iterator[Problem]:
+    for entry in entries:
+        remedy = "It joins val.bin when it lands"
+        if len(names) * len(entries) < _MOST_COMPARISONS:
+            base = entry.removeprefix(f"{config.shards.dir}/")
+            for nearest in difflib.get_close_matches(base, names, n=1, cutoff=0.9):
+                remedy += f"; the nearest shard is {nearest}"
+        cause = f"no shard in {config.shards.dir} matches {entry}"
+        yield warning(config.file, cause, remedy, "val.sources")

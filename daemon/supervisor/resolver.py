@@ -1,0 +1,140 @@
+"""Which snapshot a segment reads, and where it is. It asks whichever job stores that kind of object."""
+
+from shardfeed.daemon.build.job import Job, JobContext
+from shardfeed.daemon.feeder.control import Locate, LocatedOutput, LocateOutput
+from shardfeed.daemon.store.objects import ObjectKind
+from shardfeed.daemon.store.outputs import Output
+from shardfeed.daemon.store.pins import Pins
+from shardfeed.protocol.errors import (
+    NotReadyError,
+    RejectedInputError,
+    ShardfeedError,
+    SnapshotGoneError,
+    UnknownNameError,
+    UsageError,
+)
+from shardfeed.protocol.objects import StoredObject, keys_in, snapshot_name, version_of
+from shardfeed.protocol.requests import ResolveRequest
+from shardfeed.protocol.settings import Settings
+from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.text import listed
+
+DataQuestion = ResolveRequest | Locate | LocateOutput
+
+
+class Resolver:
+    def __init__(self, context: JobContext) -> None:
+        self._context, self._inventory = context, context.inventory
+        self._pins = Pins(context.config.state_dir)
+        self._job_storing = {kind.name: job for job in context.jobs for kind in job.stores}
+
+    def answer(self, question: DataQuestion) -> str | list[StoredObject] | LocatedOutput:
+        match question:
+            case ResolveRequest():
+                return self._resolve(question)
+            case Locate():
+                return self._locate(question)
+            case LocateOutput():
+                return self._locate_output(question)
+
+    def jobs_behind(self, question: DataQuestion) -> list[Job]:
+        """Those whose files decide the answer."""
+        if isinstance(question, LocateOutput):
+            job, _ = self._outputs().get(question.name, (None, None))
+        else:
+            job = self._job_for(question.settings)
+        return self._context.group_of(job) if job else []
+
+    def _resolve(self, request: ResolveRequest) -> str:
+        settings, place = request.settings, (request.epoch, request.round)
+        if request.run is None:
+            return self._newest_snapshot(settings)
+        journal = self._pins.of(request.run, settings.pin_key())
+        if (snapshot := journal.get(place)) is None:
+            snapshot = self._newest_snapshot(settings)
+            journal.pin(place, snapshot)
+        return snapshot
+
+    def _locate(self, question: Locate) -> list[StoredObject]:
+        settings, snapshot = question
+        keys = keys_in(snapshot, KINDS[settings.kind].reads)
+        if len(keys) != len(settings.inputs):
+            raise UsageError(
+                f"The snapshot {snapshot:.300} has {len(keys)} parts, and this stream reads "
+                f"{len(settings.inputs)}. Pass a batch.info.snapshot from a stream over the same data."
+            )
+        if not all(key in self._inventory for key in keys):
+            job = self._job_for(settings)
+            raise self._gone(snapshot, may_come=any(map(job.may_build, settings.inputs)))
+        self._inventory.touch(keys)
+        return [StoredObject(key, self._inventory.entries[key].stamp) for key in keys]
+
+    def _locate_output(self, question: LocateOutput) -> LocatedOutput:
+        (name, version), outputs = question, self._outputs()
+        if name not in outputs:
+            raise UnknownNameError(
+                f"There is no output {name!r}. The names are {listed(outputs, 30)}."
+            )
+        job, output = outputs[name]
+        key = f"{_main_kind(job).name}/{version}" if version else self._newest(job, None)
+        if key not in self._inventory:
+            raise self._gone(version_of(key), job.may_build(None))
+        self._inventory.touch([key])
+        return LocatedOutput(key, output.read_chunk)
+
+    def _job_for(self, settings: Settings) -> Job:
+        return self._job_storing[KINDS[settings.kind].reads]
+
+    def _outputs(self) -> dict[str, tuple[Job, Output]]:
+        config, jobs = self._context.config, self._context.jobs
+        return {output.name: (job, output) for job in jobs for output in job.outputs(config)}
+
+    def _newest_snapshot(self, settings: Settings) -> str:
+        """An input that will never come fails the request at once, even while another is on its way."""
+        job, keys, waiting = self._job_for(settings), [], []
+        for name in settings.inputs:
+            try:
+                keys.append(self._newest(job, name))
+            except NotReadyError as error:
+                waiting.append(error)
+        if waiting:
+            raise waiting[0]
+        return snapshot_name(map(version_of, keys))
+
+    def _newest(self, job: Job, name: str | None) -> str:
+        caught_up = all(member.caught_up for member in self._context.group_of(job))
+        if not (caught_up or job.serves_while_starting):
+            raise NotReadyError("The daemon is still looking at its files.")
+        if key := job.current(name):
+            return key
+        raise job.explain_absence(name) or self._nothing_yet(job)
+
+    def _nothing_yet(self, job: Job) -> ShardfeedError:
+        lacks, group = (
+            f"The daemon has no {_main_kind(job).description}",
+            self._context.group_of(job),
+        )
+        problems = sorted(self._context.shortened(p) for member in group for p in member.problems())
+        if any(member.is_hung or member.builders_fail for member in group):
+            return NotReadyError(f"{lacks} yet. {problems[0]}")
+        if job.may_build(None):
+            return NotReadyError(f"{lacks} yet, and is reading its inputs.")
+        if not problems:
+            return NotReadyError(f"{lacks} yet. It is waiting for inputs to land.")
+        if problems[0].level == "error":
+            return RejectedInputError(f"{lacks}. {problems[0]}")
+        return NotReadyError(f"{lacks} yet. {problems[0]}")
+
+    def _gone(self, snapshot: str, may_come: bool) -> ShardfeedError:
+        lacks = f"The daemon does not hold the snapshot {snapshot:.300}"
+        if may_come or self._inventory.damage_reported or not self._inventory.is_audited:
+            return NotReadyError(f"{lacks}, but is still building, and may get it.")
+        return SnapshotGoneError(
+            f"{lacks}: it is gone, or was never here. An unused one is removed after "
+            f"server.retention_days ({self._context.config.server.retention_days:g}). Put back the "
+            "files that it was built from, or go on from the newest with a new run name and no state."
+        )
+
+
+def _main_kind(job: Job) -> ObjectKind:
+    return job.stores[0]

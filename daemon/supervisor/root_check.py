@@ -1,0 +1,44 @@
+"""Whether the root, the state folder and the socket are still there. It runs off the loop."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from shardfeed.daemon.problems import Problem, error
+from shardfeed.daemon.store.folder import StateFolder
+from shardfeed.daemon.supervisor.listeners import LocalSocket
+
+_GOES_ON = "the daemon goes on when it is back"
+
+
+class RootCheck(NamedTuple):
+    problem: Problem | None = None
+    state_is_gone: bool = False
+    """The root is there, without this daemon's state folder."""
+    socket_is_gone: bool = False
+
+
+def check_root(root: Path, folder: StateFolder, socket: LocalSocket) -> RootCheck:
+    """If all is there, this also puts back the root's pointer to the socket."""
+    state_problem = None
+    try:
+        state_is_gone = folder.is_gone()
+    except OSError as failure:
+        state_is_gone, state_problem = False, _unreadable(folder.path, "state folder", failure)
+    try:
+        os.stat(f"{root}/")  # the slash makes it an error if this is no folder
+    except (FileNotFoundError, NotADirectoryError):
+        return RootCheck(error(root, "the root is gone", f"Put it back; {_GOES_ON}"))
+    except OSError as failure:
+        return RootCheck(_unreadable(root, "root", failure))
+    if state_problem or state_is_gone:
+        return RootCheck(state_problem, state_is_gone)
+    if not socket.is_in_place():
+        return RootCheck(socket_is_gone=True)
+    socket.write_pointer(root)
+    return RootCheck()
+
+
+def _unreadable(path: Path, what: str, failure: OSError) -> Problem:
+    cause = f"the {what} cannot be reached ({failure.strerror})"
+    return error(path, cause, f"Check its volume and permissions; {_GOES_ON}")

@@ -1,0 +1,79 @@
+"""The long-lived workers: the watcher, and the feeders with the sockets that they listen on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.feeder.control import Events, FeederConfig, Keys
+from shardfeed.daemon.supervisor.listeners import Listeners
+from shardfeed.daemon.watching.listing import Rescan, WatcherConfig, WatchSpec
+from shardfeed.daemon.workers.pool import Pool
+from shardfeed.daemon.workers.process import Role
+from shardfeed.daemon.workers.slot import WorkerSlot
+
+OnMessage = Callable[[WorkerSlot, Any], None]
+_FAILURES_TO_REPORT = 3
+
+
+class Workers:
+    def __init__(self, pool: Pool, from_watcher: OnMessage, from_feeder: OnMessage) -> None:
+        self._pool, self._from_feeder = pool, from_feeder
+        self.listeners = Listeners()
+        self.feeders: list[WorkerSlot] = []
+        self._feeders_made_for: object = None
+        self._events = Events([])
+        self._watcher_config: WatcherConfig | None = None
+        role = Role("watcher", "shardfeed.daemon.watching.watcher")
+        self._watcher = pool.add(WorkerSlot(role, lambda: [self._watcher_config], from_watcher))
+
+    @property
+    def trouble(self) -> str | None:
+        for slot in (*self.feeders, self._watcher):
+            if not slot.process and slot.last_exit and slot.failures >= _FAILURES_TO_REPORT:
+                return f"a {slot.role.name} keeps ending; the last one {slot.last_exit.reason}"
+        return None
+
+    def listen(self, config: Config, keys: Keys | None) -> None:
+        """Take on these sockets and keys. If that fails, nothing has changed.
+
+        The feeders are replaced if anything differs, which also cuts off a key that was withdrawn.
+        """
+        self.listeners.apply(config)
+        shards_dir = config.resolve(config.shards.dir)
+        feeder_config = FeederConfig(self.listeners.open, keys, config.state_dir, shards_dir)
+        wanted = feeder_config, config.server.feeders, self.listeners.generation
+        if wanted == self._feeders_made_for:
+            return
+        self._feeders_made_for = wanted
+        for slot in self.feeders:
+            self._pool.remove(slot)
+        descriptors = tuple(listener.descriptor for listener in self.listeners.open)
+        role = Role("feeder", "shardfeed.daemon.feeder.loop", descriptors=descriptors)
+        self.feeders = [
+            WorkerSlot(role, lambda: [feeder_config, self._events], self._from_feeder)
+            for _ in range(config.server.feeders)
+        ]
+        for slot in self.feeders:
+            self._pool.add(slot).start()
+
+    def watch(self, config: Config, specs: dict[str, WatchSpec]) -> None:
+        """Have these files scanned now, and watched from then on."""
+        watch, hung_seconds = config.watch, config.server.hung_volume_seconds
+        wanted = WatcherConfig(specs, watch.settle_seconds, watch.rescan_seconds, hung_seconds)
+        if wanted == self._watcher_config:
+            self.rescan(list(specs))
+        else:
+            self._watcher_config = wanted
+            self._watcher.stop()
+            self._watcher.start()
+
+    def rescan(self, jobs: list[str]) -> None:
+        self._watcher.send(Rescan(jobs))
+
+    def announce(self, events: Events) -> None:
+        self._events = events
+        for slot in self.feeders:
+            slot.send(events)
+
+    def close(self) -> None:
+        self.listeners.close()

@@ -1,0 +1,86 @@
+"""What a job asks the watcher to watch, and what it is told."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from shardfeed.protocol.stamp import Stamp
+
+
+@dataclass(frozen=True)
+class WatchSpec:
+    """Where one job's files are. It crosses to the watcher, so it must pickle."""
+
+    folder: Path | None = None
+    names: Callable[[str], bool] | str = ""
+    """Which files, named from `folder`, can be inputs: those that pass a test, or just one."""
+    recursive: bool = False
+    outputs: tuple[Path, ...] = ()
+    """The job's own."""
+    ignored: tuple[Path, ...] = ()
+    """Every job's outputs, which are no inputs wherever they lie."""
+    state_dir: Path | None = None
+
+    def wants(self, name: str) -> bool:
+        return name == self.names if isinstance(self.names, str) else self.names(name)
+
+
+@dataclass
+class Listing:
+    files: dict[str, Stamp] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """Why a file or folder could not be examined. The spec's own folder is named ""."""
+    unsettled: frozenset[str] = frozenset()
+    """Files that changed or vanished too recently to be acted on."""
+    rewritten: frozenset[str] = frozenset()
+    """Files that a writer has closed. They may have changed with no new stamp."""
+    hung: str | None = None
+    """A path that does not answer. All else is then as it was last seen."""
+    outputs: tuple[Stamp | None, ...] = field(default=(), compare=False)
+    scanned_at: float = field(default=0.0, compare=False)
+    """When the last whole scan began, on the monotonic clock. `outputs` is from that scan."""
+
+    def hides(self, name: str) -> bool:
+        """Whether `name` may still exist behind something unreadable."""
+        return any(not at or name == at or name.startswith(f"{at}/") for at in self.unreadable)
+
+
+class ListingUpdate(NamedTuple):
+    """A listing on its way to the supervisor, with only the files that differ from the last."""
+
+    job: str
+    changed: Listing
+    removed: list[str] | None
+    """None in a watcher's first update, which replaces what an earlier watcher said."""
+
+    @classmethod
+    def between(cls, job: str, before: Listing | None, now: Listing) -> "ListingUpdate":
+        if before is None:
+            return cls(job, now, None)
+        known = before.files
+        changed = {name: stamp for name, stamp in now.files.items() if known.get(name) != stamp}
+        return cls(job, replace(now, files=changed), list(known.keys() - now.files.keys()))
+
+    def applied_to(self, before: Listing | None) -> Listing:
+        if before is None or self.removed is None:
+            return self.changed
+        files = before.files | self.changed.files
+        for name in self.removed:
+            del files[name]
+        return replace(self.changed, files=files)
+
+
+@dataclass(frozen=True)
+class WatcherConfig:
+    specs: dict[str, WatchSpec]
+    """By the job's name."""
+    settle_seconds: float
+    rescan_seconds: float
+    hung_seconds: float
+
+
+class Rescan(NamedTuple):
+    """Asks the watcher to scan these jobs' files now."""
+
+    jobs: list[str]
