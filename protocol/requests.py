@@ -1,8 +1,7 @@
 """The messages that open a stream and report on it. Each is written and read in one place."""
 
 import math
-from dataclasses import asdict, dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import ProtocolError
@@ -18,8 +17,7 @@ from shardfeed.protocol.streams.interface import Location
 from shardfeed.protocol.streams.kinds import settings_from_plain
 
 
-@dataclass(frozen=True)
-class ResolveRequest:
+class ResolveRequest(NamedTuple):
     """Which snapshot does this segment read? With a run, the answer is pinned."""
 
     settings: Settings
@@ -28,7 +26,7 @@ class ResolveRequest:
     round: int = 0
 
     def to_header(self) -> Header:
-        return {**vars(self), "settings": self.settings.to_plain()}
+        return {**self._asdict(), "settings": self.settings.to_plain()}
 
     @classmethod
     def from_header(cls, header: Header) -> Self:
@@ -41,22 +39,20 @@ class ResolveRequest:
         )
 
 
-@dataclass(frozen=True)
-class Resolved:
+class Resolved(NamedTuple):
     snapshot: str
     applied: list[str]
     """The names of the settings that the daemon went by. The first release names none."""
 
     def to_header(self) -> Header:
-        return asdict(self)
+        return self._asdict()
 
     @classmethod
     def from_header(cls, header: Header) -> Self:
         return cls(field(header, "snapshot", str), texts(header, "applied"))
 
 
-@dataclass(frozen=True)
-class SubscribeRequest:
+class SubscribeRequest(NamedTuple):
     settings: Settings
     share: Share
     cursor: Cursor
@@ -100,8 +96,7 @@ class SubscribeRequest:
         )
 
 
-@dataclass(frozen=True)
-class Opened:
+class Opened(NamedTuple):
     cursor: Cursor
     warnings: list[str]
     sources: list[str]
@@ -113,7 +108,7 @@ class Opened:
     """The features of the cursor that the daemon knows."""
 
     def to_header(self) -> Header:
-        return {**vars(self), "cursor": self.cursor.to_plain()}
+        return {**self._asdict(), "cursor": self.cursor.to_plain()}
 
     @classmethod
     def from_header(cls, header: Header) -> Self:
@@ -127,8 +122,7 @@ class Opened:
         )
 
 
-@dataclass(frozen=True)
-class TrainerReport:
+class TrainerReport(NamedTuple):
     """Where a trainer is and how fast it goes. It is also that trainer's row in `status`."""
 
     host: str | None = None
@@ -145,7 +139,7 @@ class TrainerReport:
     shortcut: bool = False
 
     def to_header(self) -> Header:
-        return dict(vars(self))
+        return self._asdict()
 
     @classmethod
     def from_header(cls, header: Header) -> Self:

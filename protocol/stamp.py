@@ -14,7 +14,10 @@ class Stamp(NamedTuple):
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    # Half the cost of `Stamp(...)`, which an idle daemon pays for every file at every scan.
+    return tuple.__new__(
+        Stamp, (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    )
 
 
 def stamp_at(path: str | os.PathLike[str]) -> Stamp | None:

@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from dataclasses import replace
 
 from shardfeed.daemon.feeder.router import Outbox
 from shardfeed.daemon.feeder.subscription import Subscription
@@ -51,7 +50,7 @@ class Peer:
                 epoch=request.cursor.epoch,
                 step=request.cursor.step,
             )
-            row = replace(row, snapshot=request.snapshot)
+            row = row._replace(snapshot=request.snapshot)
         if now - self._reported_at > max(_REPORT_HOLDS_SECONDS, 3 * self._report_gap):
-            row = replace(row, samples_per_second=0.0, waiting=self.busy)
+            row = row._replace(samples_per_second=0.0, waiting=self.busy)
         return row

@@ -22,8 +22,9 @@ class WatchSpec:
     """Every job's outputs, which are no inputs wherever they lie."""
     state_dir: Path | None = None
 
-    def wants(self, name: str) -> bool:
-        return name == self.names if isinstance(self.names, str) else self.names(name)
+    @property
+    def wants(self) -> Callable[[str], bool]:
+        return self.names.__eq__ if isinstance(self.names, str) else self.names
 
 
 @dataclass
@@ -59,12 +60,16 @@ class ListingUpdate(NamedTuple):
         if before is None:
             return cls(job, now, None)
         known = before.files
+        if now.files is known:
+            return cls(job, replace(now, files={}), [])
         changed = {name: stamp for name, stamp in now.files.items() if known.get(name) != stamp}
         return cls(job, replace(now, files=changed), list(known.keys() - now.files.keys()))
 
     def applied_to(self, before: Listing | None) -> Listing:
         if before is None or self.removed is None:
             return self.changed
+        if not (self.changed.files or self.removed):
+            return replace(self.changed, files=before.files)
         files = before.files | self.changed.files
         for name in self.removed:
             del files[name]

@@ -70,12 +70,12 @@ def _without_outputs(spec: WatchSpec, listing: Listing) -> Listing:
 def _scan_folder(
     spec: WatchSpec, descriptor: int, prefix: str, listing: Listing, visit: Visit
 ) -> list[str]:
-    folders, top = [], f"{spec.folder}/"
+    folders, top, wants = [], f"{spec.folder}/", spec.wants
     with os.scandir(descriptor) as entries:
         for entry in entries:
             name = prefix + entry.name
             visit(top + name)
-            wanted = spec.wants(name)
+            wanted = wants(name)
             if entry.name.startswith(".") or not (wanted or spec.recursive):
                 continue
             try:

@@ -43,6 +43,8 @@ class Settling:
             ages = {name: max(0.0, wall - stamp.ctime_ns / 1e9) for name, stamp in files.items()}
             self._until = {name: now + self._seconds - age for name, age in ages.items()}
             self._closed |= closed
+        elif files == before and not closed:
+            files = before  # the same object, which makes later comparisons free
         else:
             changed = {name for name, stamp in files.items() if before.get(name) != stamp}
             # A new stamp causes a new read by itself.
@@ -54,4 +56,6 @@ class Settling:
         self._until = {name: until for name, until in self._until.items() if until > now}
         rewritten = self._closed - self._until.keys()
         self._closed -= rewritten
-        return replace(listing, unsettled=frozenset(self._until), rewritten=frozenset(rewritten))
+        return replace(
+            listing, files=files, unsettled=frozenset(self._until), rewritten=frozenset(rewritten)
+        )

@@ -7,6 +7,7 @@ The main thread touches no file. It notices a thread that is stuck, and names th
 import queue
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 
@@ -33,8 +34,11 @@ class _JobWatcher(threading.Thread):
         self._closed: set[str] = set()
         self._found: Listing | None = None
         self._due = self._scan_due = self._rested_at = 0.0
-        self._visiting: tuple[str, float] | None = None
-        """The path that is being examined, and since when."""
+        self._visiting: deque[str] = deque(maxlen=1)
+        """The path that is being examined. A scan sets it for every file, so that must be cheap."""
+        self._visit = self._visiting.append
+        self._last_checked: tuple[str | None, float] = None, 0.0
+        """What the main thread last found there, and since when."""
         self._sent: Listing | None = None
         self._sending = threading.Lock()
 
@@ -50,11 +54,13 @@ class _JobWatcher(threading.Thread):
     def report_if_hung(self) -> None:
         """Called from the main thread."""
         with self._sending:
-            visiting, sent = self._visiting, self._sent or Listing()
-            if visiting and not sent.hung:
-                path, since = visiting
-                if time.monotonic() - since > self._config.hung_seconds:
-                    self._send(replace(sent, hung=path, rewritten=frozenset()))
+            path, now = next(iter(self._visiting.copy()), None), time.monotonic()
+            checked, since = self._last_checked
+            sent = self._sent or Listing()
+            if path != checked:
+                self._last_checked = path, now
+            elif path and not sent.hung and now - since > self._config.hung_seconds:
+                self._send(replace(sent, hung=path, rewritten=frozenset()))
 
     def _note(self, event: events.FileSystemEvent | Rescan) -> None:
         if isinstance(event, Rescan | events.EventsLostEvent):
@@ -96,11 +102,9 @@ class _JobWatcher(threading.Thread):
         self._rested_at = now + (now - started)
         self._due = max(self._rested_at, min(self._scan_due, self._settling.next_settled))
         with self._sending:
-            self._visiting = None
+            self._visiting.clear()
+            self._last_checked = None, now
             self._send(self._found)
-
-    def _visit(self, path: str) -> None:
-        self._visiting = path, time.monotonic()
 
     def _send(self, listing: Listing) -> None:
         self._link.send_now(ListingUpdate.between(self._job, self._sent, listing))
