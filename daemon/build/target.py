@@ -253,6 +253,8 @@ def _problem_of_retry(
                 f"its builders keep failing, through no fault of the input (the last one {failure.reason})",
                 "It is tried again; check the host's load and free memory, and the daemon's log",
             )
+        case DamagedObjectError():  # it is an OSError too
+            return None
         case ProblemError() | OSError():
             return problem_of(failure, file)
     return None
