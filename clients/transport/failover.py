@@ -91,12 +91,16 @@ class Failover:
 
     def _require_hope(self) -> None:
         if len(self._failures) == len(self._route.endpoints) or self._failed_at_first_only:
-            all_refused = all(isinstance(one, _REFUSALS) for one in self._failures.values())
+            all_refused = all(isinstance(self._failures[at], _REFUSALS) for at in self._counted())
             if all_refused or isinstance(self._failures[0], _NO_SUCH_NAME):
                 raise self._failures[0] from None
 
+    def _counted(self) -> list[int]:
+        """The endpoints whose failures bear on the last attempt."""
+        return [0] if self._failed_at_first_only else sorted(self._failures)
+
     def _timed_out(self) -> errors.ShardfeedError:
-        indices = [0] if self._failed_at_first_only else sorted(self._failures)
+        indices = self._counted()
         failures = [self._failures[index] for index in indices]
         answers = [one for one in failures if isinstance(one, errors.ShardfeedError)]
         if answers:
