@@ -11,8 +11,8 @@ Invariants:
   `stop` ends. Nothing more is heard from a process after that.
 - A process is ended when it has been silent for `hang_seconds`, or when progress is expected and
   its report has not changed for its role's multiple of that.
-- Each process in a row that was too slow to start doubles the time that the next one gets, so a
-  slow host gets there in the end.
+- Each process that was too slow to start doubles the time that all later ones get, up to 32 times
+  `hang_seconds`, so a slow host gets there in the end.
 - The wait before the next process grows with `failures`: the exits in a row of workers that had
   not yet proved sound. One that died of an input is sound.
 """
