@@ -1,10 +1,13 @@
+import inspect
 import os
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.daemon import Daemon, free_port
+from tests.support.building import build
+from tests.support.clock import Clock
+from tests.support.daemon import free_port, serving, shardfeed
 from tests.support.root import Root
 
 settings.register_profile(
@@ -18,6 +21,15 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.batches")
 for name in [name for name in os.environ if name.startswith("SHARDFEED_") or name == "WORLD_SIZE"]:
     del os.environ[name]
+
+
+def pytest_itemcollected(item):
+    """A test is slow if it gets a daemon from a fixture, or itself calls `build` or `shardfeed`."""
+    test = inspect.unwrap(item.function)
+    called = [test.__globals__.get(name) for name in test.__code__.co_names]
+    runs_a_command = any(one is build or one is shardfeed for one in called)
+    if runs_a_command or {"serve", "served"} & set(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture
@@ -35,15 +47,11 @@ def tcp(root):
 
 @pytest.fixture
 def serve():
-    """Starts daemons, and stops them after the test. None may have logged a traceback."""
-    daemons = []
+    """Starts daemons, and stops them after the test. Pass `tracebacks=True` if one may log any."""
     with ExitStack() as stack:
+        yield lambda root, **options: stack.enter_context(serving(root, **options))
 
-        def start(root, **options):
-            daemons.append(stack.enter_context(Daemon(root, **options)))
-            return daemons[-1]
 
-        yield start
-        for daemon in daemons:
-            print(daemon.log)
-            assert "Traceback" not in daemon.log
+@pytest.fixture
+def clock():
+    return Clock()

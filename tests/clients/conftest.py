@@ -1,10 +1,12 @@
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import pytest
 
 from shardfeed import Client
-from tests.support.daemon import Daemon, free_port
+from tests.support.daemon import free_port, serving
 from tests.support.root import Root
+from tests.support.scripted import ScriptedDaemon
 
 
 @pytest.fixture(scope="session")
@@ -19,9 +21,8 @@ def served(tmp_path_factory):
         "wide": root.calibration("wide", seed=3, samples=600, width=700),
     }
     shards = [root.numbered_shard(f"{n}.bin", n, size) for n, size in enumerate([700, 333, 60])]
-    with Daemon(root) as daemon:
+    with serving(root) as daemon:
         yield SimpleNamespace(root=root, tcp=tcp, sets=sets, shards=shards, daemon=daemon)
-        assert "Traceback" not in daemon.log
 
 
 @pytest.fixture(params=["shortcut", "socket", "tcp"])
@@ -29,3 +30,10 @@ def client(request, served):
     target = served.tcp if request.param == "tcp" else served.root
     with Client(target, shortcut=request.param == "shortcut") as client:
         yield client
+
+
+@pytest.fixture
+def scripted():
+    """Starts scripted daemons, and stops them after the test."""
+    with ExitStack() as stack:
+        yield lambda *arguments: stack.enter_context(closing(ScriptedDaemon(*arguments)))

@@ -89,6 +89,7 @@ def test_fetch(root, tcp, serve, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(root):
     tokenizers.save(root, tokenizers.byte_level())
     # Short work shows no bar, so this build lasts until the bar has been seen.

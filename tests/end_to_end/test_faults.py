@@ -16,16 +16,8 @@ import pytest
 from shardfeed import Client
 from tests.support.batches import digests, indices
 from tests.support.building import build, mentions
-from tests.support.daemon import COMMAND, shardfeed, until
+from tests.support.daemon import COMMAND, shardfeed, until, with_hook
 from tests.support.root import Root, documents, val_of
-
-
-def with_hook(folder, body):
-    """An environment in which every Python process runs `body` at each audited call."""
-    (folder / "sitecustomize.py").write_text(
-        f"import os, sys\ndef hook(event, details):\n{body}\nsys.addaudithook(hook)"
-    )
-    return {**os.environ, "PYTHONPATH": str(folder)}
 
 
 def leftovers(root):

@@ -53,6 +53,14 @@ def test_a_client_written_from_the_spec_gets_only_its_credit(daemon, tcp):
 def test_a_peer_that_floods_and_never_reads(daemon, tcp):
     before = memory_of(daemon.feeder)
     with Wire(tcp, rcvhwm=1, sndhwm=0) as wire:
+        # 250 MB in about 100 batches, so no limit on a count of messages holds it back.
+        sets, batch_tokens = ["v6"] * 48, 32_000
+        settings = {**calibration_settings(batch_tokens), "sets": sets}
+        wire.subscribe("+".join([daemon.snapshot()] * len(sets)), 10**9, settings)
+        # Peers take turns, so the silent one has had its chance when this one has read as much.
+        reader = Client(tcp).calibration(sets, batch_tokens, prefetch=1)
+        assert sum(batch["embedding"].nbytes for batch in reader) > 200e6
+        assert memory_of(daemon.feeder) - before < 100e6
         for _ in range(300):
             # Each asks for the whole set, 5 MB.
             wire.subscribe(daemon.snapshot(), 10**9, calibration_settings(5000))

@@ -1,6 +1,9 @@
+import pytest
+
 from tests.soak import soak
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     """`soak` itself compares every batch. Drift needs the long run: see docs/development.md."""
     result = soak(tmp_path, seconds=30, trainers=8, seed=1)

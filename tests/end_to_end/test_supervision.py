@@ -10,7 +10,7 @@ import pytest
 from shardfeed import Client
 from tests.support.batches import digests
 from tests.support.building import build, mentions
-from tests.support.daemon import free_port, is_running, shardfeed, until
+from tests.support.daemon import free_port, is_running, shardfeed, until, with_hook
 from tests.support.root import Root, documents, val_of
 
 
@@ -90,18 +90,19 @@ def test_reloading(root, serve):
     until(lambda: root.val == val_of(docs, more, per_source=3) and daemon.status()["healthy"])
 
 
-def test_a_restart_reads_only_what_changed(root, serve):
+def test_a_restart_reads_only_what_changed(root, serve, tmp_path):
     root.calibration()
     docs = root.shard("a.bin", documents(1))
     build(root)
     more = root.shard("b.bin", documents(2))
-    piece = root.stored("piece")[0].stat().st_ctime_ns
-    daemon = serve(root)
-    jobs = daemon.status()["jobs"]
-    assert "warning" not in daemon.log
-    assert (jobs["calibration"]["builds"], jobs["val"]["builds"]) == (0, 2)
-    assert piece in [path.stat().st_ctime_ns for path in root.stored("piece")]
+    record = f"""
+    if event == "open" and str(details[0]).endswith((".bin", ".npz", "_tokenize.txt")):
+        with open({str(tmp_path / "opened")!r}, "a") as opened:
+            print(os.path.basename(details[0]), file=opened)"""
+    daemon = serve(root, env=with_hook(tmp_path, record))
     assert root.val == val_of(docs, more)
+    assert set((tmp_path / "opened").read_text().split()) - {"val.bin"} == {"b.bin"}
+    assert "warning" not in daemon.log
 
 
 def test_the_supervisor_maps_no_input_and_loads_no_tokenizer(root, serve):

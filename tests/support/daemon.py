@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -31,6 +31,14 @@ def shardfeed(*arguments, **options):
     )
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def with_hook(folder, body):
+    """An environment in which every Python process runs `body` at each audited call."""
+    (folder / "sitecustomize.py").write_text(
+        f"import os, sys\ndef hook(event, details):\n{body}\nsys.addaudithook(hook)"
+    )
+    return {**os.environ, "PYTHONPATH": str(folder)}
 
 
 def free_port():
@@ -62,9 +70,14 @@ class Daemon:
         return self.start()
 
     def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        """Stop for good, and return the whole log."""
         self.client.close()
-        self.stop()
-        self._log.close()
+        with self._log:
+            self.stop()
+            return self.log
 
     def launch(self):
         command = [*self._command, "serve", str(self.root)]
@@ -134,3 +147,15 @@ class Daemon:
     def log(self):
         size = os.fstat(self._log.fileno()).st_size
         return os.pread(self._log.fileno(), size, 0).decode(errors="replace")
+
+
+@contextmanager
+def serving(root, *, tracebacks=False, **options):
+    """A running daemon. Its log is searched for tracebacks once it has stopped."""
+    daemon = Daemon(root, **options)
+    try:
+        yield daemon.start()
+    finally:
+        log = daemon.close()
+        print(log)
+    assert tracebacks or "Traceback" not in log, "the daemon logged a traceback"

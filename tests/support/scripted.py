@@ -1,0 +1,50 @@
+"""A socket that answers a client as a test's script says."""
+
+import threading
+
+import msgpack
+import zmq
+
+from shardfeed.protocol.messages import encode
+
+
+def answer(request, kind, arrays=None, **body):
+    """The frames of one message under the id of `request`."""
+    return [encode(kind, request["id"], body, arrays), *(arrays or {}).values()]
+
+
+def refusal(request, code, message="No."):
+    return answer(request, "error", code=code, message=message)
+
+
+class ScriptedDaemon:
+    """`script` gets each request's header, and returns the messages to send back."""
+
+    def __init__(self, script, address="tcp://127.0.0.1:*"):
+        self._script, self._stopping = script, threading.Event()
+        self.requests = []
+        """Their headers, each with the `connection` that it came by."""
+        self._context = zmq.Context()
+        self._router = self._context.socket(zmq.ROUTER)
+        self._router.bind(address)
+        self.endpoint = self._router.last_endpoint.decode()
+        self._thread = threading.Thread(target=self._serve)
+        self._thread.start()
+
+    def asked(self, kind):
+        return [request for request in self.requests if request["type"] == kind]
+
+    def close(self):
+        self._stopping.set()
+        self._thread.join()
+        self._context.destroy(linger=0)
+
+    def _serve(self):
+        while not self._stopping.is_set():
+            if self._router.poll(10):
+                connection, frame = self._router.recv_multipart()
+                request = {**msgpack.unpackb(frame), "connection": connection}
+                if request["type"] not in ("report", "credit"):
+                    self.requests.append(request)
+                    for frames in self._script(request):
+                        self._router.send_multipart([connection, *frames])
