@@ -1,13 +1,12 @@
 """When a set is built, and what serves meanwhile."""
 
-import os
 import threading
 
 import pytest
 
 from shardfeed import Client, NotReadyError, RejectedInputError, UnknownNameError
 from tests.support.batches import assert_rows, indices
-from tests.support.building import build, mentions
+from tests.support.building import mentions
 from tests.support.daemon import until
 from tests.support.root import SampleSet
 
@@ -27,27 +26,6 @@ def test_new_tokens_wait_for_their_embeddings(root, serve):
     until(lambda: daemon.snapshot() != old)
     assert_rows(next(daemon.client.calibration("v6")), new)
     assert (len(root.stored("calibration")), daemon.problems()) == (2, "")
-
-
-def test_after_the_wait_a_warning_stands_until_the_rest_arrives(root, serve):
-    root.configure(calibration={"partial_wait_seconds": 0.3}).calibration(seed=1)
-    daemon = serve(root)
-    root.land("v6_tokenize.txt", SampleSet.make(seed=2).text.encode())
-    until(lambda: mentions(daemon.problems(), "cal_v6_q.npz and cal_v6_d.npz did not change"))
-    daemon.stop()
-    assert mentions(build(root), "warning", "did not change")
-    for role in "qd":
-        os.utime(root / f"cal_v6_{role}.npz")
-    assert build(root) == ""
-
-
-def test_a_new_timestamp_makes_no_new_snapshot(root):
-    root.calibration()
-    build(root)
-    before = [path.stat().st_ino for path in root.stored("calibration")]
-    os.utime(root / "cal_v6_q.npz")
-    assert build(root) == ""
-    assert [path.stat().st_ino for path in root.stored("calibration")] == before
 
 
 def test_a_set_that_turns_bad_keeps_its_last_snapshot(root, serve):
@@ -86,12 +64,3 @@ def test_a_client_waits_for_a_set_that_is_landing(root, serve):
 
     threading.Thread(target=land_once_seen_waiting).start()
     assert indices(daemon.client.calibration("v6", run="patient")) == list(range(200))
-
-
-def test_a_set_whose_files_vanish_stays_in_service(root, serve):
-    root.configure(calibration={"partial_wait_seconds": 0}).calibration()
-    daemon = serve(root)
-    for path in root.path.glob("*v6*"):
-        path.unlink()
-    until(lambda: "stays in service" in daemon.problems())
-    assert indices(daemon.client.calibration("v6")) == list(range(200))

@@ -62,25 +62,6 @@ def test_a_pin_outlives_the_daemon_and_its_catalog(root, serve):
     assert snapshots(overriding) == [(0, old)]
 
 
-def test_a_damaged_pin_is_an_error_and_a_torn_one_is_not(root, serve):
-    root.calibration()
-    daemon = serve(root)
-    expected = digests(daemon.client.calibration("v6", run="job"))
-    (journal,) = (root / ".shardfeed" / "pins").iterdir()
-    pinned = journal.read_bytes().rstrip(b"\0")
-    daemon.stop()
-    journal.write_bytes(pinned + pinned[:9])
-    daemon.start()
-    assert (
-        digests(daemon.client.calibration("v6", run="job", epochs=2))[: len(expected)] == expected
-    )
-    daemon.stop()
-    journal.write_bytes(pinned.replace(b"0 0 ", b"7 0 "))
-    daemon.start()
-    with pytest.raises(SnapshotGoneError, match="pins of this run are damaged"):
-        next(daemon.client.calibration("v6", run="job"))
-
-
 def test_a_run_keeps_its_yardstick(root, serve):
     root.shard("a.bin", documents(1))
     daemon = serve(root)

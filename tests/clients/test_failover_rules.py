@@ -1,0 +1,127 @@
+"""Whom a client asks and when it gives up, with no socket and a clock that the test moves."""
+
+import pytest
+
+from shardfeed.clients.transport.connection import ConnectionLostError, HandshakeDroppedError
+from shardfeed.clients.transport.endpoints import Route, parse_target
+from shardfeed.clients.transport.failover import Failover
+from shardfeed.protocol import errors
+
+LOST = ConnectionLostError("refuses connections")
+DROPPED = HandshakeDroppedError("hung up during the handshake")
+BUILDING = errors.NotReadyError("It is building.")
+GONE = errors.SnapshotGoneError("It is gone.")
+UNKNOWN = errors.UnknownNameError("It has no such set.")
+
+
+def new_failover(clock, replicas=1, targets=None):
+    targets = targets or [f"tcp://127.0.0.1:{port + 1}" for port in range(replicas)]
+    return Failover(Route(parse_target(targets), None, timeout=60), clock)
+
+
+def test_an_absent_daemon_is_tried_until_the_timeout_and_no_longer(clock):
+    failover, began, pauses = new_failover(clock), clock(), []
+    while clock() - began < 60:
+        pauses.append(failover.failed(LOST).pause)
+        clock.advance(pauses[-1])
+    assert (pauses[0], max(pauses), sum(pauses)) == pytest.approx((0.005, 0.25, 60))
+    with pytest.raises(errors.UnreachableError, match=r"60 s.*refuses connections.*server\.bind"):
+        failover.failed(LOST)
+
+
+def test_each_wait_has_the_whole_timeout_and_forgets_old_refusals(clock):
+    failover = new_failover(clock, 2)
+    failover.failed(GONE)
+    clock.advance(1000)
+    failover.begin_wait()
+    assert failover.seconds_left == 60
+    assert failover.failed(GONE).reconnect
+
+
+def test_a_last_attempt_that_is_cut_short_does_not_hide_what_the_daemon_said(clock):
+    failover = new_failover(clock)
+    assert not failover.failed(BUILDING).reconnect
+    clock.advance(60)
+    with pytest.raises(errors.NotReadyError, match=r"It is building\. Raise timeout"):
+        failover.failed(LOST)
+
+
+def test_replicas_are_tried_in_turn_and_the_one_that_answers_stays(clock):
+    failover, tried = new_failover(clock, 3), []
+    for failure in (LOST, BUILDING, GONE, LOST):
+        assert failover.failed(failure).reconnect
+        tried.append(failover.index)
+    failover.answered()
+    failover.begin_wait()
+    assert (tried, failover.index) == ([1, 2, 0, 1], 1)
+
+
+@pytest.mark.parametrize(("first", "second"), [(GONE, UNKNOWN), (UNKNOWN, LOST)])
+def test_a_wait_that_cannot_help_ends_at_once_with_the_first_endpoints_word(clock, first, second):
+    failover = new_failover(clock, 2)
+    failover.failed(first)
+    with pytest.raises(type(first)):
+        failover.failed(second)
+
+
+@pytest.mark.parametrize(("first", "second"), [(GONE, LOST), (GONE, BUILDING), (LOST, UNKNOWN)])
+def test_one_refusal_does_not_end_the_wait_for_a_replica_that_may_help(clock, first, second):
+    failover = new_failover(clock, 2)
+    failover.failed(first)
+    failover.failed(second)
+    assert failover.index == 0
+
+
+def test_a_pin_waits_for_the_first_endpoint_and_says_why(clock):
+    failover = new_failover(clock, 2)
+    failover.use_first()
+    assert (failover.failed(BUILDING).reconnect, failover.index) == (False, 0)
+    clock.advance(59)
+    failover.use_first()
+    failover.failed(LOST)
+    clock.advance(1)
+    failover.use_first()
+    assert failover.index == 0
+    with pytest.raises(errors.UnreachableError, match="Only this first endpoint"):
+        failover.failed(LOST)
+
+
+def test_a_refused_pin_ends_the_wait_whatever_the_replicas_said(clock):
+    failover = new_failover(clock, 2)
+    failover.failed(LOST)
+    failover.failed(LOST)
+    failover.use_first()
+    with pytest.raises(errors.SnapshotGoneError):
+        failover.failed(GONE)
+
+
+def test_once_the_pin_is_made_any_replica_may_serve_it(clock):
+    failover = new_failover(clock, 2)
+    failover.use_first()
+    failover.answered()
+    assert (failover.failed(GONE).reconnect, failover.index) == (True, 1)
+
+
+@pytest.mark.parametrize(("was_answered", "warned_at"), [(False, [1.5]), (True, [0])])
+def test_a_wait_warns_once_and_a_lost_daemon_at_once(clock, was_answered, warned_at):
+    failover, began, warnings = new_failover(clock), clock(), []
+    if was_answered:
+        failover.answered()
+    for _ in range(20):
+        if failover.failed(LOST).warning:
+            warnings.append(clock() - began)
+        clock.advance(0.5)
+    assert warnings == warned_at
+
+
+def test_unsuited_keys_are_told_from_a_daemon_that_is_restarting(clock):
+    failover = new_failover(clock)
+    for failure in [DROPPED, DROPPED, DROPPED, LOST] * 2 + [DROPPED] * 3:
+        failover.failed(failure)
+    with pytest.raises(errors.AccessError, match="needs CURVE keys"):
+        failover.failed(DROPPED)
+
+
+def test_a_local_socket_has_no_keys_to_blame(clock, tmp_path):
+    failover = new_failover(clock, targets=[tmp_path])
+    assert all(failover.failed(DROPPED).reconnect for _ in range(10))

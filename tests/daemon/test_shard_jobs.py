@@ -1,0 +1,74 @@
+"""The jobs that turn shards into val.bin and the corpus, run in this process."""
+
+import pytest
+
+from shardfeed.daemon.jobs.corpus.job import CorpusJob
+from shardfeed.daemon.jobs.shards.job import ShardsJob
+from shardfeed.daemon.jobs.val.job import ValJob
+from tests.support.building import mentions
+from tests.support.root import documents, val_of
+
+KINDS = ShardsJob, ValJob, CorpusJob
+
+
+@pytest.fixture
+def jobs(start_jobs):
+    return start_jobs(*KINDS)
+
+
+def readable(jobs):
+    return sorted(shard.name for shard in jobs[ShardsJob].readable_shards())
+
+
+def test_a_shard_is_not_read_while_it_is_being_written(root, jobs):
+    first, second = root.shard("a.bin", documents(1)), root.shard("b.bin", documents(2))
+    jobs.refresh(unsettled=["b.bin"])
+    assert (root.val, jobs.read) == (val_of(first), {"a.bin"})
+    jobs.refresh()
+    assert root.val == val_of(first, second)
+
+
+def test_a_shard_that_is_being_rewritten_leaves_the_corpus_before_it_settles(root, jobs):
+    first, second = root.shard("a.bin", documents(1)), root.shard("b.bin", documents(2))
+    jobs.refresh()
+    root.shard("b.bin", documents(3))
+    jobs.refresh(unsettled=["b.bin"])
+    assert (readable(jobs), root.val) == (["a.bin"], val_of(first, second))
+
+
+def test_a_shard_that_is_deleted_stays_in_val_until_that_has_settled(root, jobs):
+    first, second = root.shard("a.bin", documents(1)), root.shard("b.bin", documents(2))
+    jobs.refresh()
+    (root / "tokenized" / "b.bin").unlink()
+    jobs.refresh(unsettled=["b.bin"])
+    assert root.val == val_of(first, second)
+    jobs.refresh()
+    assert root.val == val_of(first)
+
+
+def test_a_volume_that_comes_back_is_not_read_again(root, jobs):
+    root.shard("a.bin", documents(1))
+    jobs.refresh()
+    (root / "tokenized").rename(root / "unmounted")
+    jobs.refresh()
+    assert (root.val, readable(jobs)) == (val_of(documents(1)), ["a.bin"])
+    (root / "unmounted").rename(root / "tokenized")
+    jobs.read.clear()
+    jobs.refresh()
+    assert (jobs.read, jobs.problems()) == (set(), "")
+
+
+def test_a_shard_that_kills_builders_holds_up_no_other_in_its_task(root, jobs):
+    docs = [root.shard(f"{name}.bin", documents(seed)) for seed, name in enumerate("abc")]
+    jobs.crashes_on = {"b.bin"}
+    jobs.refresh()
+    assert root.val == val_of(docs[0], docs[2])
+    for _ in range(2):
+        jobs.wait(1)
+    assert mentions(jobs.problems(), "b.bin", "set aside")
+    jobs.crashes_on = set()
+    jobs.wait(3600)
+    assert readable(jobs) == ["a.bin", "c.bin"]
+    jobs[ShardsJob].reloaded()
+    jobs.run()
+    assert (root.val, jobs.problems()) == (val_of(*docs), "")
