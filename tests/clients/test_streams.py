@@ -129,6 +129,12 @@ def test_limits_on_windows():
         Client("nowhere").validation(seq_len=10**6, batch_size=10**5)
 
 
+@pytest.mark.parametrize("key", ["server_key", "secret_key"])
+def test_one_key_of_the_two_never_gives_a_plain_connection(key):
+    with pytest.raises(UsageError, match="CURVE needs both"):
+        Client("tcp://127.0.0.1:1", **{key: "some.key"})
+
+
 def test_a_launchers_world_must_not_be_ignored(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UsageError, match="WORLD_SIZE is 2"):

@@ -1,12 +1,13 @@
 """The jobs that turn shards into val.bin and the corpus, run in this process."""
 
+import numpy as np
 import pytest
 
 from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.val.job import ValJob
 from tests.support.building import mentions
-from tests.support.root import documents, val_of
+from tests.support.root import documents, flat, val_of
 
 KINDS = ShardsJob, ValJob, CorpusJob
 
@@ -72,3 +73,24 @@ def test_a_shard_that_kills_builders_holds_up_no_other_in_its_task(root, jobs):
     jobs[ShardsJob].reloaded()
     jobs.run()
     assert (root.val, jobs.problems()) == (val_of(*docs), "")
+
+
+def test_a_shard_that_cannot_be_examined_is_not_taken_for_deleted(root, jobs):
+    first, second = root.shard("a.bin", documents(1)), documents(2)
+    target = root.land("volume/b.bin", val_of(second))
+    (root / "tokenized" / "b.bin").symlink_to(target)
+    jobs.refresh()
+    target.unlink()
+    jobs.refresh()
+    assert mentions(jobs.problems(), "b.bin", "target is missing")
+    assert root.val == val_of(first, second)
+
+
+def test_a_head_that_was_cut_by_the_old_separator_stays_out_of_the_new_val(root, jobs, start_jobs):
+    root.shard("a.bin", documents(1))
+    jobs.refresh()
+    jobs.close()
+    new = np.array(flat(documents(2), separator=9), "<u2").tobytes()
+    root.configure(shards={"separator": 9}).land("tokenized/b.bin", new)
+    start_jobs(*KINDS).refresh()
+    assert root.val == new

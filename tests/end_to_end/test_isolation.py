@@ -89,7 +89,7 @@ def test_malformed_messages_get_an_error(daemon, tcp):
             [b"\xc1"],
             [b"\x91" * 5000],
             [b"\xdd\xff\xff\xff\xff"],
-            [b"a", b"b"],
+            [msgpack.packb({"v": 1, "type": "status", "id": 1}), b"a second frame"],
             [b"\x80"],
         ):
             wire.socket.send_multipart(frames)

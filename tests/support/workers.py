@@ -82,10 +82,11 @@ class Jobs:
         self.wall_clock.advance(seconds)
         self.run()
 
-    def run(self):
-        """Do all that is due."""
+    def run(self, *groups):
+        """Do all that is due, in these groups or in all."""
+        runners = [self.runners[group] for group in groups or self.runners]
         for _ in range(100):
-            due = [one for one in self.runners.values() if one.busy or one.due <= self.clock()]
+            due = [one for one in runners if one.busy or one.due <= self.clock()]
             if not due:
                 return
             for runner in due:

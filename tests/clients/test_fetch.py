@@ -1,0 +1,32 @@
+"""A copy that goes wrong leaves the file that was there."""
+
+import hashlib
+
+import numpy as np
+import pytest
+
+from shardfeed import Client, ProtocolError
+from tests.support.scripted import answer
+
+WHOLE = b"the new output"
+
+
+@pytest.mark.parametrize(
+    ("chunks", "cause"),
+    [
+        ([b"the new", b" 0utput"], "does not match its digest"),
+        ([b"the new", b""], "ends at byte 7"),
+    ],
+)
+def test_a_copy_that_is_altered_or_ends_early(scripted, tmp_path, chunks, cause):
+    remaining = iter(chunks)
+    described = {"version": "v", "size": len(WHOLE), "sha256": hashlib.sha256(WHOLE).hexdigest()}
+
+    def script(request):
+        arrays = {"data": np.frombuffer(next(remaining), np.uint8)}
+        return [answer(request, "chunk", arrays, **described)]
+
+    (tmp_path / "val.bin").write_bytes(b"the old one")
+    with pytest.raises(ProtocolError, match=cause):
+        Client(scripted(script).endpoint, timeout=10).fetch("val.bin", tmp_path)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the old one"]
