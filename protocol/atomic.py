@@ -29,7 +29,12 @@ def written_whole(
     except BaseException as failure:
         with suppress(OSError):
             temporary.unlink()
-        if isinstance(failure, OSError) and failure.filename in (None, str(temporary)):
+        # An OSError with no errno is not the system's, and a file name would replace its message.
+        if (
+            isinstance(failure, OSError)
+            and failure.errno
+            and failure.filename in (None, str(temporary))
+        ):
             failure.filename = str(path)
         raise
     if durable:

@@ -5,8 +5,8 @@ import hashlib
 import numpy as np
 import pytest
 
-from shardfeed import Client, ProtocolError
-from tests.support.scripted import answer
+from shardfeed import Client, NotReadyError, ProtocolError, UnreachableError
+from tests.support.scripted import answer, refusal
 
 WHOLE = b"the new output"
 
@@ -30,3 +30,11 @@ def test_a_copy_that_is_altered_or_ends_early(scripted, tmp_path, chunks, cause)
     with pytest.raises(ProtocolError, match=cause):
         Client(scripted(script).endpoint, timeout=10).fetch("val.bin", tmp_path)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the old one"]
+
+
+def test_a_wait_that_runs_out_says_why(scripted, tmp_path):
+    with pytest.raises(UnreachableError, match="shardfeed serve"):
+        Client(tmp_path, timeout=0).fetch("val.bin", tmp_path)
+    building = scripted(lambda request: [refusal(request, "not_ready", "It is building.")])
+    with pytest.raises(NotReadyError, match="It is building"):
+        Client(building.endpoint, timeout=1).fetch("val.bin", tmp_path)
