@@ -1,6 +1,7 @@
 """All the jobs on one state folder. `serve` and `build` both call `advance`; `build` stops when idle."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,10 +15,12 @@ from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.timing import Clock
 from shardfeed.daemon.watching.listing import ListingUpdate, WatchSpec
 from shardfeed.daemon.watching.scan import scan
 from shardfeed.daemon.workers.heartbeat import Report
 from shardfeed.daemon.workers.pool import Pool
+from shardfeed.daemon.workers.slot import WorkerSlot
 
 ShowProgress = Callable[[dict[str, Report]], None]
 _SAVE_DELAY_SECONDS = 0.2
@@ -34,16 +37,20 @@ class Scheduler:
         show: ShowProgress,
         *,
         serving: bool,
+        new_slot: Callable[..., WorkerSlot] = WorkerSlot,
+        clock: Clock = time.monotonic,
+        wall_clock: Clock = time.time,
     ) -> None:
         self._folder, self._pool, self._show = folder, pool, show
         self._catalog = catalog = Catalog(config.state_dir)
         store = Store(config.state_dir)
         with suppress(OSError):
             store.clear_scratch()
-        self.context = context = JobContext(config, catalog, Inventory(catalog, store), serving)
+        inventory = Inventory(catalog, store)
+        self.context = context = JobContext(config, catalog, inventory, serving, clock, wall_clock)
         context.jobs += [job(context) for job in jobs]
         self.runners = {
-            group: JobRunner([job for job in context.jobs if job.group == group], context)
+            group: JobRunner([job for job in context.jobs if job.group == group], context, new_slot)
             for group in dict.fromkeys(job.group for job in jobs)
         }
         for runner in self.runners.values():
