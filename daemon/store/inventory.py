@@ -24,7 +24,7 @@ class Inventory:
         self.damage_reported = False
         """Whether a reader has met a damaged object since the last audit began."""
         self.is_audited = False
-        """False at the start, and while an audit runs: an object may be there but not yet listed."""
+        """False at the start, and until an audit succeeds: an object may be there but not listed."""
 
     def __contains__(self, key: str) -> bool:
         return key in self.entries

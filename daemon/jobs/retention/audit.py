@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
-from shardfeed.daemon.build.job import Job, Steps
-from shardfeed.daemon.build.task import Task
+from shardfeed.daemon.build.job import Job, JobContext, Steps
+from shardfeed.daemon.build.task import Outcome, Task
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
@@ -23,6 +23,11 @@ class AuditJob(Job):
     group = "store"
     in_status = False
 
+    def __init__(self, context: JobContext) -> None:
+        super().__init__(context)
+        self._distrust = False
+        """Whether a reader has met damage that no audit has yet looked for to the end."""
+
     @property
     def due(self) -> float:
         return 0.0 if self.context.inventory.damage_reported else super().due
@@ -31,20 +36,20 @@ class AuditJob(Job):
         """An unchanged stamp is trusted, unless a reader has met damage."""
         context, inventory, started = self.context, self.context.inventory, time.process_time()
         kinds = {kind.name: kind for job in context.jobs for kind in job.stores}
-        distrust, inventory.damage_reported = inventory.damage_reported, False
-        inventory.is_audited = False
+        self._distrust = self._distrust or inventory.damage_reported
+        inventory.damage_reported = inventory.is_audited = False
         found = inventory.store.scan(kinds)
         self._lose(list(inventory.entries.keys() - found.keys()), "it is missing")
         doubtful = {
             key: stamp
             for key, stamp in found.items()
             if not inventory.is_verified(key, stamp)
-            or (distrust and not kinds[kind_of(key)].is_mapped)
+            or (self._distrust and not kinds[kind_of(key)].is_mapped)
         }
         cost = time.process_time() - started
-        if doubtful:
-            yield from self._verify(doubtful)
-        inventory.is_audited = True
+        verified = (yield from self._verify(doubtful)) if doubtful else True
+        if verified:
+            self._distrust, inventory.is_audited = False, True
         if context.serving:
             self.wake(context.clock() + max(context.config.watch.rescan_seconds, cost / _DUTY))
 
@@ -56,12 +61,13 @@ class AuditJob(Job):
         inventory = self.context.inventory
         return {"store": {"bytes": inventory.size, "objects": len(inventory.entries)}}
 
-    def _verify(self, stamps: dict[str, Stamp]) -> Steps:
+    def _verify(self, stamps: dict[str, Stamp]) -> Generator[Task, Outcome, bool]:
+        """False if it failed, and will be tried again."""
         inventory = self.context.inventory
         task = Task(find_damaged, inventory.store, stamps)
         damaged = yield from self.chore("verify", task, self.context.config.state_dir)
         if damaged is None:
-            return
+            return False
         unchanged = {key for key in stamps if stamps[key] == stamp_at(inventory.store.path(key))}
         if len(unchanged) < len(stamps):
             self.wake()
@@ -69,6 +75,7 @@ class AuditJob(Job):
         for key in unchanged - damaged:
             if not inventory.is_verified(key, stamps[key]):
                 inventory.register(key)
+        return True
 
     def _lose(self, keys: list[str], cause: str) -> None:
         inventory, remedy = (
