@@ -125,8 +125,7 @@ class Catalog:
         for name, key, value, checksum in database.execute("SELECT * FROM records"):
             if _checksum(name, key, value) != checksum:
                 raise ValueError("a record does not match its checksum")
-            key = os.fsdecode(key)
-            row = msgpack.unpackb(value, use_list=False, unicode_errors="surrogateescape")
+            key, row = os.fsdecode(key), _unpacked(value)
             if isinstance(row, tuple):
                 for table, named in named_rows(name, key, row).items():
                     loaded.setdefault(table, {})[key] = named
@@ -150,6 +149,14 @@ class Catalog:
                 os.unlink(f"{self._path}{suffix}")
         for table in self._tables.values():
             table.changed.update(table)
+
+
+def _unpacked(value: bytes) -> Any:
+    """None, which is no record, if it cannot be read."""
+    try:
+        return msgpack.unpackb(value, use_list=False, unicode_errors="surrogateescape")
+    except ValueError:
+        return None
 
 
 def _save_row(database: sqlite3.Connection, name: str, key: str, record: object) -> None:
