@@ -92,7 +92,8 @@ class Job(ABC):
         self.listing: Listing | None = None
         self.is_running = False
         self.caught_up = False
-        """Whether it has reconciled since the start, and since its group's settings last changed."""
+        """Whether it has reconciled since the start and since its group's settings last changed,
+        after the jobs that it follows."""
         self._due = 0.0
         self._chores: Targets[Any] = self._new_targets({}, lambda _: ())
         self._all_targets = [self._chores]
@@ -268,7 +269,7 @@ class Job(ABC):
         try:
             if not self.is_hung:
                 yield from self._reconcile_once()
-            self.caught_up = True
+            self.caught_up = all(job.caught_up for job in self.context.jobs if self.follows(job))
         finally:
             self.is_running = False
             for targets in self._all_targets:
