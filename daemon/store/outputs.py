@@ -40,11 +40,14 @@ class Output:
     path: Path
     config_key: str
     """The one that sets `path`."""
+    root: Path
     state_dir: Path
     read_chunk: ReadChunk
 
     def publish(self, parts: Sequence[bytes]) -> Published:
         target = self._target()
+        if target.is_relative_to(self.root):
+            self.root.stat()  # a root that is gone must not be made anew, in the real one's way
         with suppress(OSError):  # a builder that died may have left one
             temporary_beside(target).unlink()
         digest = digest_of(*parts)

@@ -44,7 +44,7 @@ class BpeJob(OutputJob):
     @classmethod
     def outputs(cls, config: Config) -> list[Output]:
         path = config.resolve(config.bpe.path)
-        return [Output(_OUTPUT, path, "bpe.path", config.state_dir, read_object_chunk)]
+        return [Output(_OUTPUT, path, "bpe.path", config.root, config.state_dir, read_object_chunk)]
 
     @classmethod
     def settings(cls, config: Config) -> object:

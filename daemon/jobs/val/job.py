@@ -42,8 +42,10 @@ class ValJob(OutputJob):
         path = config.resolve(config.val.path)
         beside = path.parent / f"{path.stem}.json"
         return [
-            Output("val.bin", path, "val.path", config.state_dir, read_val_bin_chunk),
-            Output("val.json", beside, "val.path", config.state_dir, read_val_json_chunk),
+            Output("val.bin", path, "val.path", config.root, config.state_dir, read_val_bin_chunk),
+            Output(
+                "val.json", beside, "val.path", config.root, config.state_dir, read_val_json_chunk
+            ),
         ]
 
     @classmethod
