@@ -1,0 +1,12 @@
+"""Running a test's code in each of a daemon's processes."""
+
+import os
+
+from tests.support.released import REPOSITORY
+
+
+def with_code(folder, code):
+    """An environment in which every Python process first runs `code`. It may import from `tests`."""
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(code)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), str(REPOSITORY)])}
