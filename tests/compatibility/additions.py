@@ -1,0 +1,161 @@
+"""What a later release might add: a setting, a feature of the cursor, a kind of stream and a job."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shardfeed.daemon.build.job import SOLE, Version
+from shardfeed.daemon.build.output_job import OutputJob
+from shardfeed.daemon.build.target import Fingerprint
+from shardfeed.daemon.build.task import Task
+from shardfeed.daemon.jobs.registry import JOBS
+from shardfeed.daemon.store.chunks import read_object_chunk
+from shardfeed.daemon.store.objects import ObjectKind
+from shardfeed.daemon.store.outputs import Output
+from shardfeed.daemon.watching.listing import WatchSpec
+from shardfeed.protocol.cursor import Step
+from shardfeed.protocol.objects import read_object, version_of
+from shardfeed.protocol.settings import Settings, within
+from shardfeed.protocol.streams.calibration import kind as calibration
+from shardfeed.protocol.streams.interface import Segment, StreamKind
+from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.tokens import kind as tokens
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+
+
+class ChangedReader:
+    def __init__(self, reader, change):
+        self._reader, self._change = reader, change
+        self.sources, self.is_quick = reader.sources, reader.is_quick
+
+    def steps(self, cursor, share):
+        for step in self._reader.steps(cursor, share):
+            yield step._replace(arrays={k: self._change(v) for k, v in step.arrays.items()})
+
+
+# A setting: `shift` is added to every token.
+
+
+@dataclass(frozen=True)
+class ShiftedSettings(TokenSettings):
+    shift: int = within(0, 100, default=0)
+
+
+def open_shifted(settings, cursor, location):
+    reader = tokens.open_reader(settings, cursor, location)
+    return ChangedReader(reader, lambda array: array + settings.shift)
+
+
+# A feature: the daemon decides that an epoch's batches have their rows flipped.
+
+
+def start_flipped(settings, cursor, snapshot, recover, host):
+    if cursor.snapshot is None:
+        cursor = cursor._replace(ledger={"features": ["flipped"]})
+    return calibration.start_segment(settings, cursor, snapshot, recover, host)
+
+
+def open_flipped(settings, cursor, location):
+    reader = calibration.open_reader(settings, cursor, location)
+    if "flipped" not in cursor.features:
+        return reader
+    return ChangedReader(reader, lambda array: array[::-1].copy())
+
+
+# A job: loud.txt is notes.txt in capitals.
+
+
+@dataclass(frozen=True)
+class Notes:
+    key: str
+
+
+def capitalise(progress, store, path):
+    progress.begin_reading(path.name)
+    return Notes(store.put("notes", path.read_bytes().upper()))
+
+
+def publish(progress, store, key, output):
+    return [output.publish([store.read(key)])]
+
+
+class NotesJob(OutputJob):
+    name = group = "notes"
+    stores = (ObjectKind("notes", "notes"),)
+
+    def __init__(self, context):
+        super().__init__(context)
+        self._notes = self.targets("notes", Notes, lambda notes: (notes.key,))
+
+    @classmethod
+    def inputs(cls, config):
+        return WatchSpec(config.root, "notes.txt")
+
+    @classmethod
+    def outputs(cls, config):
+        path = config.root / "loud.txt"
+        return [Output("loud.txt", path, "notes", config.root, config.state_dir, read_object_chunk)]
+
+    def reconcile(self):
+        config, store = self.context.config, self.context.inventory.store
+        path = config.root / "notes.txt"
+        if self.listing.files and not self.listing.unsettled:
+            fingerprint = Fingerprint(tuple(self.listing.files.items()))
+            task = Task(capitalise, store, path)
+            yield from self.build(self._notes, SOLE, fingerprint, task, path)
+        if key := self.current(None):
+            yield from self.keep_outputs(key, Task(publish, store, key, *self.outputs(config)))
+
+    def current(self, name):
+        notes = self._notes.last_good(SOLE)
+        return notes and notes.key
+
+    def versions(self):
+        if key := self.current(None):
+            built = self._notes.records[SOLE].built
+            yield Version("notes", "loud.txt", version_of(key), built, title="loud.txt")
+
+
+# A kind of stream: those capitals, a few at a time.
+
+
+@dataclass(frozen=True)
+class LetterSettings(Settings):
+    kind = "letters"
+    width: int = within(1, 100)
+
+
+def start_letters(settings, cursor, snapshot, recover, host):
+    (stored,) = host.locate(snapshot)
+    return Segment(cursor._replace(snapshot=snapshot), {"store": host.store_dir, "key": stored.key})
+
+
+class LetterReader:
+    sources, is_quick = (), True
+
+    def __init__(self, settings, cursor, location):
+        self._width = settings.width
+        self._letters = np.frombuffer(read_object(location["store"], location["key"]), np.uint8)
+
+    def steps(self, cursor, share):
+        for start in range(cursor.offset, len(self._letters), self._width):
+            stop = start + self._width
+            following = cursor.next_epoch() if stop >= len(self._letters) else None
+            yield Step({"letters": self._letters[start:stop].copy()}, 1.0, 0, stop, following)
+
+
+LATER_KINDS = {
+    "tokens": replace(tokens.KIND, settings=ShiftedSettings, open_reader=open_shifted),
+    "calibration": replace(
+        calibration.KIND,
+        start_segment=start_flipped,
+        open_reader=open_flipped,
+        features=frozenset({"flipped"}),
+    ),
+    "letters": StreamKind(LetterSettings, "notes", start_letters, LetterReader, has_shortcut=True),
+}
+
+
+def install():
+    KINDS.update(LATER_KINDS)
+    JOBS.append(NotesJob)
