@@ -14,7 +14,7 @@ from shardfeed.daemon.jobs.val import assemble
 from shardfeed.protocol.requests import ResolveRequest
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.validation.settings import ValidationSettings
-from tests.support import tokenizers
+from tests.support import shards, tokenizers
 from tests.support.building import mentions
 from tests.support.in_process import Jobs
 from tests.support.root import Root, SampleSet, documents, val_of
@@ -322,3 +322,18 @@ def test_a_root_that_is_gone_is_not_made_anew_for_its_outputs(root, tmp_path):
         jobs.wait(60).scan().run()
         assert (jobs.versions, jobs.problems) == (versions, "")
         assert (root / "out/val.bin").exists()
+
+
+def test_an_index_that_is_rewritten_through_a_map_has_its_shard_read_again(root):
+    docs = [[70, 80], [90], [50, 60]]
+    files = shards.megatron(docs, ending=())
+    shards.put(root, {**files, "a.idx": shards.megatron_index([2, 1, 2], [0, 2, 2, 3])})
+    index = root / "tokenized/a.idx"
+    with open(index, "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[:] = mapped[:]  # later writes to these pages change no stamp
+        with Jobs(root) as jobs:
+            jobs.run()
+            assert root.val == val_of([[70, 80, 90], [50, 60]])
+            mapped[:] = files["a.idx"]
+            jobs.scan(rewritten=index).run()
+            assert root.val == val_of(docs)

@@ -22,7 +22,7 @@ from shardfeed.daemon.problems import Problem, error
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.streams.tokens.ledger import MAX_SHARDS
-from shardfeed.protocol.streams.tokens.names import is_shard_file
+from shardfeed.protocol.streams.tokens.names import is_companion, is_shard_file
 from shardfeed.protocol.streams.tokens.shard import Shard
 
 _SHARDS_A_TASK = 512
@@ -84,6 +84,10 @@ class ShardsJob(Job):
     def observe(self, listing: Listing) -> None:
         for name in listing.rewritten:
             self._surveys.invalidate(name)
+        if companions := set(filter(is_companion, listing.rewritten)):
+            for name in listing.files:
+                if not companions.isdisjoint(shard_files(name)):
+                    self._surveys.invalidate(name)
         super().observe(listing)
 
     def reconcile(self) -> Steps:
