@@ -95,8 +95,8 @@ class Job(ABC):
         """Whether it has reconciled since the start and since its group's settings last changed,
         after the jobs that it follows."""
         self._due = 0.0
-        self._chores: Targets[Any] = self._new_targets({}, lambda _: ())
-        self._all_targets = [self._chores]
+        self._one_offs: Targets[Any] = self._new_targets({}, lambda _: ())
+        self._all_targets = [self._one_offs]
 
     # What a job declares
 
@@ -175,11 +175,11 @@ class Job(ABC):
             outcome = Outcome(None, failure) if failure else Outcome(to_result(value))
             self.record(targets, name, fingerprint, outcome, file)
 
-    def chore(self, name: str, task: Task, file: PathLike) -> Generator[Task, Outcome, Any]:
+    def run_once(self, name: str, task: Task, file: PathLike) -> Generator[Task, Outcome, Any]:
         """Run a task whose value is not kept. None if it failed, or is backing off."""
-        yield from self.build(self._chores, name, Fingerprint(), task, file)
-        value = self._chores.last_good(name)
-        self._chores.forget(name)
+        yield from self.build(self._one_offs, name, Fingerprint(), task, file)
+        value = self._one_offs.last_good(name)
+        self._one_offs.forget(name)
         return value
 
     def record(
@@ -296,7 +296,9 @@ class Job(ABC):
             yield from self.reconcile()
         except OSError as failure:  # from the state folder
             state_dir = self.context.config.state_dir
-            self.record(self._chores, "reconcile", Fingerprint(), Outcome(None, failure), state_dir)
+            self.record(
+                self._one_offs, "reconcile", Fingerprint(), Outcome(None, failure), state_dir
+            )
         for targets in self._all_targets:
             targets.end_pass()
 

@@ -65,7 +65,7 @@ class AuditJob(Job):
         """False if it failed, and will be tried again."""
         inventory = self.context.inventory
         task = Task(find_damaged, inventory.store, stamps)
-        damaged = yield from self.chore("verify", task, self.context.config.state_dir)
+        damaged = yield from self.run_once("verify", task, self.context.config.state_dir)
         if damaged is None:
             return False
         unchanged = {key for key in stamps if stamps[key] == stamp_at(inventory.store.path(key))}

@@ -42,7 +42,7 @@ class ExpiryJob(Job):
         kinds = {kind.name: kind for kind in referring}
         holders = {key: kinds[kind_of(key)] for key in inventory.entries if kind_of(key) in kinds}
         task = Task(find_references, inventory.store, holders)
-        referred = yield from self.chore("references", task, context.config.state_dir)
+        referred = yield from self.run_once("references", task, context.config.state_dir)
         if referred is None:
             return
         for key in self._expired(horizon):

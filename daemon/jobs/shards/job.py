@@ -213,7 +213,9 @@ class ShardsJob(Job):
             name: survey for name in names if name in records and (survey := records[name].result)
         }
         if shards := [survey.shard for survey in surveys.values() if survey.shard]:
-            lost = yield from self.chore("withdraw", Task(no_longer_held, folder, shards), folder)
+            lost = yield from self.run_once(
+                "withdraw", Task(no_longer_held, folder, shards), folder
+            )
             for name in lost or ():
                 self._surveys.amend(name, replace(surveys[name], shard=None))
 
