@@ -189,7 +189,8 @@ def test_only_a_client_that_knows_a_feature_gets_the_shortcut(later, present, up
 def test_the_released_client_gets_a_features_batches(sides, later):
     stream = {"one": {"kind": "calibration", "sets": "v6", "batch_tokens": 300}}
     read = batches(train(sides["old"], later.root, stream, shortcut=True))["one"]
-    assert [digest for *_, digest in read] == digests(later.client.calibration("v6", 300))
+    by_socket = Client(later.root, shortcut=False).calibration("v6", 300)
+    assert [digest for *_, digest in read] == digests(by_socket)
 
 
 @WAYS

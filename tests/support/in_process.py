@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from shardfeed.daemon.build.scheduler import Scheduler
 from shardfeed.daemon.jobs.registry import JOBS
+from shardfeed.daemon.jobs.val import assemble
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.supervisor.configuration import read_config
 from shardfeed.daemon.supervisor.resolver import Resolver
@@ -47,6 +48,7 @@ class Builder(WorkerSlot):
 class Jobs:
     def __init__(self, root, serving=True, seconds_ahead=0):
         self.root, self._ahead, self._cleanup = root, seconds_ahead, ExitStack()
+        assemble._cached.clear()  # as in a new builder
         config = read_config(root.path)
         self.scheduler = Scheduler(
             JOBS,
