@@ -14,7 +14,7 @@ Invariants:
   Rejected attempt, or until the job withdraws it.
 - A target that is invalidated during an attempt needs another, and that attempt's result is dropped.
 - Retries back off, and go on for as long as the job asks for the target. They stop only for an
-  input that failed three builders in a row while they read it, which is **set aside** until it
+  input that three builders in a row died of while they read it, which is **set aside** until it
   changes or `retry_now`; and, without `keeps_trying`, once there is a problem to show.
 - A failure that is expected to pass has no problem at first. Every failure that goes on has one.
 """
@@ -250,7 +250,7 @@ def _problem_of_retry(
         case BuilderError() if failures >= MAX_CRASHES + crashes:
             return error(
                 file,
-                f"its builders keep failing, through no fault of the input (the last one {failure.reason})",
+                f"its builders keep failing (the last one {failure.reason})",
                 "It is tried again; check the host's load and free memory, and the daemon's log",
             )
         case DamagedObjectError():  # it is an OSError too

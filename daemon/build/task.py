@@ -23,7 +23,7 @@ class BuilderError(Exception):
         self.reason = reason
         """It follows "the builder"."""
         self.input = report.item if report.is_input else None
-        """What it was reading, if anything."""
+        """What it was reading as it died, if anything."""
 
 
 class Task:
@@ -46,4 +46,4 @@ class Task:
             return Outcome(None, plain)
         except Exception as failure:
             log_traceback()
-            return Outcome(None, BuilderError(f"raised {failure!r:.300}", progress.report))
+            return Outcome(None, BuilderError(f"raised {failure!r:.300}", Report()))

@@ -39,6 +39,12 @@ def test_whatever_a_task_raises_reaches_the_supervisor(ends, raised, arrives):
     assert str(raised) in str(outcome.failure)
 
 
+def test_an_exception_is_not_blamed_on_the_input_that_was_being_read():
+    progress = Progress()
+    progress.begin_reading("a.bin")
+    assert Task(fail, MemoryError()).run(progress).failure.input is None
+
+
 def test_a_peer_that_does_not_read_blocks_nobody(ends):
     ends[0].send(bytes(5_000_000))
     assert ends[0].has_unsent

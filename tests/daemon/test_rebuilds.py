@@ -186,7 +186,7 @@ def test_builders_that_never_start_are_not_held_against_an_input(root, task):
             builder.die_starting()
             builder = jobs.wait(60).run(until=task)
             assert builder
-        assert mentions(jobs.problems, "no fault of the input", "did not start")
+        assert mentions(jobs.problems, "builders keep failing", "did not start")
         assert "set aside" not in jobs.problems
         jobs.run()
         assert "builder" not in jobs.problems

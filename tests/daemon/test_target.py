@@ -142,7 +142,7 @@ def test_crashes_that_are_not_in_a_row_set_nothing_aside(targets, clock):
 def test_builders_that_never_start_are_not_the_inputs_fault(targets, clock):
     last = fail(targets, clock, [SLOW_START] * 10)[-1]
     assert last.is_builders_fault
-    assert "through no fault of the input" in last.problem.cause
+    assert "builders keep failing" in last.problem.cause
     assert last.at < math.inf
 
 

@@ -2,7 +2,6 @@
 
 import io
 import shutil
-import site
 import subprocess
 import sys
 import sysconfig
@@ -39,8 +38,9 @@ def install_release(folder):
     _export(code / "shardfeed")
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    borrowed = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
     # The released code goes ahead of $PYTHONPATH, which a daemon's workers inherit.
-    lines = [f"import sys; sys.path.insert(0, {str(code)!a})", *site.getsitepackages()]
+    lines = [f"import sys; sys.path.insert(0, {str(code)!a})", *borrowed]
     (packages / "released.pth").write_text("\n".join(lines) + "\n")
 
     release = Installation(str(folder / "bin" / "python"))
