@@ -91,12 +91,15 @@ class Shards(Section):
     separator: TokenId = 4
     separator_position: Literal["after", "before"] = "after"
     allow_zero_tail: bool = False
+    exclude: List[Text] = []
+    include: List[Text] = []
 
 
 class Val(Section):
     path: Text = "val.bin"
     sources: List[Text] = ["*"]
     exclude: List[Text] = []
+    reserved: List[Text] = []
     docs_per_source: int = Field(default=100, ge=1, le=10_000_000)
     group_by: Annotated[str, AfterValidator(_pattern)] | None = None
     format: Literal["raw", "llmc"] = "raw"
@@ -107,6 +110,7 @@ class Bpe(Section):
     path: Text = "tokenizer.bpe.bin"
     special_tokens: List[Text] = ["<THINK>", "<HALT>"]
     entries: Literal["text", "bytes"] = "text"
+    matches_shards: bool = True
 
 
 class Calibration(Section):
