@@ -6,11 +6,14 @@ Invariants:
 - A cursor with no snapshot stands at a segment's start. Only then is a snapshot chosen, and a
   run's choice is kept until the cursor leaves that segment, so that it survives a failover.
 - A segment may be given up (`may_recover`) only from a state that another run saved, and only
-  until the first step after it was loaded.
+  until a daemon has said that it goes on, or the first step after the load.
+- `mark` stands for the run's pins as this stream last saw them. A loaded state has none, so ranks
+  that all load one checkpoint can go on at a daemon that has never heard of the run.
 - A state is loaded only before the first batch.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import StateError
@@ -35,6 +38,7 @@ class Position:
         self._options = options
         self.cursor = Cursor()
         self.may_recover = False
+        self.mark: str | None = None
         self._pinned: str | None = None
         self._has_begun = False
 
@@ -47,6 +51,10 @@ class Position:
         """What the next step reads. None if the daemon must be asked."""
         return self.cursor.snapshot or self._options.snapshot or self._pinned
 
+    def ends_with(self, step: Step) -> bool:
+        following, epochs = step.following, self._options.epochs
+        return following is not None and epochs is not None and following.epoch >= epochs
+
     def resolved(self, snapshot: str) -> None:
         """Without a run nothing is kept, so that another replica can offer its own newest."""
         if self._options.run is not None:
@@ -56,12 +64,13 @@ class Position:
         if self._has_begun:
             raise StateError("This stream has handed out batches. Load the state into a new one.")
         self._move_to(state.cursor)
+        self.mark = None
         same_run = self._options.run is not None and self._options.run == state.run
         self.may_recover = self._options.snapshot is None and not same_run
 
-    def skip_to_epoch(self, epoch: int) -> None:
+    def skip_to_epoch(self, epoch: int, ledger: dict[str, Any] | None = None) -> None:
         if epoch > self.cursor.epoch:
-            self._move_to(Cursor(epoch=epoch))
+            self._move_to(Cursor(epoch=epoch, ledger=ledger))
 
     def after(self, opened: Cursor, step: Step) -> Cursor:
         """The place just past `step`, within the segment that was opened at `opened`."""

@@ -5,36 +5,32 @@ Invariants:
   read, and put back only once the position has moved, so no error or Ctrl-C can skip a batch.
 - A snapshot is resolved only when the trainer asks for a segment's first batch, so reading ahead
   makes no pin.
-- No batch comes from a daemon that has not confirmed each setting and feature that it depends on.
 - If the shortcut fails, the rest of that segment comes over the socket. So the daemon has the last
   word on errors.
 """
 
+import functools
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 from shardfeed.clients.batch import Batch, BatchInfo
-from shardfeed.clients.feeds import FIRST_CREDIT, Feed, local_feed, socket_feed
-from shardfeed.clients.log import warn
+from shardfeed.clients.feeds import Feed, local_feed, socket_feed
+from shardfeed.clients.opening import Opener
 from shardfeed.clients.position import Position, StreamOptions
 from shardfeed.clients.reports import Reporter
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.clients.transport.endpoints import Route
 from shardfeed.protocol.cursor import Step
 from shardfeed.protocol.errors import (
-    ProtocolError,
     ShardfeedError,
     StreamExhaustedError,
     UsageError,
-    VersionMismatchError,
 )
-from shardfeed.protocol.requests import Opened, Resolved, ResolveRequest, SubscribeRequest
 from shardfeed.protocol.settings import Settings
 from shardfeed.protocol.state import dump_state, load_state
 from shardfeed.protocol.streams.interface import Reader
 from shardfeed.protocol.streams.kinds import KINDS
-from shardfeed.protocol.text import listed
 
 _SHORTCUT_FAULTS = OSError, UnicodeError, ShardfeedError
 
@@ -47,12 +43,12 @@ class Stream:
         self._position = Position(options)
         self._channel = Channel(route)
         self._reporter = Reporter(self._channel, settings.kind, options)
+        self._opener = Opener(self._channel, self._reporter, settings, options, self._position)
         self._feed: Feed | None = None
         self._last_reader: Reader | None = None
         """Held until the next is open, so that a snapshot that stays keeps its map."""
         self._shortcut_failed = False
         self._exhausted = False
-        self._warned: set[str] = set()
 
     @property
     def epoch(self) -> int:
@@ -73,7 +69,8 @@ class Stream:
         """Give up whatever is left before `epoch`."""
         if epoch > self.epoch:
             self._leave_segment()
-            self._position.skip_to_epoch(epoch)
+            kind, cursor = KINDS[self._settings.kind], self._position.cursor
+            self._position.skip_to_epoch(epoch, kind.ledger_after_epoch(self._settings, cursor))
 
     def close(self) -> None:
         """Release the connection and the maps. The position stays, and iterating opens them again."""
@@ -109,6 +106,8 @@ class Stream:
                 after.epoch, position.cursor.step, str(after.snapshot), step.weight, feed.sources
             )
             batch = Batch.of(step.arrays, info)
+            if position.ends_with(step):
+                self._channel.try_once(functools.partial(self._opener.review, after))
             position.advance(step, after)
             if step.following:
                 self._leave_segment()
@@ -146,8 +145,7 @@ class Stream:
 
     def _open(self) -> Feed | None:
         """None if the shortcut was offered, and failed."""
-        shortcut = self._options.shortcut and not self._shortcut_failed
-        opened = self._subscribe(self._position.snapshot or self._resolve(), shortcut)
+        opened = self._opener.open(shortcut=self._options.shortcut and not self._shortcut_failed)
         if opened.shortcut is None:
             return socket_feed(self._channel, opened, self._options.prefetch)
         try:
@@ -157,47 +155,3 @@ class Stream:
             return None
         self._last_reader = feed.reader
         return feed
-
-    def _resolve(self) -> str:
-        run, cursor = self._options.run, self._position.cursor
-        if run is not None:
-            self._channel.use_first_endpoint()
-        self._reporter.waiting_at(cursor)
-        request = ResolveRequest(self._settings, run, cursor.epoch, cursor.round)
-        header, _ = self._channel.request("resolve", request.to_header(), "resolved")
-        resolved = Resolved.from_header(header)
-        self._require("setting", self._settings.added(), resolved.applied)
-        self._position.resolved(resolved.snapshot)
-        return resolved.snapshot
-
-    def _subscribe(self, snapshot: str, shortcut: bool) -> Opened:
-        cursor = self._position.cursor
-        request = SubscribeRequest(
-            self._settings,
-            self._options.share,
-            cursor,
-            snapshot,
-            FIRST_CREDIT,
-            recover=self._position.may_recover,
-            shortcut=shortcut and self._channel.endpoint.path is not None,
-            features=KINDS[self._settings.kind].features,
-        )
-        self._reporter.waiting_at(cursor)
-        header, _ = self._channel.request("subscribe", request.to_header(), "opened")
-        opened = Opened.from_header(header)
-        if opened.shortcut is not None and not request.shortcut:
-            raise ProtocolError("The daemon offers a shortcut that was not asked for.")
-        self._require("setting", self._settings.added(), opened.applied)
-        self._require("feature", cursor.features, opened.features)
-        for warning in opened.warnings:
-            if warning not in self._warned:
-                self._warned.add(warning)
-                warn(warning)
-        return opened
-
-    def _require(self, what: str, needed: Collection[str], confirmed: Collection[str]) -> None:
-        if lacking := [name for name in needed if name not in confirmed]:
-            raise VersionMismatchError(
-                f"The daemon at {self._channel.endpoint} lacks the {what} {listed(lacking)}, which "
-                "this stream's batches depend on. Upgrade shardfeed on its host."
-            )

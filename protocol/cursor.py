@@ -31,8 +31,8 @@ class Cursor(NamedTuple):
         """
         return texts(self.ledger, "features") if self.ledger else []
 
-    def next_epoch(self) -> "Cursor":
-        return Cursor(epoch=self.epoch + 1)
+    def next_epoch(self, ledger: dict[str, Any] | None = None) -> "Cursor":
+        return Cursor(epoch=self.epoch + 1, ledger=ledger)
 
     def to_plain(self) -> dict[str, Any]:
         return self._asdict()

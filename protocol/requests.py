@@ -13,7 +13,7 @@ from shardfeed.protocol.settings import (
     Share,
     short_name,
 )
-from shardfeed.protocol.streams.interface import Location
+from shardfeed.protocol.streams.interface import Location, SnapshotWanted
 from shardfeed.protocol.streams.kinds import settings_from_plain
 
 
@@ -21,35 +21,43 @@ class ResolveRequest(NamedTuple):
     """Which snapshot does this segment read? With a run, the answer is pinned."""
 
     settings: Settings
-    run: str | None = None
-    epoch: int = 0
-    round: int = 0
+    wanted: SnapshotWanted
+    run: str | None
+    mark: str | None
+    """The last that the daemon gave: it stands for the run's pins as this rank has known them."""
 
     def to_header(self) -> Header:
-        return {**self._asdict(), "settings": self.settings.to_plain()}
+        place = self.wanted._asdict()
+        return {"settings": self.settings.to_plain(), **place, "run": self.run, "mark": self.mark}
 
     @classmethod
     def from_header(cls, header: Header) -> Self:
-        run = header.get("run")
-        return cls(
-            settings_from_plain(field(header, "settings", dict)),
-            None if run is None else short_name("run", run),
-            count(header, "epoch"),
-            count(header, "round"),
-        )
+        settings = settings_from_plain(field(header, "settings", dict))
+        share = Share.checked(0, optional(header, "world_size", int) or 1, settings)
+        epoch, round_ = count(header, "epoch"), count(header, "round")
+        wanted = SnapshotWanted(epoch, round_, share.world_size, optional(header, "last", dict))
+        return cls(settings, wanted, _name(header, "run"), _name(header, "mark"))
 
 
 class Resolved(NamedTuple):
     snapshot: str
     applied: list[str]
     """The names of the settings that the daemon went by. The first release names none."""
+    mark: str | None
+    pins_lost: bool
+    """Whether the request's mark no longer holds. The snapshot is then empty, and nothing is pinned."""
 
     def to_header(self) -> Header:
         return self._asdict()
 
     @classmethod
     def from_header(cls, header: Header) -> Self:
-        return cls(field(header, "snapshot", str), texts(header, "applied"))
+        return cls(
+            field(header, "snapshot", str),
+            texts(header, "applied"),
+            _name(header, "mark"),
+            bool(optional(header, "pins_lost", bool)),
+        )
 
 
 class SubscribeRequest(NamedTuple):
@@ -63,6 +71,11 @@ class SubscribeRequest(NamedTuple):
     shortcut: bool
     features: frozenset[str]
     """The features of the cursor that the client knows."""
+    run: str | None = None
+    """Given only to the endpoint that holds the run's pins."""
+    mark: str | None = None
+    has_ended: bool = False
+    """The stream is at its end, and wants only the daemon's last warnings."""
 
     def to_header(self) -> Header:
         return {
@@ -75,6 +88,9 @@ class SubscribeRequest(NamedTuple):
             "recover": self.recover,
             "shortcut": self.shortcut,
             "features": sorted(self.features),
+            "run": self.run,
+            "mark": self.mark,
+            "has_ended": self.has_ended,
         }
 
     @classmethod
@@ -93,6 +109,9 @@ class SubscribeRequest(NamedTuple):
             recover=bool(optional(header, "recover", bool)),
             shortcut=bool(optional(header, "shortcut", bool)),
             features=frozenset(texts(header, "features")),
+            run=_name(header, "run"),
+            mark=_name(header, "mark"),
+            has_ended=bool(optional(header, "has_ended", bool)),
         )
 
 
@@ -106,6 +125,10 @@ class Opened(NamedTuple):
     """As in `Resolved`."""
     features: list[str]
     """The features of the cursor that the daemon knows."""
+    mark: str | None = None
+    pins_lost: bool = False
+    """Whether the run's pins were made anew, and give this segment another snapshot."""
+    ends_early: bool = False
 
     def to_header(self) -> Header:
         return {**self._asdict(), "cursor": self.cursor.to_plain()}
@@ -119,6 +142,9 @@ class Opened(NamedTuple):
             optional(header, "shortcut", dict),
             texts(header, "applied"),
             texts(header, "features"),
+            _name(header, "mark"),
+            bool(optional(header, "pins_lost", bool)),
+            bool(optional(header, "ends_early", bool)),
         )
 
 
@@ -162,3 +188,8 @@ class TrainerReport(NamedTuple):
             waiting=field(header, "waiting", bool),
             shortcut=bool(optional(header, "shortcut", bool)),
         )
+
+
+def _name(header: Header, name: str) -> str | None:
+    value = header.get(name)
+    return None if value is None else short_name(name, value)

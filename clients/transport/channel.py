@@ -36,6 +36,10 @@ class Channel:
         return self._route.endpoints[self._failover.index]
 
     @property
+    def is_at_first_endpoint(self) -> bool:
+        return self._failover.index == 0
+
+    @property
     def forked(self) -> bool:
         return self._connection is not None and self._connection.pid != os.getpid()
 
@@ -49,6 +53,13 @@ class Channel:
         if self._failover.index:
             self.close()
         self._failover.use_first()
+
+    def prefer_first_endpoint(self) -> None:
+        """For the newest snapshot, which a replica may be late to get."""
+        index = self._failover.index
+        self._failover.prefer_first()
+        if self._failover.index != index:
+            self.close()
 
     def tell(self, kind: str, body: Header) -> None:
         """Send a message that has no answer, under the id of the last request."""
@@ -87,6 +98,17 @@ class Channel:
                 pass
         except (ConnectionLostError, ShardfeedError):
             self.close()
+
+    def try_once(self, attempt: Callable[[], None]) -> None:
+        """For what is not worth a wait. A failure is dropped."""
+        self._failover.begin_wait()
+        try:
+            attempt()
+        except (ConnectionLostError, ShardfeedError):
+            self.close()
+        except BaseException:
+            self.close()
+            raise
 
     def retry(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it succeeds, on each replica in turn, for at most the timeout."""

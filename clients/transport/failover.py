@@ -9,7 +9,9 @@ Invariants:
 - Between waits, the endpoint that last answered stays in use. After a failure the next one is tried.
 - An attempt that called `use_first` goes to the first endpoint, until its request is answered or
   fails. What other endpoints said does not count for it.
-- A wait gives at most one warning: after a second, or at once if a daemon that had answered is lost.
+- An attempt that called `prefer_first` goes there too, unless that endpoint was lost or refused in
+  this wait, or has not been ready for half of it.
+- A wait gives at most one warning: after a second, or at once if the daemon that last answered is lost.
 """
 
 import time
@@ -21,6 +23,7 @@ from shardfeed.clients.transport.endpoints import Endpoint, Route
 from shardfeed.protocol import errors
 
 _WARN_AFTER_SECONDS = 1.0
+_LONGEST_PATIENCE_SECONDS = 30
 _HANDSHAKES_TO_BE_SURE = 4
 _NO_SUCH_NAME = (errors.UnknownNameError, errors.RejectedInputError)
 _REFUSALS = (errors.SnapshotGoneError, errors.ShardChangedError, *_NO_SUCH_NAME)
@@ -39,7 +42,8 @@ class Failover:
         self._route, self._clock = route, clock
         self.index = 0
         """Of the endpoint that the next attempt goes to."""
-        self._first_only = self._was_answered = False
+        self._first_only = False
+        self._last_answered: int | None = None
         self.begin_wait()
 
     @property
@@ -55,8 +59,17 @@ class Failover:
     def use_first(self) -> None:
         self.index, self._first_only = 0, True
 
+    def prefer_first(self) -> None:
+        failure = self._failures.get(0)
+        patience = min(self._route.timeout / 2, _LONGEST_PATIENCE_SECONDS)
+        is_coming = (
+            isinstance(failure, errors.NotReadyError) and self._clock() - self._began < patience
+        )
+        if failure is None or is_coming:
+            self.index = 0
+
     def answered(self) -> None:
-        self._first_only, self._was_answered = False, True
+        self._first_only, self._last_answered = False, self.index
 
     def failed(self, failure: Exception) -> NextAttempt:
         """Record that an attempt failed. Raises if the wait ends here."""
@@ -75,7 +88,9 @@ class Failover:
         if left <= 0:
             raise self._timed_out() from None
         waited, warning = self._clock() - self._began, None
-        if not self._warned and (waited > _WARN_AFTER_SECONDS or (lost and self._was_answered)):
+        if not self._warned and (
+            waited > _WARN_AFTER_SECONDS or (lost and index == self._last_answered)
+        ):
             self._warned = True
             warning = f"waiting up to {self._route.timeout:g} s. {self._describe(index)}"
         return NextAttempt(moves_on, min(left, 0.25, 0.005 + waited / 40), warning)
@@ -107,7 +122,7 @@ class Failover:
             advice = "Raise timeout if it only needs longer."
         elif self._failed_at_first_only and len(self._route.endpoints) > 1:
             advice = (
-                "Only this first endpoint makes a run's pins. Bring it back, or pass snapshot=."
+                "Only this first endpoint decides a run's data. Bring it back, or pass snapshot=."
             )
         else:
             advice = self._route.endpoints[indices[0]].remedy

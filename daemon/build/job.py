@@ -128,6 +128,10 @@ class Job(ABC):
         """Why there is no `current(name)`, if the group's problems do not say."""
         return None
 
+    def explain_lag(self, name: str | None) -> ShardfeedError | None:
+        """Why `current(name)` is not of today's files and settings, if it is not."""
+        return None
+
     def may_build(self, name: str | None) -> bool:
         """Whether a new object of this name may be on its way."""
         return any(job.is_working for job in self.context.group_of(self))

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardfeed.daemon.store.chunks import ReadChunk
+from shardfeed.daemon.store.pins import Place
 from shardfeed.protocol.errors import ShardfeedError
-from shardfeed.protocol.requests import ResolveRequest, TrainerReport
-from shardfeed.protocol.settings import Settings
+from shardfeed.protocol.requests import TrainerReport
+from shardfeed.protocol.streams.interface import Pin
 
 
 class Listener(NamedTuple):
@@ -30,11 +31,64 @@ class FeederConfig(NamedTuple):
     shards_dir: Path
 
 
-class Locate(NamedTuple):
-    """Which objects make up this snapshot?"""
+class Objects(NamedTuple):
+    """What a snapshot is made of: objects of one kind, one for each name."""
 
-    settings: Settings
+    kind: str
+    names: tuple[str | None, ...] = (None,)
+
+
+class FindNewest(NamedTuple):
+    objects: Objects
+
+
+class Locate(NamedTuple):
+    """Where is this snapshot?"""
+
+    objects: Objects
     snapshot: str
+
+
+class RequireUpToDate(NamedTuple):
+    objects: Objects
+
+
+class Register(NamedTuple):
+    """The feeder has put this object in the store."""
+
+    key: str
+
+
+class JournalKey(NamedTuple):
+    run: str
+    settings: dict[str, Any]
+
+
+class FindPin(NamedTuple):
+    journal: JournalKey
+    place: Place
+    mark: str | None = None
+    with_attachment: bool = False
+
+
+class MakePin(NamedTuple):
+    """Unless there is one by now."""
+
+    journal: JournalKey
+    place: Place
+    pin: Pin
+
+
+class GetMark(NamedTuple):
+    journal: JournalKey
+
+
+class FoundPin(NamedTuple):
+    pin: Pin | None
+    mark: str | None
+    """None without a pin."""
+    pins_lost: bool = False
+    """Whether the mark in the question no longer holds."""
 
 
 class LocateOutput(NamedTuple):
@@ -53,7 +107,9 @@ class GetStatus(NamedTuple):
     pass
 
 
-Question = ResolveRequest | Locate | LocateOutput | GetStatus
+DataQuestion = FindNewest | Locate | RequireUpToDate | Register | LocateOutput
+PinQuestion = FindPin | MakePin | GetMark
+Question = DataQuestion | PinQuestion | GetStatus
 
 
 class Ask(NamedTuple):

@@ -143,7 +143,11 @@ class Feeder:
         if peer.busy:
             return
         subscription = peer.subscription
-        if peer.requests and not (subscription and subscription.is_unanswered):
+        if work := peer.stream_work:
+            peer.stream_work = None
+            rest = functools.partial(self._guarded, work.request_id, work.answer)
+            self._start(peer, rest, self._stream_threads[work.kind])
+        elif peer.requests and not (subscription and subscription.is_unanswered):
             frame = peer.requests.popleft()
             self._start(peer, lambda: self._answer(peer, frame), self._request_threads)
         elif subscription and subscription.has_work:

@@ -2,12 +2,22 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
-from shardfeed.daemon.feeder.router import Outbox
+from shardfeed.daemon.feeder.router import Outbox, Reply
 from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.protocol.requests import TrainerReport
 
 _REPORT_HOLDS_SECONDS = 5
+
+
+class StreamWork(NamedTuple):
+    """The rest of a request, to be done in the threads of a kind of stream."""
+
+    kind: str
+    request_id: int
+    answer: Callable[[], list[Reply]]
 
 
 class Peer:
@@ -17,6 +27,7 @@ class Peer:
         """Waiting their turn, still packed, so that what they cost is plain."""
         self.busy = False
         """Whether a thread is working for it. It never has two, so it cannot crowd others out."""
+        self.stream_work: StreamWork | None = None
         self.subscription: Subscription | None = None
         self.events_id: int | None = None
         self.events_sent: object = None
@@ -31,7 +42,7 @@ class Peer:
     @property
     def is_idle(self) -> bool:
         wanted = self.is_trainer or self.events_id is not None
-        return not (wanted or self.busy or self.requests or self.outbox.backlog)
+        return not (wanted or self.busy or self.stream_work or self.requests or self.outbox.backlog)
 
     def take_report(self, report: TrainerReport) -> None:
         now = time.monotonic()

@@ -1,40 +1,19 @@
 """One subscriber's segment. Its turns run in a feeder's threads, so they may block."""
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
-from shardfeed.daemon.feeder.control import Locate, Question
+from shardfeed.daemon.feeder.host import DaemonHost
+from shardfeed.daemon.feeder.opening import check_pins, start_segment
 from shardfeed.daemon.feeder.router import Reply, reply
 from shardfeed.protocol.cursor import Step
-from shardfeed.protocol.errors import VersionMismatchError
 from shardfeed.protocol.messages import MAX_CREDIT
-from shardfeed.protocol.objects import StoredObject
-from shardfeed.protocol.requests import Opened, ResolveRequest, SubscribeRequest
-from shardfeed.protocol.settings import Settings
-from shardfeed.protocol.streams.interface import Host, Reader
+from shardfeed.protocol.requests import Opened, SubscribeRequest
+from shardfeed.protocol.streams.interface import Reader
 from shardfeed.protocol.streams.kinds import KINDS
-from shardfeed.protocol.text import listed
 
 _BYTES_A_TURN = 2 << 20
 _QUICK_TURN_SECONDS = 0.02
-
-
-@dataclass(frozen=True)
-class DaemonHost:
-    """The `Host` that a kind of stream gets."""
-
-    store_dir: str
-    shards_dir: str
-    settings: Settings
-    ask: Callable[[Question], Any]
-
-    def newest(self) -> str:
-        return str(self.ask(ResolveRequest(self.settings)))
-
-    def locate(self, snapshot: str) -> list[StoredObject]:
-        return list(self.ask(Locate(self.settings, snapshot)))
 
 
 class Subscription:
@@ -44,7 +23,7 @@ class Subscription:
         self,
         request_id: int,
         request: SubscribeRequest,
-        host: Host,
+        host: DaemonHost,
         replaces: "Subscription | None",
     ) -> None:
         self.id, self.request, self._host = request_id, request, host
@@ -78,18 +57,12 @@ class Subscription:
     def _open(self) -> Reply:
         request, settings = self.request, self.request.settings
         kind = KINDS[settings.kind]
-        if unknown := [
-            f"{name:.60}" for name in request.cursor.features if name not in kind.features
-        ]:
-            raise VersionMismatchError(
-                f"This daemon lacks the feature {listed(unknown)}, which the stream's position "
-                "depends on. Upgrade shardfeed on the daemon's host."
-            )
-        segment = kind.start_segment(
-            settings, request.cursor, request.snapshot, request.recover, self._host
-        )
+        segment = start_segment(request, self._host)
+        mark, pins_lost = check_pins(request, self._host)
         shortcut, reader = None, None
-        if segment.skip_to:
+        if request.has_ended:
+            self._finished = True
+        elif segment.skip_to:
             self._steps = iter([Step({}, 0.0, 0, segment.cursor.offset, segment.skip_to)])
         elif request.shortcut and kind.has_shortcut and kind.features <= request.features:
             shortcut, self._finished = segment.location, True
@@ -104,6 +77,9 @@ class Subscription:
             shortcut,
             applied=list(settings.to_plain()),
             features=sorted(kind.features),
+            mark=mark,
+            pins_lost=pins_lost,
+            ends_early=segment.skip_to is not None,
         )
         return reply("opened", self.id, opened.to_header())
 

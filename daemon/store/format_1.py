@@ -46,6 +46,7 @@ def _shard(name: str, row: Row) -> dict[str, Row | None]:
         "head": _named("piece documents dtype separator", row["head"]),
         "warnings": () if errors else row["problems"],
         "unfinished": row["unfinished"],
+        "files": row["fingerprint"] or (),
     }
     files = row["fingerprint"]
     fingerprint = files and _fingerprint(files, row["settings"])

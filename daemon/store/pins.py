@@ -3,17 +3,23 @@
 Pins cannot be rebuilt from the inputs, so they are kept apart from the catalog, in one
 append-only file for each run and settings. They are never removed: a pin whose snapshot is gone
 must give an error, not other data.
+
+A journal has a random identity. A rank carries it, with the number of pins that it has seen there,
+as its **mark**. So a rank can tell when the pins that its job was following have been lost.
 """
 
 import functools
 import json
 import os
+import secrets
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.files import sync_data, write_at
-from shardfeed.protocol.atomic import sync_folder
+from shardfeed.protocol.atomic import sync_folder, written_whole
 from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
 from shardfeed.protocol.objects import digest_of
 
@@ -23,6 +29,8 @@ _OPEN_JOURNALS = 64
 _ROOM_BYTES = 1 << 14
 Place = tuple[int, int]
 """An epoch and a round."""
+_IDENTITY: Place = -1, 0  # as a pin that no segment has, so that the first release passes over it
+_ATTACHMENT_FORMAT = b"1"
 
 
 class Pins:
@@ -57,37 +65,83 @@ class Journal:
 
     def get(self, place: Place) -> str | None:
         if self._damaged and place not in self._pins:
-            raise SnapshotGoneError(
-                f"The pins of this run are damaged ({self._path} on the daemon's host), so its "
-                "ranks might not agree on the data. Load the state under a new run name."
-            )
+            raise self._damage()
         return self._pins.get(place)
 
-    def pin(self, place: Place, snapshot: str) -> None:
+    def attachment(self, place: Place) -> bytes:
+        try:
+            header, newline, attachment = self._attachment_path(place).read_bytes().partition(b"\n")
+        except FileNotFoundError:
+            return b""
+        if header + newline != _attachment_header(attachment):
+            raise self._damage()
+        return attachment
+
+    def pin(self, place: Place, snapshot: str, attachment: bytes = b"") -> None:
+        """It is on disk when this returns."""
+        with self._writing():
+            if attachment:
+                with written_whole(self._attachment_path(place), durable=True) as file:
+                    file.write(_attachment_header(attachment) + attachment)
+            self._append({place: snapshot})
+
+    def mark(self) -> str:
+        if _IDENTITY not in self._pins:
+            with self._writing():
+                self._append({})
+        return f"{self._pins[_IDENTITY]}:{len(self._pins)}"
+
+    def holds(self, mark: str) -> bool:
+        """Whether every pin that was here when `mark` was given still is."""
+        identity, _, count = mark.partition(":")
+        is_same = identity == self._pins.get(_IDENTITY)
+        return is_same and count.isdecimal() and int(count) <= len(self._pins)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
             self._path.parent.mkdir(exist_ok=True)
-            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
-            try:
-                # If the file was removed meanwhile, it gets back what is known.
-                first = os.fstat(descriptor).st_size < self._end
-                pins = {**self._pins, place: snapshot} if first else {place: snapshot}
-                lines = [_line(f"{e} {r} {name}".encode()) for (e, r), name in pins.items()]
-                end = write_at(descriptor, b"".join(lines), 0 if first else self._end)
-                write_at(descriptor, bytes(-end % _ROOM_BYTES), end)
-                sync_data(descriptor)
-            finally:
-                os.close(descriptor)
-            if first or not self._end:
-                sync_folder(self._path.parent)
-                sync_folder(self._path.parent.parent)
+            yield
         except OSError as failure:
             raise NotReadyError(
                 f"The daemon cannot record this run's pin: {failure.strerror}. "
                 "Check the disk that holds its state folder."
             ) from None
+
+    def _append(self, new: dict[Place, str]) -> None:
+        if _IDENTITY not in self._pins:
+            new = {_IDENTITY: secrets.token_hex(8), **new}
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            # If the file was removed meanwhile, it gets back what is known.
+            was_removed = os.fstat(descriptor).st_size < self._end
+            pins, start = (self._pins | new, 0) if was_removed else (new, self._end)
+            lines = [_line(f"{e} {r} {name}".encode()) for (e, r), name in pins.items()]
+            end = write_at(descriptor, b"".join(lines), start)
+            write_at(descriptor, bytes(-end % _ROOM_BYTES), end)
+            sync_data(descriptor)
+        finally:
+            os.close(descriptor)
+        if start == 0:
+            sync_folder(self._path.parent)
+            sync_folder(self._path.parent.parent)
         self._end = end
-        self._pins[place] = snapshot
+        self._pins |= new
+
+    def _attachment_path(self, place: Place) -> Path:
+        epoch, round_ = place
+        return Path(f"{self._path}.{epoch}.{round_}")
+
+    def _damage(self) -> SnapshotGoneError:
+        return SnapshotGoneError(
+            f"The pins of this run are damaged ({self._path} on the daemon's host), so its "
+            "ranks might not agree on the data. Load the state under a new run name."
+        )
 
 
 def _line(text: bytes) -> bytes:
     return b"%s %08x\n" % (text, zlib.crc32(text))
+
+
+def _attachment_header(attachment: bytes) -> bytes:
+    return b"%s %s\n" % (_ATTACHMENT_FORMAT, digest_of(attachment).encode())

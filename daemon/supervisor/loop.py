@@ -135,7 +135,8 @@ class Supervisor:
             self._close_metrics()
             self._metrics = metrics
         self._pool.hang_seconds = config.server.hang_seconds
-        self._scheduler.reconfigure(config)
+        if configured is not self.configured:  # else this is the start, and no reload
+            self._scheduler.reconfigure(config)
         self.configured = configured
         self._workers.watch(config, self._scheduler.specs)
 

@@ -1,4 +1,4 @@
-"""Answering the feeders' questions about data.
+"""Answering the feeders' questions about data and pins.
 
 A trainer may ask the moment after its files have landed, before the watcher has told of them. So
 a refusal is held back until the files have been scanned again.
@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shardfeed.daemon.build.job import Job, JobContext
-from shardfeed.daemon.feeder.control import Answer
+from shardfeed.daemon.feeder.control import Answer, DataQuestion, PinQuestion
 from shardfeed.daemon.problems import problem_of
-from shardfeed.daemon.supervisor.resolver import DataQuestion, Resolver
+from shardfeed.daemon.store.pins import Pins
+from shardfeed.daemon.supervisor.pinning import answer_about_pins
+from shardfeed.daemon.supervisor.resolver import Resolver
 from shardfeed.protocol.errors import (
     NotReadyError,
     RejectedInputError,
@@ -43,11 +45,14 @@ class Questions:
     def __init__(self, context: JobContext, rescan: Callable[[list[str]], None]) -> None:
         self._context, self._rescan = context, rescan
         self._resolver = Resolver(context)
+        self._pins = Pins(context.config.state_dir)
         self._held: list[_Held] = []
 
-    def ask(self, ticket: int, question: DataQuestion, send: Callable[[Answer], None]) -> None:
+    def ask(
+        self, ticket: int, question: DataQuestion | PinQuestion, send: Callable[[Answer], None]
+    ) -> None:
         answer = self._answer(ticket, question)
-        if not isinstance(answer.error, _REFUSALS):
+        if isinstance(question, PinQuestion) or not isinstance(answer.error, _REFUSALS):
             send(answer)
             return
         config = self._context.config
@@ -63,8 +68,10 @@ class Questions:
             else:
                 self._held.append(one)
 
-    def _answer(self, ticket: int, question: DataQuestion) -> Answer:
+    def _answer(self, ticket: int, question: DataQuestion | PinQuestion) -> Answer:
         try:
+            if isinstance(question, PinQuestion):
+                return Answer(ticket, answer_about_pins(self._pins, question), None)
             return Answer(ticket, self._resolver.answer(question), None)
         except ShardfeedError as failure:
             return Answer(ticket, None, failure)

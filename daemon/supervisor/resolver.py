@@ -1,10 +1,20 @@
-"""Which snapshot a segment reads, and where it is. It asks whichever job stores that kind of object."""
+"""Which snapshot is the newest, and where one is. It asks whichever job stores that kind of object."""
+
+from collections.abc import Iterable
 
 from shardfeed.daemon.build.job import Job, JobContext
-from shardfeed.daemon.feeder.control import Locate, LocatedOutput, LocateOutput
+from shardfeed.daemon.feeder.control import (
+    DataQuestion,
+    FindNewest,
+    Locate,
+    LocatedOutput,
+    LocateOutput,
+    Objects,
+    Register,
+    RequireUpToDate,
+)
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
-from shardfeed.daemon.store.pins import Pins
 from shardfeed.protocol.errors import (
     NotReadyError,
     RejectedInputError,
@@ -14,58 +24,49 @@ from shardfeed.protocol.errors import (
     UsageError,
 )
 from shardfeed.protocol.objects import StoredObject, keys_in, snapshot_name, version_of
-from shardfeed.protocol.requests import ResolveRequest
-from shardfeed.protocol.settings import Settings
-from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.text import listed
-
-DataQuestion = ResolveRequest | Locate | LocateOutput
 
 
 class Resolver:
     def __init__(self, context: JobContext) -> None:
         self._context, self._inventory = context, context.inventory
-        self._pins = Pins(context.config.state_dir)
         self._job_storing = {kind.name: job for job in context.jobs for kind in job.stores}
 
-    def answer(self, question: DataQuestion) -> str | list[StoredObject] | LocatedOutput:
+    def answer(self, question: DataQuestion) -> object:
         match question:
-            case ResolveRequest():
-                return self._resolve(question)
-            case Locate():
-                return self._locate(question)
+            case FindNewest(objects):
+                return self._newest_snapshot(objects)
+            case Locate(objects, snapshot):
+                return self._locate(objects, snapshot)
+            case RequireUpToDate(objects):
+                job = self._job_storing[objects.kind]
+                _raise_worst(filter(None, map(job.explain_lag, objects.names)))
+                return None
+            case Register(key):
+                return self._inventory.register(key)
             case LocateOutput():
                 return self._locate_output(question)
 
     def jobs_behind(self, question: DataQuestion) -> list[Job]:
         """Those whose files decide the answer."""
+        if isinstance(question, Register):
+            return []
         if isinstance(question, LocateOutput):
             job, _ = self._outputs().get(question.name, (None, None))
         else:
-            job = self._job_for(question.settings)
+            job = self._job_storing[question.objects.kind]
         return self._context.group_of(job) if job else []
 
-    def _resolve(self, request: ResolveRequest) -> str:
-        settings, place = request.settings, (request.epoch, request.round)
-        if request.run is None:
-            return self._newest_snapshot(settings)
-        journal = self._pins.of(request.run, settings.pin_key())
-        if (snapshot := journal.get(place)) is None:
-            snapshot = self._newest_snapshot(settings)
-            journal.pin(place, snapshot)
-        return snapshot
-
-    def _locate(self, question: Locate) -> list[StoredObject]:
-        settings, snapshot = question
-        keys = keys_in(snapshot, KINDS[settings.kind].reads)
-        if len(keys) != len(settings.inputs):
+    def _locate(self, objects: Objects, snapshot: str) -> list[StoredObject]:
+        keys = keys_in(snapshot, objects.kind)
+        if len(keys) != len(objects.names):
             raise UsageError(
                 f"The snapshot {snapshot:.300} has {len(keys)} parts, and this stream reads "
-                f"{len(settings.inputs)}. Pass a batch.info.snapshot from a stream over the same data."
+                f"{len(objects.names)}. Pass a batch.info.snapshot from a stream over the same data."
             )
         if not all(key in self._inventory for key in keys):
-            job = self._job_for(settings)
-            raise self._gone(snapshot, may_come=any(map(job.may_build, settings.inputs)))
+            job = self._job_storing[objects.kind]
+            raise self._gone(snapshot, may_come=any(map(job.may_build, objects.names)))
         self._inventory.touch(keys)
         return [StoredObject(key, self._inventory.entries[key].stamp) for key in keys]
 
@@ -82,23 +83,18 @@ class Resolver:
         self._inventory.touch([key])
         return LocatedOutput(key, output.read_chunk)
 
-    def _job_for(self, settings: Settings) -> Job:
-        return self._job_storing[KINDS[settings.kind].reads]
-
     def _outputs(self) -> dict[str, tuple[Job, Output]]:
         config, jobs = self._context.config, self._context.jobs
         return {output.name: (job, output) for job in jobs for output in job.outputs(config)}
 
-    def _newest_snapshot(self, settings: Settings) -> str:
-        """An input that will never come fails the request at once, even while another is on its way."""
-        job, keys, waiting = self._job_for(settings), [], []
-        for name in settings.inputs:
+    def _newest_snapshot(self, objects: Objects) -> str:
+        job, keys, errors = self._job_storing[objects.kind], [], []
+        for name in objects.names:
             try:
                 keys.append(self._newest(job, name))
-            except NotReadyError as error:
-                waiting.append(error)
-        if waiting:
-            raise waiting[0]
+            except ShardfeedError as error:
+                errors.append(error)
+        _raise_worst(errors)
         return snapshot_name(map(version_of, keys))
 
     def _newest(self, job: Job, name: str | None) -> str:
@@ -131,9 +127,15 @@ class Resolver:
             return NotReadyError(f"{lacks}, but is still building, and may get it.")
         return SnapshotGoneError(
             f"{lacks}: it is gone, or was never here. An unused one is removed after "
-            f"server.retention_days ({self._context.config.server.retention_days:g}). Put back the "
-            "files that it was built from, or go on from the newest with a new run name and no state."
+            f"server.retention_days ({self._context.config.server.retention_days:g}). It comes "
+            "back with the files and settings that it was built from."
         )
+
+
+def _raise_worst(errors: Iterable[ShardfeedError]) -> None:
+    """An input that will never come fails the request at once, even while another is on its way."""
+    for error in sorted(errors, key=lambda error: isinstance(error, NotReadyError)):
+        raise error
 
 
 def _main_kind(job: Job) -> ObjectKind:

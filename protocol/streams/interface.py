@@ -2,19 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.objects import StoredObject
 from shardfeed.protocol.settings import Settings, Share
 
 S = TypeVar("S", bound=Settings)
-Location = dict[str, Any]
-"""Where a segment's data lies on the daemon's host, as plain data. Each kind has its own fields."""
+Plain = dict[str, Any]
+Location = Plain
+"""Where a segment's data lies on the daemon's host. Each kind has its own fields."""
+
+
+class Pin(NamedTuple):
+    snapshot: str
+    attachment: bytes = b""
+    """What else must stay known of that moment, for as long as the pin."""
 
 
 class Host(Protocol):
-    """The daemon, as one stream sees it."""
+    """The daemon, as one stream sees it. `kind` is a kind of object; by default, the stream's own."""
 
     @property
     def store_dir(self) -> str: ...
@@ -22,15 +29,46 @@ class Host(Protocol):
     @property
     def shards_dir(self) -> str: ...
 
-    def newest(self) -> str:
-        """The name of the newest snapshot for this stream."""
+    def newest(self, kind: str | None = None) -> str:
+        """The name of the newest snapshot."""
 
-    def locate(self, snapshot: str) -> list[StoredObject]:
+    def locate(self, snapshot: str, kind: str | None = None) -> list[StoredObject]:
         """The objects that make up a snapshot. Raises if the daemon does not hold them all."""
 
+    def require_up_to_date(self) -> None:
+        """Raise, and say why, if an object of the newest snapshot lags behind its inputs."""
 
-@dataclass(frozen=True)
-class Segment:
+    def store(self, data: bytes) -> str:
+        """Add an object of the stream's kind, and give its name as a snapshot."""
+
+    def pinned(self, pin_key: Plain, epoch: int = 0) -> Pin | None:
+        """The pin of that epoch's first segment, in any stream of this run."""
+
+    def agree(self, question: Plain, propose: Callable[[], str]) -> str:
+        """One word, the same for every rank of the run: what the first to ask proposed."""
+
+
+class SnapshotWanted(NamedTuple):
+    """A segment that needs a snapshot chosen."""
+
+    epoch: int
+    round: int
+    world_size: int
+    last: Plain | None
+    """The field `last` of the cursor's ledger."""
+
+
+class SegmentWanted(NamedTuple):
+    cursor: Cursor
+    snapshot: str
+    """The cursor's own, or the one to read if it stands at a segment's start."""
+    recover: bool
+    """Whether a segment that can no longer be read may be given up."""
+    features: frozenset[str]
+    """Those that the client knows."""
+
+
+class Segment(NamedTuple):
     """A segment that is ready to be read."""
 
     cursor: Cursor
@@ -56,11 +94,23 @@ class StreamKind(Generic[S]):
     settings: type[S]
     reads: str
     """The kind of stored object that its snapshots are made of."""
-    start_segment: Callable[[S, Cursor, str, bool, Host], Segment]
-    """Runs in a feeder. It gets the cursor, the snapshot to read if the cursor has none, and
-    whether a segment that can no longer be read may be given up."""
+    start_segment: Callable[[S, SegmentWanted, Host], Segment]
+    """Runs in a feeder."""
     open_reader: Callable[[S, Cursor, Location], Reader]
     """Runs in a feeder, or in a trainer that takes the shortcut."""
     has_shortcut: bool
     features: frozenset[str] = frozenset()
     """The features of its cursor that this release knows. See `Cursor.features`."""
+    choose_snapshot: Callable[[S, SnapshotWanted, Host], Pin] = lambda _, __, host: Pin(
+        host.newest()
+    )
+    """Runs in a feeder, before a pin is made. It raises if no snapshot could serve the segment."""
+    review: Callable[[S, Cursor, Host], list[str]] = lambda *_: []
+    """Warnings on how the newest data differs from what the stream has read. Runs in a feeder,
+    as a segment is opened and as the stream ends."""
+    can_end_early: bool = False
+    """Whether `start_segment` may give a segment up."""
+    ledger_after_epoch: Callable[[S, Cursor], Plain | None] = lambda _, cursor: cursor.ledger
+    """What a later epoch inherits from this cursor."""
+    features_used: Callable[[S, Cursor, Cursor], list[str]] = lambda _, cursor, __: cursor.features
+    """Those that a daemon must know, judging by a cursor and what the daemon made of it."""

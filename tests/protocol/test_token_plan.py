@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardfeed.protocol.streams.tokens.joining import join
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -15,12 +16,13 @@ from shardfeed.protocol.streams.tokens.shard import Shard
 SEQ_LEN = 4
 
 
-def shard(name, tokens, held_out=0, digest="d"):
-    return Shard(str(name), "<u2", 0, tokens, digest, held_out)
+def shard(name, tokens, held_out=0, digest=None):
+    return Shard(str(name), "<u2", 0, tokens, digest or str(name), held_out)
 
 
 def joined(ledger, shards, grown=False):
-    return ledger.join(shards, lambda *_: grown)
+    after, changes = join(ledger, shards, lambda *_: grown)
+    return after, changes.warnings(epoch=0)
 
 
 def plan_of(ledger, refresh, round_=0, seed=0):
@@ -92,7 +94,7 @@ def test_a_trillion_tokens_need_no_table():
     ("now", "grown", "live", "warning"),
     [
         ([shard("a", 100, 10)], False, True, None),
-        ([shard("a", 200, 10, "other")], True, True, None),
+        ([shard("a", 200, 10, "other")], True, True, "from epoch 1 on"),
         ([shard("a", 100, 30)], False, True, "may train on"),
         ([shard("a", 100, 10, "other")], False, False, "gone or changed"),
         ([], False, False, "gone or changed"),

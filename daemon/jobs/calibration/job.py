@@ -114,6 +114,23 @@ class CalibrationJob(Job):
         why = f" {self.context.shortened(retry.problem)}" if retry and retry.problem else ""
         return NotReadyError(f"The set {name!r} is landing or being built.{why}")
 
+    def explain_lag(self, name: str | None) -> ShardfeedError | None:
+        name = str(name)
+        lags = f"The set {name!r} is not built with the settings that the stream's other sets have"
+        if refusal := self._refusal(name):
+            return RejectedInputError(
+                f"{lags}, and was rejected. {self.context.shortened(refusal)}"
+            )
+        if self.may_build(name):
+            return NotReadyError(
+                f"The set {name!r} is being rebuilt, and does not yet agree with the rest."
+            )
+        if not all(self._stamps(name)):
+            return RejectedInputError(
+                f"{lags}, and lacks a file. Put it back, or leave the set out."
+            )
+        return None
+
     def versions(self) -> Iterator[Version]:
         for name, record in sorted(self._sets.records.items()):
             if key := self.current(name):

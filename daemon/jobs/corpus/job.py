@@ -1,15 +1,21 @@
 """The corpus job: store the list of the readable shards whenever it changes."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Outcome
+from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.jobs.corpus.holdouts import holdout_warnings, with_all_holdouts
 from shardfeed.daemon.jobs.shards.job import ShardsJob
+from shardfeed.daemon.jobs.shards.selection import select
+from shardfeed.daemon.jobs.val.job import ValJob
+from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.objects import ObjectKind
-from shardfeed.protocol.objects import version_of
-from shardfeed.protocol.streams.tokens.corpus import pack_corpus
+from shardfeed.protocol.objects import DamagedObjectError, version_of
+from shardfeed.protocol.streams.tokens.corpus import pack_corpus, unpack_corpus
 from shardfeed.protocol.streams.tokens.shard import Shard
 
 
@@ -31,15 +37,20 @@ class CorpusJob(Job):
         super().__init__(context)
         self._corpus = self.targets("corpus", Corpus, lambda corpus: (corpus.key,))
         self._shards: list[Shard] | None = None
+        self._warnings: list[Problem] = []
+
+    @classmethod
+    def settings(cls, config: Config) -> object:
+        return config.val.reserved
 
     def follows(self, other: Job) -> bool:
-        return isinstance(other, ShardsJob)
+        return isinstance(other, ShardsJob | ValJob)
 
     def reconcile(self) -> Steps:
         surveys = self.context.job(ShardsJob)
         if not surveys.found or surveys.is_past_limit:
             return
-        if (shards := surveys.readable_shards()) != self._shards:
+        if (shards := self._with_holdouts(surveys)) != self._shards:
             self._shards = shards
             self._corpus.invalidate(SOLE)
         if not shards:
@@ -54,10 +65,34 @@ class CorpusJob(Job):
         corpus = self._corpus.last_good(SOLE)
         return corpus.key if corpus else None
 
+    def own_problems(self) -> list[Problem]:
+        return self._warnings
+
     def status_sections(self) -> dict[str, Any]:
         corpus = self._corpus.last_good(SOLE) or Corpus("", 0, 0)
         snapshot = version_of(corpus.key) or None
         return {"corpus": {"snapshot": snapshot, "shards": corpus.shards, "tokens": corpus.tokens}}
+
+    def _with_holdouts(self, surveys: ShardsJob) -> list[Shard]:
+        config, surveyed = self.context.config, surveys.readable_shards()
+        reserved = select(
+            surveys.names if config.val.reserved else (), config.val.reserved, [], None
+        )
+        # While an earlier val.bin stays in service, so must the hold-outs that it was cut under.
+        floor = self._last_shards() if self.context.job(ValJob).is_behind else []
+        shards = with_all_holdouts(surveyed, reserved.shards, floor)
+        self._warnings = list(holdout_warnings(config, surveyed, shards, reserved.shards))
+        for entry in reserved.missing:
+            cause = f"no shard in {config.shards.dir} matches {entry}, so it keeps nothing from training"
+            remedy = "Correct it, unless the shard has yet to land"
+            self._warnings.append(warning(config.file, cause, remedy, "val.reserved"))
+        return shards
+
+    def _last_shards(self) -> list[Shard]:
+        if self._shards is None and (key := self.current(None)):
+            with suppress(DamagedObjectError):  # the audit reports that
+                return unpack_corpus(self.context.inventory.store.read(key))
+        return self._shards or []
 
     def _store(self, shards: list[Shard]) -> Outcome:
         """Not in a builder: sending the list there would cost more than writing it."""

@@ -8,6 +8,7 @@ from shardfeed.daemon.build.job import Job, JobContext, Steps
 from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import BuilderError, Outcome, Task
 from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.jobs.shards.history import after, edited_warning, readable_shard
 from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files, shards_among
 from shardfeed.daemon.jobs.shards.selection import Selection, select
 from shardfeed.daemon.jobs.shards.survey import (
@@ -58,7 +59,10 @@ class ShardsJob(Job):
     @property
     def has_shards(self) -> bool:
         records = self._surveys.records.values()
-        return any(one.rejection or (one.result and one.result != Survey()) for one in records)
+        return any(
+            one.rejection or (one.result and (one.result.shard or one.result.unfinished))
+            for one in records
+        )
 
     @property
     def is_past_limit(self) -> bool:
@@ -75,11 +79,13 @@ class ShardsJob(Job):
         }
 
     def readable_shards(self) -> list[Shard]:
-        return [
-            record.result.shard
-            for record in self._surveys.records.values()
-            if record.result and record.result.shard and not record.rejection
-        ]
+        return list(filter(None, map(readable_shard, self._surveys.records.values())))
+
+    def reloaded(self) -> None:
+        super().reloaded()
+        for name, record in self._surveys.records.items():
+            if record.result and record.result.was_edited:
+                self._surveys.amend(name, replace(record.result, was_edited=False))
 
     def observe(self, listing: Listing) -> None:
         for name in listing.rewritten:
@@ -125,6 +131,9 @@ class ShardsJob(Job):
         if self.is_past_limit:
             cause = f"it holds {self.found:,} shards, and the limit is {MAX_SHARDS:,}"
             yield error(folder, cause, "Merge some, or use two roots")
+        records = self._surveys.records.items()
+        if edited := [name for name, one in records if one.result and one.result.was_edited]:
+            yield edited_warning(folder, edited)
         present = self.listing.files if self.listing else {}
         for name, record in self._surveys.records.items():
             if record.lost:
@@ -201,9 +210,9 @@ class ShardsJob(Job):
                 self._record(request, Outcome(None, failure), folder)
 
     def _record(self, request: SurveyRequest, outcome: Outcome, file: Path) -> None:
-        survey, before = outcome.value, self._surveys.last_good(request.name)
-        if survey and survey.unfinished and not survey.head and before:
-            outcome = Outcome(replace(survey, head=before.head))
+        if outcome.value:
+            before = self._surveys.last_good(request.name)
+            outcome = Outcome(after(before, outcome.value, request.files))
         self.record(self._surveys, request.name, _fingerprint(request), outcome, file)
 
     def _withdraw(self, names: list[str]) -> Steps:

@@ -53,6 +53,10 @@ class Survey:
     head: Head | None = None
     warnings: tuple[Problem, ...] = ()
     unfinished: bool = False
+    files: ShardFiles = ()
+    """What was surveyed. The job fills in this and the next."""
+    was_edited: bool = False
+    """Whether it was written to in place, with no change to its size or its sampled blocks."""
 
 
 def survey_shards(

@@ -50,7 +50,16 @@ class ValJob(OutputJob):
 
     @classmethod
     def settings(cls, config: Config) -> object:
-        return config.val, _encoding(config)
+        return config.val.model_dump(exclude={"reserved"}), _encoding(config)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the version in service is not what today's heads and `[val]` ask for."""
+        record = self._val.records.get(SOLE)
+        if record is None or record.result is None:
+            return False
+        is_built = self._val.is_current(SOLE, _fingerprint(self.context.config))
+        return not (self._plan and is_built and record.rejection is None)
 
     def follows(self, other: Job) -> bool:
         return isinstance(other, ShardsJob)
@@ -61,7 +70,7 @@ class ValJob(OutputJob):
         self._update_plan()
         if self._plan:
             task = Task(assemble, store, outputs, encoding, self._plan)
-            fingerprint = Fingerprint(settings=repr(encoding))
+            fingerprint = _fingerprint(config)
             yield from self.build(
                 self._val, SOLE, fingerprint, task, outputs[0].path, self._assembled
             )
@@ -133,6 +142,10 @@ class ValJob(OutputJob):
 
 def _encoding(config: Config) -> Encoding:
     return Encoding(config.val.format, config.shards.dtype, config.shards.separator)
+
+
+def _fingerprint(config: Config) -> Fingerprint:
+    return Fingerprint(settings=repr(_encoding(config)))
 
 
 def _copies(plan: Plan) -> list[list[str]]:

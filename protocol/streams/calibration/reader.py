@@ -12,6 +12,7 @@ from shardfeed.protocol.messages import Arrays
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.calibration.plan import EpochPlan, Rows, padded
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.calibration.shapes import require_one_width
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
 from shardfeed.protocol.streams.shuffle import Ints
 
@@ -30,12 +31,7 @@ class CalibrationReader:
                 f"The snapshot is of the sets {list(names)}, not {list(settings.sets)}. "
                 "Pass a batch.info.snapshot from a stream over the same sets."
             )
-        if len({trailer.width for trailer in trailers}) > 1:
-            widths = ", ".join(f"{trailer.name!r} is {trailer.width} wide" for trailer in trailers)
-            raise UsageError(
-                f"Sets of different widths cannot share a stream: {widths}. "
-                "Stream them apart, or lower calibration.dim to the narrowest."
-            )
+        require_one_width(trailers)
         self._settings = settings
         self._files = files
         self.sources: tuple[str, ...] = ()
@@ -57,7 +53,9 @@ class CalibrationReader:
                 whole = {**arrays, "embedding": self._embeddings(rows)}
                 # Afterwards, so that no altered byte is served.
                 self._require_unchanged()
-                yield Step(whole, weight, block, offset, cursor.next_epoch() if last else None)
+                yield Step(
+                    whole, weight, block, offset, cursor.next_epoch(cursor.ledger) if last else None
+                )
                 # Beforehand, since reading a map past the end of a cut file kills the process.
                 self._require_unchanged()
             size = max(1, min(_GROUP_BATCHES, _GROUP_TOKENS // self._settings.batch_tokens))

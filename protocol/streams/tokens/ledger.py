@@ -5,17 +5,18 @@ how far the round has come. `carry` holds the windows that the previous round dr
 not fill a step. They come first in this one, which is how a step spans two rounds.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
+from shardfeed.protocol import messages
 from shardfeed.protocol.errors import ProtocolError
-from shardfeed.protocol.messages import field
 from shardfeed.protocol.streams.tokens.shard import TOKEN_BYTES, Shard
-from shardfeed.protocol.text import listed
 
 MAX_SHARDS = 200_000
+RENAMES, HOLDOUTS = "renames", "holdouts"
+"""The features of the cursor: `first_names` and `earlier`."""
 _SHARD_COLUMNS = dict(zip(Shard._fields, (str, str, int, int, str, int), strict=True))
 
 
@@ -27,67 +28,53 @@ class Ledger:
     """False for a shard that went missing or changed. It is remembered so that nothing repeats."""
     carry: Sequence[tuple[int, int]] = ()
     """Pairs of a shard's place in `shards` and a window of it."""
+    first_names: Mapping[int, str] = field(default_factory=dict)
+    """By place, the name under which a renamed shard joined the epoch, which decides its order."""
+    earlier: Sequence[Shard] = ()
+    """The shards of earlier epochs that have not joined this one, kept for their hold-outs."""
 
-    def join(
-        self, snapshot: Sequence[Shard], has_grown: Callable[[Shard, Shard], bool]
-    ) -> tuple["Ledger", list[str]]:
-        """The ledger for a round that reads `snapshot`, and warnings for the trainer."""
-        arrived = {shard.name: shard for shard in snapshot}
-        live, lost, exposed = [], [], []
-        for shard, was_live in zip(self.shards, self.live, strict=True):
-            now = arrived.pop(shard.name, None)
-            live.append(now is not None and (shard.same_content(now) or has_grown(shard, now)))
-            if was_live and not live[-1]:
-                lost.append(shard.name)
-            elif now and live[-1] and shard.held_out < min(now.held_out, shard.tokens):
-                exposed.append(shard.name)
-        joined = Ledger(
-            [*self.shards, *arrived.values()],
-            [*self.taken, *[0] * len(arrived)],
-            [*live, *[True] * len(arrived)],
-            [(place, window) for place, window in self.carry if live[place]],
-        )
-        warnings = []
-        if lost:
-            warnings.append(
-                f"These shards are gone or changed, and leave this epoch: {listed(lost)}. "
-                "A changed shard rejoins in the next one."
-            )
-        if exposed:
-            warnings.append(
-                f"[val] now asks for more of {listed(exposed)} than this stream holds out, so "
-                "newer versions of val.bin hold tokens that it may train on. "
-                "Keep validating on the version that the run began with."
-            )
-        return joined, warnings
+    def for_next_epoch(self) -> "Ledger":
+        known = list(dict.fromkeys([*self.shards, *self.earlier]))
+        return Ledger(earlier=known[:MAX_SHARDS])
 
     def to_plain(self) -> dict[str, Any]:
-        columns = {name: list(map(attrgetter(name), self.shards)) for name in Shard._fields}
-        return {
-            **columns,
+        plain: dict[str, Any] = {
+            **_columns_of(self.shards),
             "taken": list(self.taken),
             "live": list(self.live),
             "carry_shard": [place for place, _ in self.carry],
             "carry_window": [window for _, window in self.carry],
         }
+        if self.first_names:
+            plain["renamed_shard"] = list(self.first_names)
+            plain["renamed_from"] = list(self.first_names.values())
+            plain["features"] = [RENAMES]
+        if self.earlier:
+            # No feature is named: it is needed only if a hold-out would shrink, which shows later.
+            plain["earlier"] = _columns_of(self.earlier)
+        return plain
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any] | None, seq_len: int) -> "Ledger":
         if not plain:
             return cls()
-        columns = [_column(plain, name, kind) for name, kind in _SHARD_COLUMNS.items()]
+        shards = _shards_in(plain)
         taken, live = _column(plain, "taken", int), _column(plain, "live", bool)
-        places, windows = _column(plain, "carry_shard", int), _column(plain, "carry_window", int)
-        if len({*map(len, columns), len(taken), len(live)}) > 1 or len(places) != len(windows):
+        if not len(shards) == len(taken) == len(live):
             raise ProtocolError("The ledger's columns differ in length.")
-        shards = list(map(Shard, *columns))
         for shard, used in zip(shards, taken, strict=True):
-            if shard.dtype not in TOKEN_BYTES or used > shard.windows(seq_len):
+            if used > shard.windows(seq_len):
                 raise ProtocolError(f"The ledger's entry for {shard.name!r:.300} is impossible.")
-        carry = list(zip(places, windows, strict=True))
+        carry = _pairs(plain, "carry_shard", "carry_window", int)
         if any(at >= len(shards) or window >= shards[at].windows(seq_len) for at, window in carry):
             raise ProtocolError("The ledger carries a window that no shard has.")
-        return cls(shards, taken, live, carry)
+        renamed = (
+            _pairs(plain, "renamed_shard", "renamed_from", str) if "renamed_shard" in plain else []
+        )
+        earlier = messages.optional(plain, "earlier", dict)
+        return cls(
+            shards, taken, live, carry, dict(renamed), _shards_in(earlier) if earlier else ()
+        )
 
 
 def names_in(plain: dict[str, Any] | None) -> list[str]:
@@ -95,8 +82,29 @@ def names_in(plain: dict[str, Any] | None) -> list[str]:
     return _column(plain, "name", str) if plain else []
 
 
+def _columns_of(shards: Sequence[Shard]) -> dict[str, list[Any]]:
+    return {name: list(map(attrgetter(name), shards)) for name in Shard._fields}
+
+
+def _shards_in(plain: dict[str, Any]) -> list[Shard]:
+    columns = {name: _column(plain, name, kind) for name, kind in _SHARD_COLUMNS.items()}
+    if len(set(map(len, columns.values()))) > 1:
+        raise ProtocolError("The ledger's columns differ in length.")
+    if not TOKEN_BYTES.keys() >= set(columns["dtype"]):
+        raise ProtocolError("The ledger has a shard of an impossible dtype.")
+    return list(map(Shard, *columns.values()))
+
+
+def _pairs(plain: dict[str, Any], places: str, values: str, kind: type) -> list[tuple[int, Any]]:
+    columns = _column(plain, places, int), _column(plain, values, kind)
+    try:
+        return list(zip(*columns, strict=True))
+    except ValueError:
+        raise ProtocolError("The ledger's columns differ in length.") from None
+
+
 def _column(plain: dict[str, Any], name: str, kind: type) -> list[Any]:
-    values = field(plain, name, list)
+    values = messages.field(plain, name, list)
     if set(map(type, values)) - {kind}:
         raise ProtocolError(f"The ledger's column '{name}' must hold only {kind.__name__}.")
     if kind is int and values and not 0 <= min(values) <= max(values) < 1 << 44:

@@ -98,7 +98,8 @@ class RoundPlan:
         draws[by_shard] = np.arange(len(places)) + np.repeat(first_draw, counts)
         keys = np.zeros(len(counts), np.uint64)
         for place in np.flatnonzero(counts).tolist():
-            keys[place] = derive_key(*self._epoch_key, "shard", self._ledger.shards[place].name)
+            name = self._ledger.first_names.get(place) or self._ledger.shards[place].name
+            keys[place] = derive_key(*self._epoch_key, "shard", name)
         return np.stack([places, permute(draws, self._windows[places], keys[places])], axis=1)
 
 

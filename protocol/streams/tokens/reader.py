@@ -25,6 +25,19 @@ def next_round(cursor: Cursor, step: int, ledger: Ledger) -> Cursor:
     return Cursor(cursor.epoch, cursor.round + 1, step, ledger=ledger.to_plain())
 
 
+def too_few_windows(
+    settings: TokenSettings, windows: int, stride: int, *, may_be_pinned: bool
+) -> UsageError:
+    pinned = (
+        " A run keeps its pins and its hold-out, so then start a new one." if may_be_pinned else ""
+    )
+    return UsageError(
+        f"The shards hold {windows:,} windows of {settings.seq_len:,} tokens outside the validation "
+        f"hold-out, and one step takes {stride:,}. Add shards, or lower seq_len, batch_size or "
+        f"val.docs_per_source.{pinned}"
+    )
+
+
 class TokenReader:
     def __init__(self, settings: TokenSettings, folder: ShardFolder, ledger: Ledger) -> None:
         self._settings = settings
@@ -61,12 +74,8 @@ class TokenReader:
         if not plan.ends_epoch:
             return next_round(cursor, cursor.step + steps, plan.completed(end))
         if cursor.step + steps == 0:
-            raise UsageError(
-                f"The shards hold {plan.slots:,} windows of {self._settings.seq_len:,} tokens "
-                f"outside the validation hold-out, and one step takes {stride:,}. Add shards, or "
-                "lower seq_len, batch_size or val.docs_per_source."
-            )
-        return cursor.next_epoch()
+            raise too_few_windows(self._settings, plan.slots, stride, may_be_pinned=True)
+        return cursor.next_epoch(self._ledger.for_next_epoch().to_plain())
 
     def _own_draws(self, plan: RoundPlan, offset: int, share: Share) -> Iterator[Ints]:
         """This rank's slots, a few whole steps at a time."""

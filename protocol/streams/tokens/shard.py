@@ -1,12 +1,12 @@
 """A shard's identity, and reads in place that check it. `pread` cannot raise SIGBUS."""
 
 import errno
+import functools
 import hashlib
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import NamedTuple
 
 from shardfeed.protocol.errors import NotReadyError, ShardChangedError
@@ -20,8 +20,8 @@ TOKEN_BYTES = {
 }
 _SAMPLED_BLOCKS = 16
 _BLOCK_BYTES = 4096
+WHOLLY_SAMPLED_BYTES = _SAMPLED_BLOCKS * _BLOCK_BYTES
 _REMEMBERED = 200_000
-_CONTENT = attrgetter("dtype", "start", "tokens", "digest")
 
 
 class Shard(NamedTuple):
@@ -36,8 +36,17 @@ class Shard(NamedTuple):
     held_out: int
     """How many tokens at the head are not trained on."""
 
-    def same_content(self, other: "Shard") -> bool:
-        return _CONTENT(self) == _CONTENT(other)
+    @property
+    def content(self) -> tuple[str, int, str]:
+        """Equal for shards with the same tokens, whatever their names and headers."""
+        return self.dtype, self.tokens, self.digest
+
+    @property
+    def is_held_out_whole(self) -> bool:
+        return self.held_out >= self.tokens
+
+    def reads_like(self, other: "Shard") -> bool:
+        return self.start == other.start and self.content == other.content
 
     def windows(self, seq_len: int) -> int:
         return max(0, self.tokens - self.held_out - 1) // seq_len
@@ -49,7 +58,7 @@ def sampled_digest(descriptor: int, start: int, length: int) -> str:
     The header is left out: its token count changes when a shard grows.
     """
     digest = hashlib.sha256()
-    if length <= _SAMPLED_BLOCKS * _BLOCK_BYTES:
+    if length <= WHOLLY_SAMPLED_BYTES:
         digest.update(os.pread(descriptor, length, start))
     else:
         for block in range(_SAMPLED_BLOCKS):
@@ -99,7 +108,7 @@ class ShardFolder:
             return False
         # Only the file that the snapshot describes may answer, or ranks could get different answers.
         with self.open(now):
-            return self.holds(before)
+            return self.holds(before._replace(name=now.name))
 
     def _verify(self, shard: Shard, descriptor: int) -> None:
         status = os.fstat(descriptor)
@@ -116,8 +125,15 @@ class ShardFolder:
         self._verified[shard] = stamp
 
 
+@functools.lru_cache(maxsize=4)
+def folder_at(path: str) -> ShardFolder:
+    """Rounds and streams share a folder, and with it what is known of the files that were verified."""
+    return ShardFolder(path)
+
+
 def shard_lost(shard: Shard, what: str) -> ShardChangedError:
     return ShardChangedError(
         f"The shard {shard.name} {what}, and the current round reads it. Put it back, "
-        "or load the stream's state under another run (or none) to go on without it."
+        "or load the stream's state under another run (or none), and with no snapshot=, to go on "
+        "without it."
     )

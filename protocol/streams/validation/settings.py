@@ -5,11 +5,13 @@ from typing import Any
 
 from shardfeed.protocol.settings import WindowSettings
 
+RUNS_PIN_KEY = {"kind": "validation"}
+"""A run's losses must be comparable, so it keeps one version whatever its batches' shape."""
+
 
 @dataclass(frozen=True)
 class ValidationSettings(WindowSettings):
     kind = "validation"
 
     def pin_key(self) -> dict[str, Any]:
-        """A run's losses must be comparable, so it keeps one version whatever its batches' shape."""
-        return {"kind": self.kind}
+        return RUNS_PIN_KEY

@@ -1,0 +1,148 @@
+"""Asking a daemon to open the segment at a stream's position.
+
+Invariants:
+- Whatever decides a run's data is decided by the first endpoint: a pin, and the early end of a
+  round. A stream with no run prefers that endpoint for the same decisions.
+- No segment is read from a daemon that has not confirmed each setting and feature that it needs.
+- Once a run's pins are known to be lost, a rank that has others beside it reads no new segment.
+"""
+
+from collections.abc import Collection
+
+from shardfeed.clients.feeds import FIRST_CREDIT
+from shardfeed.clients.log import warn
+from shardfeed.clients.position import Position, StreamOptions
+from shardfeed.clients.reports import Reporter
+from shardfeed.clients.transport.channel import Channel
+from shardfeed.protocol.cursor import Cursor
+from shardfeed.protocol.errors import ProtocolError, StateError, VersionMismatchError
+from shardfeed.protocol.requests import Opened, Resolved, ResolveRequest, SubscribeRequest
+from shardfeed.protocol.settings import Settings
+from shardfeed.protocol.streams.interface import SnapshotWanted
+from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.text import listed
+
+
+class Opener:
+    def __init__(
+        self,
+        channel: Channel,
+        reporter: Reporter,
+        settings: Settings,
+        options: StreamOptions,
+        position: Position,
+    ) -> None:
+        self._channel, self._reporter, self._position = channel, reporter, position
+        self._settings, self._options, self._kind = settings, options, KINDS[settings.kind]
+        self._daemon_reviews = False
+        self._warned: set[str] = set()
+
+    def open(self, *, shortcut: bool) -> Opened:
+        """One attempt."""
+        position, cursor = self._position, self._position.cursor
+        snapshot = position.snapshot or self._resolve()
+        recover = position.may_recover and cursor.snapshot is not None and self._kind.can_end_early
+        if recover:
+            self._turn_to_first_endpoint()
+        self._reporter.waiting_at(cursor)
+        shortcut = shortcut and self._channel.endpoint.path is not None
+        opened = self._subscribe(cursor, snapshot, recover=recover, shortcut=shortcut)
+        if opened.shortcut is not None and not shortcut:
+            raise ProtocolError("The daemon offers a shortcut that was not asked for.")
+        self._require("setting", self._settings.added(), opened.applied)
+        if not self._kind.features <= set(opened.features) or cursor.features:
+            used = self._kind.features_used(self._settings, cursor, opened.cursor)
+            self._require("feature", used, opened.features)
+        if opened.pins_lost:
+            self._pins_were_lost()
+        if not opened.ends_early:
+            position.may_recover = False
+        position.mark = position.mark or opened.mark
+        self._daemon_reviews = bool(opened.features)
+        return opened
+
+    def review(self, last: Cursor) -> None:
+        """One attempt to hear what changed in the stream's last segment. `last` stands within it."""
+        if (
+            self._daemon_reviews
+            and self._subscribe(last, str(last.snapshot), has_ended=True).pins_lost
+        ):
+            warn(f"{self._lost_pins_message} Other ranks have read other data in its last steps.")
+
+    def _resolve(self) -> str:
+        position, cursor = self._position, self._position.cursor
+        self._turn_to_first_endpoint()
+        self._reporter.waiting_at(cursor)
+        last = cursor.ledger.get("last") if cursor.ledger else None
+        wanted = SnapshotWanted(cursor.epoch, cursor.round, self._options.share.world_size, last)
+        request = ResolveRequest(self._settings, wanted, self._options.run, position.mark)
+        header, _ = self._channel.request("resolve", request.to_header(), "resolved")
+        resolved = Resolved.from_header(header)
+        self._require("setting", self._settings.added(), resolved.applied)
+        if resolved.pins_lost and request.mark:
+            self._pins_were_lost()
+            return self._resolve()
+        position.resolved(resolved.snapshot)
+        position.mark = resolved.mark or position.mark
+        return resolved.snapshot
+
+    def _subscribe(
+        self,
+        cursor: Cursor,
+        snapshot: str,
+        *,
+        recover: bool = False,
+        shortcut: bool = False,
+        has_ended: bool = False,
+    ) -> Opened:
+        has_pins = self._channel.is_at_first_endpoint and self._options.snapshot is None
+        request = SubscribeRequest(
+            self._settings,
+            self._options.share,
+            cursor,
+            snapshot,
+            0 if has_ended else FIRST_CREDIT,
+            recover,
+            shortcut,
+            self._kind.features,
+            run=self._options.run if has_pins else None,
+            mark=self._position.mark,
+            has_ended=has_ended,
+        )
+        header, _ = self._channel.request("subscribe", request.to_header(), "opened")
+        opened = Opened.from_header(header)
+        for warning in opened.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                warn(warning)
+        return opened
+
+    def _turn_to_first_endpoint(self) -> None:
+        if self._options.run is None:
+            self._channel.prefer_first_endpoint()
+        else:
+            self._channel.use_first_endpoint()
+
+    @property
+    def _lost_pins_message(self) -> str:
+        return f"The daemon has lost the pins of the run {self._options.run!r} since this stream began."
+
+    def _pins_were_lost(self) -> None:
+        """A lone rank has none to part from, and so goes on."""
+        if self._options.share.world_size > 1:
+            raise StateError(
+                f"{self._lost_pins_message} Its ranks might now read different data. Stop the job, "
+                "and have every rank load the last checkpoint into a new stream."
+            )
+        warn(
+            f"{self._lost_pins_message} It goes on under new pins, so a replay may differ. If other "
+            "processes read this same stream, have them all load the last checkpoint."
+        )
+        self._position.mark = None
+
+    def _require(self, what: str, needed: Collection[str], confirmed: Collection[str]) -> None:
+        if lacking := [name for name in needed if name not in confirmed]:
+            raise VersionMismatchError(
+                f"The daemon at {self._channel.endpoint} lacks the {what} {listed(lacking)}, which "
+                "this stream's batches depend on. Upgrade shardfeed on its host."
+            )

@@ -1,0 +1,96 @@
+"""The daemon as a kind of stream sees it. Each call may wait for the supervisor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shardfeed.daemon.feeder.control import (
+    FeederConfig,
+    FindNewest,
+    FindPin,
+    FoundPin,
+    GetMark,
+    JournalKey,
+    Locate,
+    MakePin,
+    Objects,
+    Question,
+    Register,
+    RequireUpToDate,
+)
+from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.store.pins import Place
+from shardfeed.protocol.objects import StoredObject, version_of
+from shardfeed.protocol.settings import Settings
+from shardfeed.protocol.streams.interface import Pin, Plain
+from shardfeed.protocol.streams.kinds import KINDS
+
+
+@dataclass(frozen=True)
+class DaemonHost:
+    config: FeederConfig
+    ask: Callable[[Question], Any]
+    settings: Settings
+    run: str | None
+
+    @property
+    def store_dir(self) -> str:
+        return Store(self.config.state_dir).folder
+
+    @property
+    def shards_dir(self) -> str:
+        return str(self.config.shards_dir)
+
+    def newest(self, kind: str | None = None) -> str:
+        return str(self.ask(FindNewest(self._objects(kind))))
+
+    def locate(self, snapshot: str, kind: str | None = None) -> list[StoredObject]:
+        return list(self.ask(Locate(self._objects(kind), snapshot)))
+
+    def require_up_to_date(self) -> None:
+        self.ask(RequireUpToDate(self._objects(None)))
+
+    def store(self, data: bytes) -> str:
+        key = Store(self.config.state_dir).put(self._objects(None).kind, data)
+        self.ask(Register(key))
+        return version_of(key)
+
+    def pinned(self, pin_key: Plain, epoch: int = 0) -> Pin | None:
+        if self.run is None:
+            return None
+        question = FindPin(JournalKey(self.run, pin_key), (epoch, 0), with_attachment=True)
+        found: FoundPin = self.ask(question)
+        return found.pin
+
+    def agree(self, question: Plain, propose: Callable[[], str]) -> str:
+        if self.run is None:
+            return propose()
+        journal = JournalKey(self.run, self.settings.pin_key() | question)
+        found: FoundPin = self.ask(FindPin(journal, (0, 0)))
+        if found.pin is None:
+            found = self.ask(MakePin(journal, (0, 0), Pin(propose())))
+        assert found.pin is not None
+        return found.pin.snapshot
+
+    # For the feeder itself, and only with a run
+
+    def find_pin(self, place: Place, mark: str | None) -> FoundPin:
+        found: FoundPin = self.ask(FindPin(self._journal, place, mark))
+        return found
+
+    def make_pin(self, place: Place, pin: Pin) -> FoundPin:
+        found: FoundPin = self.ask(MakePin(self._journal, place, pin))
+        return found
+
+    def mark(self) -> str:
+        return str(self.ask(GetMark(self._journal)))
+
+    @property
+    def _journal(self) -> JournalKey:
+        assert self.run is not None
+        return JournalKey(self.run, self.settings.pin_key())
+
+    def _objects(self, kind: str | None) -> Objects:
+        if kind is None:
+            return Objects(KINDS[self.settings.kind].reads, self.settings.inputs)
+        return Objects(kind)

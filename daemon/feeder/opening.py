@@ -1,0 +1,81 @@
+"""Choosing a segment's snapshot, and starting the segment. This runs in the threads of its kind."""
+
+from shardfeed.daemon.feeder.host import DaemonHost
+from shardfeed.protocol.errors import (
+    NotReadyError,
+    ShardfeedError,
+    SnapshotGoneError,
+    VersionMismatchError,
+)
+from shardfeed.protocol.requests import Resolved, ResolveRequest, SubscribeRequest
+from shardfeed.protocol.streams.interface import Segment, SegmentWanted
+from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.text import listed
+
+
+def resolve(request: ResolveRequest, host: DaemonHost) -> Resolved:
+    """The pin comes last, so a request that fails pins nothing."""
+    settings, wanted = request.settings, request.wanted
+    choose, applied = KINDS[settings.kind].choose_snapshot, list(settings.to_plain())
+    if request.run is None:
+        return Resolved(choose(settings, wanted, host).snapshot, applied, None, pins_lost=False)
+    place = wanted.epoch, wanted.round
+    found = host.find_pin(place, request.mark)
+    if found.pins_lost:
+        return Resolved("", applied, None, pins_lost=True)
+    if found.pin is None:
+        found = host.make_pin(place, choose(settings, wanted, host))
+    assert found.pin is not None
+    return Resolved(found.pin.snapshot, applied, found.mark, pins_lost=False)
+
+
+def start_segment(request: SubscribeRequest, host: DaemonHost) -> Segment:
+    """The kind's segment, with the warnings of its review."""
+    settings, cursor = request.settings, request.cursor
+    kind = KINDS[settings.kind]
+    if unknown := [f"{name:.60}" for name in cursor.features if name not in kind.features]:
+        raise VersionMismatchError(
+            f"This daemon lacks the feature {listed(unknown)}, which the stream's position "
+            "depends on. Upgrade shardfeed on the daemon's host."
+        )
+    segment = Segment(cursor, {})
+    if not request.has_ended:
+        wanted = SegmentWanted(cursor, request.snapshot, request.recover, request.features)
+        try:
+            segment = kind.start_segment(settings, wanted, host)
+        except SnapshotGoneError as gone:
+            raise SnapshotGoneError(f"{gone} {_without_snapshot(request)}") from None
+    try:
+        reviewed = kind.review(settings, segment.cursor, host)
+    except ShardfeedError:
+        reviewed = []  # the segment does not depend on the newest data, and the next is reviewed too
+    return segment._replace(warnings=(*segment.warnings, *reviewed))
+
+
+def check_pins(request: SubscribeRequest, host: DaemonHost) -> tuple[str | None, bool]:
+    """A mark for a rank that has none, and whether its segment has been pinned anew to other data."""
+    if request.run is None:
+        return None, False
+    try:
+        if request.mark is None:
+            return host.mark(), False
+        found = host.find_pin((request.cursor.epoch, request.cursor.round), request.mark)
+    except (NotReadyError, SnapshotGoneError):
+        return None, False  # a full disk or damaged pins stop the run only when it needs a pin
+    return (
+        None,
+        found.pins_lost and found.pin is not None and found.pin.snapshot != request.snapshot,
+    )
+
+
+def _without_snapshot(request: SubscribeRequest) -> str:
+    """The remedy that loses least."""
+    if request.cursor.snapshot is None:
+        return (
+            "To go on from the newest data, load the stream's state under a new run name (or none), "
+            "and pass no snapshot= or version=."
+        )
+    return (
+        "To start this epoch again on the newest data, open the stream under a new run name (or "
+        f"none), and call skip_to_epoch({request.cursor.epoch}) in place of loading its state."
+    )

@@ -1,0 +1,41 @@
+"""How much of each surveyed shard the corpus holds out, and what a user should know of that. No I/O."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.jobs.shards.validation_names import looks_like_validation
+from shardfeed.daemon.problems import Problem, warning
+from shardfeed.protocol.streams.tokens.identity import with_largest_holdouts
+from shardfeed.protocol.streams.tokens.shard import Shard
+from shardfeed.protocol.text import listed
+
+
+def with_all_holdouts(
+    surveyed: Sequence[Shard], reserved: Collection[str], floor: Sequence[Shard]
+) -> list[Shard]:
+    """A reserved shard is held out whole. A copy holds out as much as its original, or `floor` does."""
+    whole = [shard._replace(held_out=shard.tokens) for shard in surveyed if shard.name in reserved]
+    return with_largest_holdouts(surveyed, [*whole, *floor])
+
+
+def holdout_warnings(
+    config: Config, surveyed: Sequence[Shard], corpus: Sequence[Shard], reserved: Collection[str]
+) -> Iterator[Problem]:
+    folder = config.resolve(config.shards.dir)
+    trained = (shard.name for shard in corpus if not shard.is_held_out_whole)
+    if suspects := sorted(filter(looks_like_validation, trained)):
+        yield warning(
+            folder,
+            f"{listed(suspects)} may be meant for validation, going by the name, but token streams "
+            "train on all but the head",
+            "List such shards in val.reserved, or rename them if they are training data",
+        )
+    whole = (shard.name for shard in surveyed if shard.is_held_out_whole)
+    if short := sorted(name for name in whole if name not in reserved):
+        yield warning(
+            folder,
+            f"too few documents leave nothing to train on in {listed(short)}: a shard with no more "
+            f"than val.docs_per_source = {config.val.docs_per_source:,} is held out whole",
+            "Lower that key, or list such shards in val.exclude to train on them, or in "
+            "val.reserved if this is meant",
+        )

@@ -1,0 +1,48 @@
+"""Which corpus a round reads: the newest, holding out the run's validation version as well."""
+
+from collections.abc import Sequence
+
+from shardfeed.protocol.errors import SnapshotGoneError
+from shardfeed.protocol.objects import read_object
+from shardfeed.protocol.streams.interface import Host, Pin, SnapshotWanted
+from shardfeed.protocol.streams.tokens.corpus import pack_corpus, read_corpus, unpack_corpus
+from shardfeed.protocol.streams.tokens.identity import with_holdouts_of
+from shardfeed.protocol.streams.tokens.reader import too_few_windows
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.tokens.shard import Shard, folder_at
+from shardfeed.protocol.streams.validation.manifest import Manifest
+from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY
+
+
+def choose_snapshot(settings: TokenSettings, wanted: SnapshotWanted, host: Host) -> Pin:
+    snapshot = host.newest()
+    newest = shards = read_corpus(host, snapshot)
+    if validation := host.pinned(RUNS_PIN_KEY):
+        held_out = _held_out_by(validation, newest, host)
+        shards = tuple(with_holdouts_of(held_out, newest, folder_at(host.shards_dir).has_grown))
+    if wanted.round == 0:
+        windows = sum([shard.windows(settings.seq_len) for shard in shards])
+        if windows < (stride := settings.batch_size * wanted.world_size):
+            raise too_few_windows(settings, windows, stride, may_be_pinned=shards != newest)
+    return Pin(snapshot if shards == newest else host.store(pack_corpus(shards)))
+
+
+def _held_out_by(validation: Pin, newest: Sequence[Shard], host: Host) -> Sequence[Shard]:
+    """The shards that a pinned version of val.bin was cut from, with their hold-outs."""
+    if validation.attachment:
+        return unpack_corpus(validation.attachment)
+    # The first release attached no corpus. The version's own sources are then all there is to go by.
+    try:
+        (stored,) = host.locate(validation.snapshot, "val")
+    except SnapshotGoneError:
+        return ()  # nobody can validate on it any more
+    sources = Manifest.parse(read_object(host.store_dir, stored.key)).sources
+    by_name = {source.name: source for source in sources}
+    held_out = []
+    for shard in newest:
+        if source := by_name.get(shard.name):
+            length = source.end - source.start
+            # A shard with an index may lack the separators that val.bin has, one a document.
+            if shard.held_out < length - source.documents:
+                held_out.append(shard._replace(held_out=min(length, shard.tokens)))
+    return held_out

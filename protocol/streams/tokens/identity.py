@@ -1,0 +1,68 @@
+"""Following shards from one list to another, through renames, copies and growth.
+
+There is no I/O here but `has_grown`, whose answer depends on the two shards alone. So every rank
+and replica comes to the same result.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+
+from shardfeed.protocol.streams.tokens.shard import Shard
+
+HasGrown = Callable[[Shard, Shard], bool]
+"""Whether the second shard begins with all of the first."""
+# A shard that both grew and got a new name is found only by trying, and each try reads a file.
+_MOST_TRIES = 256
+
+
+def successors(
+    known: Sequence[Shard], present: Iterable[Shard], has_grown: HasGrown
+) -> list[Shard | None]:
+    """What has become of each known shard. No present shard is the successor of two."""
+    free = {shard.name: shard for shard in present}
+    found: list[Shard | None] = []
+    for shard in known:
+        now = free.get(shard.name)
+        is_same = now is not None and (shard.reads_like(now) or has_grown(shard, now))
+        found.append(free.pop(shard.name) if is_same else None)
+    missing = [place for place, now in enumerate(found) if now is None]
+    if not (missing and free):
+        return found
+
+    by_content: dict[object, list[Shard]] = {}
+    for now in reversed(free.values()):
+        by_content.setdefault((now.start, now.content), []).append(now)
+    for place in missing:
+        if renamed := by_content.get((known[place].start, known[place].content)):
+            found[place] = free.pop(renamed.pop().name)
+
+    pairs = ((place, now) for now in list(free.values()) for place in missing if not found[place])
+    for place, now in islice(pairs, _MOST_TRIES):
+        if now.name in free and now.name != known[place].name and has_grown(known[place], now):
+            found[place] = free.pop(now.name)
+    return found
+
+
+def with_holdouts_of(
+    known: Sequence[Shard], shards: Sequence[Shard], has_grown: HasGrown
+) -> list[Shard]:
+    """`shards`, each holding out as much as any known shard that it was, or is a copy of."""
+    grown = [
+        now._replace(held_out=before.held_out)
+        for before, now in zip(known, successors(known, shards, has_grown), strict=True)
+        if now and now.held_out < before.held_out
+    ]
+    return with_largest_holdouts(shards, [*known, *grown])
+
+
+def with_largest_holdouts(shards: Sequence[Shard], others: Sequence[Shard] = ()) -> list[Shard]:
+    """`shards`, each with the largest hold-out that its content has among them and `others`."""
+    largest: dict[object, int] = {}
+    for shard in (*shards, *others):
+        if shard.held_out > largest.get(content := shard.content, 0):
+            largest[content] = shard.held_out
+    raised = []
+    for shard in shards:
+        held_out = largest.get(shard.content, 0)
+        raised.append(shard._replace(held_out=held_out) if held_out > shard.held_out else shard)
+    return raised

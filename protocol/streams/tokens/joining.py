@@ -1,0 +1,110 @@
+"""How a round's snapshot joins the ledger, and what the trainer is told of it.
+
+Invariants:
+- Within an epoch a shard keeps its size, its count and its order, under whatever name. It keeps
+  its hold-out too, since its windows are counted from there, unless it is now held out whole.
+- A shard joins with the largest hold-out that the stream has ever had for it.
+- A shard that is gone or changed is remembered, so nothing repeats if it comes back.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from shardfeed.protocol.streams.tokens.identity import HasGrown, successors, with_largest_holdouts
+from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.shard import Shard
+from shardfeed.protocol.text import listed
+
+
+@dataclass
+class Changes:
+    """The names of the shards that the trainer should hear of."""
+
+    lost: list[str] = field(default_factory=list)
+    exposed: list[str] = field(default_factory=list)
+    grown_in_epoch: list[str] = field(default_factory=list)
+    grown_before_epoch: list[str] = field(default_factory=list)
+
+    def warnings(self, epoch: int) -> list[str]:
+        warnings = []
+        if self.lost:
+            warnings.append(
+                f"These shards are gone or changed, and leave this epoch: {listed(self.lost)}. "
+                "A changed shard rejoins in the next one."
+            )
+        if self.exposed:
+            warnings.append(
+                f"[val] now asks for more of {listed(self.exposed)} than this stream held out, so "
+                "newer versions of val.bin hold tokens that it may train on, or has trained on. "
+                "Keep validating on the version that the run began with."
+            )
+        for names, first in ((self.grown_before_epoch, epoch), (self.grown_in_epoch, epoch + 1)):
+            if names:
+                warnings.append(
+                    f"These shards grew after they joined an epoch, as one does that is still being "
+                    f"copied: {listed(names)}. That epoch reads them at their old size, and the rest "
+                    f"is read from epoch {first} on. Land shards under a temporary name to avoid this."
+                )
+        return warnings
+
+
+def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tuple[Ledger, Changes]:
+    """The ledger for a round that reads `snapshot`."""
+    changes = Changes()
+    found = successors(ledger.shards, snapshot, has_grown)
+    shards, taken, first_names = list(ledger.shards), list(ledger.taken), dict(ledger.first_names)
+    for place, (shard, now) in enumerate(zip(ledger.shards, found, strict=True)):
+        if now == shard:
+            continue
+        if now is None:
+            if ledger.live[place]:
+                changes.lost.append(shard.name)
+            continue
+        _compare(shard, now, changes.exposed, changes.grown_in_epoch)
+        if now.name != shard.name:
+            first_names.setdefault(place, shard.name)
+            shards[place] = shard._replace(name=now.name)
+        if now.is_held_out_whole:
+            shards[place], taken[place] = shards[place]._replace(held_out=shard.tokens), 0
+
+    # A changed shard may still hold windows that were served, so it waits for the next epoch.
+    spoken_for = {(now or shard).name for shard, now in zip(ledger.shards, found, strict=True)}
+    arrivals = [shard for shard in snapshot if shard.name not in spoken_for]
+    arrivals, earlier = _remembered(arrivals, ledger, has_grown, changes)
+    live = [now is not None for now in found]
+    carry = [
+        (at, window) for at, window in ledger.carry if live[at] and not shards[at].is_held_out_whole
+    ]
+    joined = Ledger(
+        [*shards, *arrivals],
+        [*taken, *[0] * len(arrivals)],
+        [*live, *[True] * len(arrivals)],
+        carry,
+        first_names,
+        earlier,
+    )
+    return joined, changes
+
+
+def _remembered(
+    arrivals: list[Shard], ledger: Ledger, has_grown: HasGrown, changes: Changes
+) -> tuple[list[Shard], Sequence[Shard]]:
+    """The arrivals with the hold-outs that the stream has had, and the earlier shards still absent."""
+    if not arrivals or not (ledger.shards or ledger.earlier):
+        return arrivals, ledger.earlier
+    absent, inherited = [], []
+    found = successors(ledger.earlier, arrivals, has_grown)
+    for shard, now in zip(ledger.earlier, found, strict=True):
+        if now is None:
+            absent.append(shard)
+        elif now != shard:
+            _compare(shard, now, changes.exposed, changes.grown_before_epoch)
+            inherited.append(now._replace(held_out=shard.held_out))
+    return with_largest_holdouts(arrivals, [*ledger.shards, *ledger.earlier, *inherited]), absent
+
+
+def _compare(before: Shard, now: Shard, exposed: list[str], grown: list[str]) -> None:
+    if before.held_out < min(now.held_out, before.tokens):
+        exposed.append(now.name)
+    if now.tokens > before.tokens and not now.is_held_out_whole:
+        grown.append(now.name)
