@@ -63,6 +63,8 @@ class JobContext:
     wall_clock: Clock = time.time
     streamed: Callable[[], Iterable[str]] = tuple
     """The keys of the objects that trainers are reading."""
+    shards_dir: Path = Path()
+    """Where feeders read shards. It follows `shards.dir` once that has given a corpus."""
     jobs: list["Job"] = field(default_factory=list)
 
     def job(self, kind: type[J]) -> J:

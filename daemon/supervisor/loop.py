@@ -109,6 +109,7 @@ class Supervisor:
             if self._must_start_over:
                 return
             self._advance_jobs()
+            self._workers.configure_feeders(*self.configured, self._scheduler.context.shards_dir)
             self._questions.answer_held()
             self._notifier.feed_watchdog()
             if time.monotonic() >= second_due:
@@ -129,7 +130,7 @@ class Supervisor:
                 metrics = _start_metrics(config) if config.server.metrics else None
                 if metrics:
                     undo.callback(metrics.close)
-            self._workers.listen(config, configured.keys)
+            self._workers.listen(config, configured.keys, self._scheduler.context.shards_dir)
             undo.pop_all()
         if metrics is not self._metrics:
             self._close_metrics()
@@ -188,7 +189,7 @@ class Supervisor:
             self._must_start_over = True
         try:
             if check.socket_is_gone and self._folder.is_in_place():
-                self._workers.listen(self._config, self.configured.keys)
+                self._workers.listen(*self.configured, self._scheduler.context.shards_dir)
                 self._start_root_check()
         except (ProblemError, OSError) as failure:
             self._report("socket", problem_of(failure, self._config.socket))

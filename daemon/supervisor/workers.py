@@ -1,6 +1,7 @@
 """The long-lived workers: the watcher, and the feeders with the sockets that they listen on."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.config.schema import Config
@@ -33,13 +34,13 @@ class Workers:
                 return f"a {slot.role.name} keeps ending; the last one {slot.last_exit.reason}"
         return None
 
-    def listen(self, config: Config, keys: Keys | None) -> None:
-        """Take on these sockets and keys. If that fails, nothing has changed.
-
-        The feeders are replaced if anything differs, which also cuts off a key that was withdrawn.
-        """
+    def listen(self, config: Config, keys: Keys | None, shards_dir: Path) -> None:
+        """Take on these sockets and keys. If that fails, nothing has changed."""
         self.listeners.apply(config)
-        shards_dir = config.resolve(config.shards.dir)
+        self.configure_feeders(config, keys, shards_dir)
+
+    def configure_feeders(self, config: Config, keys: Keys | None, shards_dir: Path) -> None:
+        """Replace the feeders if anything differs, which also cuts off a key that was withdrawn."""
         feeder_config = FeederConfig(self.listeners.open, keys, config.state_dir, shards_dir)
         wanted = feeder_config, config.server.feeders, self.listeners.generation
         if wanted == self._feeders_made_for:

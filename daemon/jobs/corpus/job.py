@@ -1,5 +1,6 @@
 """The corpus job: store the list of the readable shards whenever it changes."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,8 @@ class Corpus:
     key: str
     shards: int
     tokens: int
+    folder: str = ""
+    """The `shards.dir` that it lists."""
 
 
 class CorpusJob(Job):
@@ -38,6 +41,7 @@ class CorpusJob(Job):
         self._corpus = self.targets("corpus", Corpus, lambda corpus: (corpus.key,))
         self._shards: list[Shard] | None = None
         self._warnings: list[Problem] = []
+        self._serve_from_folder()
 
     @classmethod
     def settings(cls, config: Config) -> object:
@@ -50,28 +54,50 @@ class CorpusJob(Job):
         surveys = self.context.job(ShardsJob)
         if not surveys.found or surveys.is_past_limit:
             return
-        if (shards := self._with_holdouts(surveys)) != self._shards:
+        shards, folder = self._with_holdouts(surveys), self.context.config.shards.dir
+        if not shards and self._is_of_another_folder():
+            return
+        if shards != self._shards:
             self._shards = shards
             self._corpus.invalidate(SOLE)
+        fingerprint = Fingerprint(settings=folder)
         if not shards:
             self.context.inventory.touch(self.objects())
             self._corpus.forget(SOLE)
-        elif self._corpus.needs_build(SOLE, Fingerprint()):
+        elif self._corpus.needs_build(SOLE, fingerprint):
             state_dir = self.context.config.state_dir
-            self.record(self._corpus, SOLE, Fingerprint(), self._store(shards), state_dir)
+            self.record(self._corpus, SOLE, fingerprint, self._store(shards), state_dir)
+        self._serve_from_folder()
         yield from ()
 
     def current(self, name: str | None) -> str | None:
         corpus = self._corpus.last_good(SOLE)
         return corpus.key if corpus else None
 
-    def own_problems(self) -> list[Problem]:
-        return self._warnings
+    def own_problems(self) -> Iterator[Problem]:
+        yield from self._warnings
+        if self.caught_up and self._is_of_another_folder():
+            cause = (
+                f"it holds no readable shard, so token streams still read {self.context.shards_dir}"
+            )
+            yield warning(
+                self.context.config.file, cause, "Correct it, or land the shards", "shards.dir"
+            )
 
     def status_sections(self) -> dict[str, Any]:
         corpus = self._corpus.last_good(SOLE) or Corpus("", 0, 0)
         snapshot = version_of(corpus.key) or None
         return {"corpus": {"snapshot": snapshot, "shards": corpus.shards, "tokens": corpus.tokens}}
+
+    def _is_of_another_folder(self) -> bool:
+        config = self.context.config
+        return self.current(None) is not None and self.context.shards_dir != config.resolve(
+            config.shards.dir
+        )
+
+    def _serve_from_folder(self) -> None:
+        config, corpus = self.context.config, self._corpus.last_good(SOLE)
+        self.context.shards_dir = config.resolve((corpus and corpus.folder) or config.shards.dir)
 
     def _with_holdouts(self, surveys: ShardsJob) -> list[Shard]:
         config, surveyed = self.context.config, surveys.readable_shards()
@@ -100,4 +126,5 @@ class CorpusJob(Job):
             key = self.context.inventory.store.put("corpus", pack_corpus(shards))
         except OSError as failure:
             return Outcome(None, failure)
-        return Outcome(Corpus(key, len(shards), sum([shard.tokens for shard in shards])))
+        tokens = sum([shard.tokens for shard in shards])
+        return Outcome(Corpus(key, len(shards), tokens, self.context.config.shards.dir))

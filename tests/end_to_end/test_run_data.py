@@ -1,0 +1,274 @@
+"""A run's data never changes under it, its ranks never part, and each error's remedy works."""
+
+import os
+import shutil
+from itertools import islice
+
+import pytest
+
+from shardfeed import (
+    Client,
+    RejectedInputError,
+    ShardChangedError,
+    SnapshotGoneError,
+    StateError,
+    UnreachableError,
+    UsageError,
+)
+from tests.support.batches import digests, indices, window_starts
+from tests.support.building import mentions
+from tests.support.daemon import until
+from tests.support.root import Root
+
+pytestmark = pytest.mark.slow
+SHARDS = {"shards": {"dtype": "uint32"}, "val": {"docs_per_source": 2}}
+
+
+def with_shards(root, count=2):
+    for number in range(count):
+        root.numbered_shard(f"{number}.bin", number, 900)
+    return root.configure(**SHARDS)
+
+
+def windows(*numbers):
+    return [(number, at) for number in numbers for at in range(100, 890, 10)]
+
+
+def ranks(client, run="job", state=None):
+    streams = [
+        client.tokens(10, 1, refresh_windows=20, rank=r, world_size=2, run=run) for r in (0, 1)
+    ]
+    for stream in streams if state else ():
+        stream.load_state_dict(state)
+    return streams
+
+
+def take(streams, steps=None):
+    return [batch for stream in streams for batch in islice(stream, steps)]
+
+
+def reload(daemon, **sections):
+    daemon.root.configure(**sections)
+    daemon.reload()
+    daemon.settle()
+
+
+def wipe(daemon):
+    daemon.stop()
+    shutil.rmtree(daemon.root / ".shardfeed")
+    daemon.start()
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_ranks_stop_when_their_pins_are_lost_and_go_on_from_a_checkpoint(root, serve, resumed):
+    daemon = serve(with_shards(root))
+    job = ranks(daemon.client)
+    seen, checkpoint = take(job, 5), job[0].state_dict()
+    if resumed:  # such ranks have made no pin of their own
+        job = ranks(daemon.client, state=checkpoint)
+    take(job, 5)
+    next(job[0])
+    root.numbered_shard("2.bin", 2, 900)
+    wipe(daemon)
+    for stream in reversed(job):
+        with pytest.raises(StateError, match="load the last checkpoint"):
+            list(stream)
+    seen += take(ranks(daemon.client, state=checkpoint))
+    assert len(seen) == len(set(window_starts(seen))) == len(windows(0, 1, 2)) - 1
+
+
+def test_a_rank_learns_that_another_has_pinned_its_round_anew(root, serve):
+    daemon = serve(with_shards(root))
+    early, late = ranks(daemon.client)
+    next(early)
+    early.close()
+    root.numbered_shard("2.bin", 2, 900)
+    wipe(daemon)
+    next(late)
+    with pytest.raises(StateError, match="load the last checkpoint"):
+        next(early)
+
+
+def test_a_lone_rank_outlives_its_pins_with_a_warning(root, serve, caplog):
+    daemon = serve(with_shards(root))
+    stream = daemon.client.tokens(10, 1, refresh_windows=20, run="job")
+    seen = take([stream], 5)
+    wipe(daemon)
+    assert sorted(window_starts(seen + take([stream]))) == windows(0, 1)
+    assert caplog.text.count("has lost the pins") == 1
+
+
+def test_a_rounds_early_end_is_decided_once_for_all_ranks(root, serve):
+    daemon = serve(with_shards(root))
+    job = ranks(daemon.client)
+    seen, checkpoint = take(job, 3), job[0].state_dict()
+    (root / "tokenized/1.bin").rename(root / "aside")
+    until(lambda: daemon.corpus()["shards"] == 1)
+    first, second = ranks(daemon.client, "after the loss", checkpoint)
+    seen += take([first], 1)
+    (root / "aside").rename(root / "tokenized/1.bin")
+    until(lambda: daemon.corpus()["shards"] == 2)
+    seen += take([second], 1)
+    assert first.state_dict() == second.state_dict()
+    assert sorted(window_starts(seen + take([first, second]))) == windows(0, 1)
+
+
+def test_only_the_first_endpoint_ends_a_round_early(root, serve, tmp_path):
+    daemon, lagging = serve(with_shards(root)), with_shards(Root(tmp_path / "replica"), 1)
+    serve(lagging)
+    job = ranks(daemon.client)
+    take(job, 3)
+    daemon.stop()
+    stream, _ = ranks(Client([root, lagging], timeout=1), "resumed", job[0].state_dict())
+    with pytest.raises(UnreachableError, match="first endpoint"):
+        next(stream)
+
+
+def test_a_stream_with_no_run_goes_back_to_the_first_endpoint(root, serve, tmp_path):
+    root.calibration(seed=1)
+    (lagging := Root(tmp_path / "replica")).calibration(seed=0)
+    daemon, replica = serve(root), serve(lagging)
+    stream = Client([root, lagging]).calibration("v6", 10**6, epochs=None)
+    snapshots = []
+    for before_epoch in (daemon.stop, daemon.launch):
+        before_epoch()
+        if before_epoch == daemon.launch:
+            daemon.status()
+        snapshots.append(next(stream).info.snapshot)
+        stream.skip_to_epoch(len(snapshots))
+    assert snapshots == [replica.snapshot(), daemon.snapshot()]
+
+
+def test_a_shard_renamed_within_a_round_is_followed_after_the_remedy(root, serve):
+    daemon = serve(with_shards(root))
+    stream = daemon.client.tokens(10, 1, refresh_windows=20, run="job")
+    seen = take([stream], 25)
+    stream.close()
+    (root / "tokenized/1.bin").rename(root / "tokenized/moved.bin")
+    with pytest.raises(ShardChangedError, match="another run"):
+        next(stream)
+    until(lambda: "moved.bin" in str(root.manifest) and daemon.corpus()["shards"] == 2)
+    resumed = daemon.client.tokens(10, 1, refresh_windows=20, run="another")
+    resumed.load_state_dict(stream.state_dict())
+    assert sorted(window_starts(seen + take([resumed]))) == windows(0, 1)
+
+
+def test_an_edit_that_no_sample_shows_stands_until_it_is_dismissed(root, serve):
+    path = root / "tokenized/big.bin"
+    root.configure(**SHARDS).numbered_shard("big.bin", 0, 99_000)
+    daemon = serve(root)
+    for dismiss in (daemon.reload, lambda: path.rename(path.with_name("new.bin"))):
+        with open(path, "r+b") as file:
+            os.pwrite(file.fileno(), b"\7\7", 8000)
+        until(lambda: mentions(daemon.problems(), "big.bin was modified in place", "new name"))
+        daemon.stop()
+        assert "modified in place" in daemon.start().problems()
+        dismiss()
+        until(lambda: daemon.problems() == "")
+    path.with_name("new.bin").chmod(0o600)
+    daemon.stop()
+    assert daemon.start().problems() == ""
+
+
+@pytest.mark.parametrize("wrong", [{"separator": 5}, {"dtype": "uint16"}, {"dir": "typo"}])
+def test_wrong_shard_settings_leave_the_corpus_in_service(root, serve, wrong):
+    daemon = serve(with_shards(root))
+    stream = Client(root, shortcut=False).tokens(10, 1, refresh_windows=20, run="job")
+    seen, corpus, val = take([stream], 5), daemon.corpus(), root.val
+    reload(daemon, shards=wrong)
+    assert f"shards.{next(iter(wrong))}" in daemon.problems()
+    daemon.stop()
+    assert (daemon.start().corpus(), root.val) == (corpus, val)
+    assert sorted(window_starts(seen + take([stream]))) == windows(0, 1)
+
+
+def test_a_running_stream_follows_its_shards_to_another_folder(root, serve):
+    daemon = serve(with_shards(root))
+    stream = Client(root, shortcut=False).tokens(10, 1, prefetch=1)
+    seen, feeders = take([stream], 5), daemon.workers("feeder")
+    shutil.copytree(root / "tokenized", root / "moved")
+    reload(daemon, shards={"dir": "moved"})
+    until(lambda: not set(feeders) & set(daemon.workers("feeder")))
+    shutil.rmtree(root / "tokenized")
+    assert sorted(window_starts(seen + take([stream]))) == windows(0, 1)
+
+
+def test_a_request_that_fails_pins_nothing(root, serve):
+    with_shards(root, 1).calibration("narrow", width=4)
+    root.calibration("wide", width=8)
+    daemon = serve(root)
+    too_large = daemon.client.tokens(10, 50, rank=0, world_size=2, run="job")
+    unequal = daemon.client.calibration(["narrow", "wide"], run="job")
+    for stream, remedy in ((too_large, "Add shards"), (unequal, "lower calibration.dim")):
+        with pytest.raises(UsageError, match=remedy):
+            next(stream)
+    assert not (root / ".shardfeed/pins").exists()
+    root.numbered_shard("1.bin", 1, 900)
+    reload(daemon, calibration={"dim": 4})
+    until(lambda: daemon.corpus()["shards"] == 2)
+    assert (len(next(too_large)["tokens"]), next(unequal)["embedding"].shape[1]) == (50, 4)
+
+
+@pytest.mark.parametrize("change", [{"dim": 4}, {"doc_prefix": [9]}, {"eos": 3}, {"pad": 3}])
+def test_a_calibration_stream_keeps_its_shape(root, serve, caplog, change):
+    root.calibration()
+    daemon = serve(root)
+
+    def epochs(**more):
+        return daemon.client.calibration("v6", 2000, epochs=2, **more)
+
+    expected, stream = digests(epochs()), epochs()
+    seen = []
+    while stream.epoch == 0:
+        seen += digests([next(stream)])
+    (resumed := epochs(run="resumed")).load_state_dict(stream.state_dict())
+    reload(daemon, calibration=change)
+    for kept in (stream, resumed):
+        caplog.clear()
+        assert seen + digests(kept) == expected
+        assert mentions(caplog.text, f"calibration.{next(iter(change))}", "skip_to_epoch")
+    (taking := epochs(run="taking")).skip_to_epoch(1)
+    assert next(taking).info[:3] == (1, 0, daemon.snapshot())
+
+
+def test_a_first_epoch_names_the_set_that_cannot_agree(root, serve):
+    root.calibration("good")
+    root.calibration("stuck")
+    daemon = serve(root)
+    root.land("stuck_tokenize.txt", b"word\n")
+    reload(daemon, calibration={"doc_prefix": [9], "partial_wait_seconds": 0})
+    stream = daemon.client.calibration(["good", "stuck"], run="job")
+    with pytest.raises(RejectedInputError, match=r"'stuck'.*'word'"):
+        next(stream)
+    root.calibration("stuck")
+    assert {row[0] for batch in stream for row in batch["tokenized"].tolist()} == {2, 9}
+
+
+def test_the_remedies_for_a_snapshot_that_is_gone(root, serve):
+    root.calibration(seed=1)
+    daemon = serve(root)
+    stream = daemon.client.calibration("v6", 2000, epochs=2, run="job")
+    next(stream)
+    within = stream.state_dict()
+    while stream.epoch == 0:
+        next(stream)
+    between, old = stream.state_dict(), next(stream).info.snapshot
+    daemon.stop()
+    (root / ".shardfeed/store/calibration" / old).unlink()
+    root.calibration(seed=2)
+    daemon.start()
+
+    def reopened(run, state=None):
+        stream = daemon.client.calibration("v6", 2000, epochs=2, run=run)
+        if state:
+            stream.load_state_dict(state)
+        return stream
+
+    with pytest.raises(SnapshotGoneError, match="load the stream's state under a new run"):
+        next(reopened("job", between))
+    assert indices(reopened("new", between)) == list(range(200))
+    with pytest.raises(SnapshotGoneError, match=r"skip_to_epoch\(0\) in place of loading"):
+        next(reopened("job", within))
+    assert len(indices(reopened("newer"))) == 400
+    root.calibration(seed=1)
+    assert next(reopened("job", within)).info.snapshot == old

@@ -1,0 +1,124 @@
+"""What a token stream's ledger makes of shards that are renamed, copied, grown or held out anew."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardfeed.protocol.cursor import Cursor
+from shardfeed.protocol.streams.tokens.identity import successors, with_holdouts_of
+from shardfeed.protocol.streams.tokens.joining import join
+from shardfeed.protocol.streams.tokens.kind import features_used
+from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.plan import RoundPlan
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.tokens.shard import Shard
+
+SETTINGS = TokenSettings(4, 1, 0, 7)
+
+
+def shard(name, origin, tokens=100, held_out=10):
+    return Shard(name, "<u2", 0, tokens, f"{origin}:{tokens}", held_out)
+
+
+def has_grown(before, now):
+    return now.tokens > before.tokens and now.digest.split(":")[0] == before.digest.split(":")[0]
+
+
+def joined(ledger, *shards, epoch=0):
+    """Through JSON, as a checkpoint goes."""
+    after, changes = join(ledger, sorted(shards), has_grown)
+    plain = json.loads(json.dumps(after.to_plain()))
+    return Ledger.from_plain(plain, SETTINGS.seq_len), " ".join(changes.warnings(epoch))
+
+
+def holdouts(ledger):
+    return {one.name: one.held_out for one in ledger.shards}
+
+
+def epoch_of(snapshots):
+    """The slots of a whole epoch, whose n-th round reads the n-th snapshot, or the last."""
+    ledger, slots = Ledger(), []
+    for round_ in range(99):
+        ledger, _ = joined(ledger, *snapshots[min(round_, len(snapshots) - 1)])
+        plan = RoundPlan(SETTINGS, 0, round_, ledger)
+        slots += [slot for piece in plan.draws(0) for slot in piece.tolist()]
+        if plan.ends_epoch:
+            return slots
+        ledger = plan.completed(plan.slots)
+    raise AssertionError("the epoch never ends")
+
+
+@given(st.lists(st.permutations("abcde"), max_size=8))
+def test_no_series_of_renames_changes_an_epoch(namings):
+    def snapshot(names):
+        return [shard(name, origin, 60 + 20 * origin) for origin, name in enumerate(names[:3])]
+
+    assert epoch_of([snapshot("abc"), *map(snapshot, namings)]) == epoch_of([snapshot("abc")])
+
+
+def test_only_a_rename_makes_the_ledger_need_a_feature():
+    ledger, _ = joined(Ledger(), shard("a", 1))
+    assert Cursor(ledger=ledger.to_plain()).features == []
+    assert Cursor(ledger=ledger.for_next_epoch().to_plain()).features == []
+    assert Cursor(ledger=joined(ledger, shard("b", 1))[0].to_plain()).features == ["renames"]
+
+
+def test_a_shard_that_is_away_for_a_round_and_comes_back_renamed_and_grown():
+    ledger = replace(joined(Ledger(), shard("a", 1), shard("z", 2))[0], taken=[5, 3])
+    ledger, warned = joined(ledger, shard("z", 2))
+    assert "gone or changed" in warned
+    ledger, warned = joined(ledger, shard("b", 1, 200), shard("z", 2))
+    assert (ledger.shards[0], ledger.taken, ledger.live) == (shard("b", 1), [5, 3], [True, True])
+    assert "from epoch 1 on" in warned
+
+
+def test_a_copy_is_not_taken_for_its_original():
+    known = [shard("a", 1), shard("b", 1)]
+    assert successors(known, [shard("b", 1)], has_grown) == [None, shard("b", 1)]
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        (shard("a", 1, held_out=3), 10),
+        (shard("renamed", 1, held_out=0), 10),
+        (shard("a", 1, 200, held_out=0), 10),
+        (shard("renamed", 1, 200, held_out=0), 10),
+        (shard("a", 1, held_out=30), 30),
+        (shard("a", 2, held_out=3), 3),
+        (shard("a", 2, 200, held_out=3), 3),
+    ],
+)
+@pytest.mark.parametrize("epochs_away", [0, 2])
+def test_a_holdout_never_shrinks_and_belongs_to_its_content(later, expected, epochs_away):
+    ledger = joined(Ledger(), shard("a", 1))[0].for_next_epoch()
+    for _ in range(epochs_away):
+        ledger = joined(ledger, shard("z", 9))[0].for_next_epoch()
+    ledger, warned = joined(ledger, later)
+    assert holdouts(ledger) == {later.name: expected}
+    assert ("may train on" in warned) == (expected == 30)
+    assert with_holdouts_of([shard("a", 1)], [later], has_grown)[0].held_out == expected
+
+
+def test_a_copy_that_lands_after_val_was_lowered_holds_out_as_much_as_its_original():
+    ledger, _ = joined(Ledger(), shard("a", 1))
+    ledger, _ = joined(ledger, shard("a", 1, held_out=2), shard("copy", 1, held_out=2))
+    assert holdouts(ledger) == {"a": 10, "copy": 10}
+
+
+def test_a_shard_that_is_reserved_in_mid_epoch_is_never_drawn_again():
+    ledger = replace(joined(Ledger(), shard("a", 1))[0], taken=[5], carry=[(0, 1)])
+    ledger, warned = joined(ledger, shard("a", 1, held_out=100))
+    assert "may train on" in warned
+    for later in (ledger, ledger.for_next_epoch()):
+        assert RoundPlan(SETTINGS, 0, 1, joined(later, shard("a", 1))[0]).slots == 0
+
+
+@pytest.mark.parametrize(("held_out", "needed"), [(10, []), (30, []), (3, ["holdouts"])])
+def test_a_daemon_that_forgets_holdouts_will_do_unless_one_shrinks(held_out, needed):
+    cursor = Cursor(1, ledger=joined(Ledger(), shard("a", 1))[0].for_next_epoch().to_plain())
+    forgetful, _ = joined(Ledger(), shard("a", 1, held_out=held_out))
+    assert features_used(SETTINGS, cursor, Cursor(1, ledger=forgetful.to_plain())) == needed
