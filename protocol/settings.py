@@ -8,6 +8,7 @@ differs from that. So a stream that uses none keeps its states and its pins, and
 """
 
 import operator
+import re
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar, Self
 
@@ -22,6 +23,8 @@ MAX_INPUTS = 256
 MAX_NAME_LENGTH = 255
 MAX_SNAPSHOT_LENGTH = 33 * MAX_INPUTS
 SEED_RANGE = -(1 << 63), (1 << 64) - 1
+# U+DC80 to U+DCFF pass: they stand for the bytes of a file name that is not UTF-8.
+_NOT_TEXT = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
@@ -41,7 +44,17 @@ def short_name(name: str, value: object, longest: int = MAX_NAME_LENGTH) -> str:
         raise UsageError(
             f"{name} must be a string of 1 to {longest} characters, not {value!r:.60}."
         )
+    require_text(name, value)
     return value
+
+
+def require_text(name: str, value: str) -> None:
+    """Refuse what can be neither in a file's name nor on the wire."""
+    if found := _NOT_TEXT.search(value):
+        what = "a NUL" if found[0] == "\0" else "a lone surrogate"
+        raise UsageError(
+            f"{name} is {value!r:.60}, which has {what} at index {found.start()}. Leave that out."
+        )
 
 
 def within(low: int, high: int, *, default: Any = MISSING) -> Any:

@@ -1,7 +1,9 @@
 """Users' text on its way into a message, a terminal or a metric label."""
 
+from collections import Counter
 from collections.abc import Collection
 from itertools import islice
+from urllib.parse import quote
 
 
 def printable(text: str) -> str:
@@ -12,6 +14,20 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def distinct_labels(names: Collection[str]) -> dict[str, str]:
+    """A printable label for each of these file names, with no two alike.
+
+    A tab is shown just as a backslash and a `t` are. Where two names meet so, the one that was
+    escaped is followed by a slash, which no file name has, and by its bytes as in a URL.
+    """
+    labels = {name: printable(name) for name in names}
+    uses = Counter(labels.values())
+    for name, label in labels.items():
+        if uses[label] > 1 and label != name:
+            labels[name] = f"{label}/{quote(name, errors='surrogateescape')}"
+    return labels
 
 
 def listed(items: Collection[object], most: int = 5) -> str:

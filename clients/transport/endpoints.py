@@ -10,6 +10,7 @@ from shardfeed.protocol.address import parse_tcp
 from shardfeed.protocol.errors import AccessError, UsageError
 from shardfeed.protocol.keys import read_key_pair, read_public_key
 from shardfeed.protocol.local_socket import follow_pointer, short_path
+from shardfeed.protocol.settings import require_text
 
 PathLike = str | os.PathLike[str]
 Target = PathLike | Sequence[PathLike] | None
@@ -79,6 +80,22 @@ class Route:
     timeout: float
 
 
+def checked_path(argument: str, path: object) -> str:
+    """`path` as a string that the file system takes."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"{argument} must be a path, not {path!r:.100}.")
+    text = os.fsdecode(path)
+    require_text(argument, text)
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as failure:
+        raise UsageError(
+            f"{argument} is {text!r:.100}, which is not a path in this locale's encoding, "
+            f"{failure.encoding}. Set PYTHONUTF8=1, or choose another path."
+        ) from None
+    return text
+
+
 def parse_target(target: Target) -> list[Endpoint]:
     if target is None:
         text = os.environ.get("SHARDFEED_ENDPOINT") or "data"
@@ -90,9 +107,9 @@ def parse_target(target: Target) -> list[Endpoint]:
 
 
 def _parse(target: object) -> Endpoint:
-    if not isinstance(target, str | os.PathLike) or "\0" in os.fspath(target):
+    if not isinstance(target, str | os.PathLike):
         raise UsageError(f"{target!r:.100} is neither a root nor an endpoint.")
-    name = os.fspath(target)
+    name = checked_path("target", target)
     if "://" not in name or name.startswith("ipc://"):
         return Endpoint(name, Path(os.path.expanduser(name.removeprefix("ipc://"))).absolute())
     endpoint = name.removesuffix("/")

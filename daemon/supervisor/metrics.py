@@ -19,7 +19,7 @@ from shardfeed.daemon.config.addresses import parse_host_and_port
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.problems import ConfigError
 from shardfeed.daemon.supervisor.status import Traffic
-from shardfeed.protocol.text import printable
+from shardfeed.protocol.text import distinct_labels
 
 
 class Metrics(Collector):
@@ -67,8 +67,9 @@ def _building(scheduler: Scheduler, health: Health) -> Iterator[Metric]:
     ages = GaugeMetricFamily(
         "shardfeed_output_age_seconds", "Time since an output changed", labels=["kind", "name"]
     )
+    labels = distinct_labels([version.name for version in health.versions])
     for version in health.versions:
-        ages.add_metric([version.kind, printable(version.name)], time.time() - version.built)
+        ages.add_metric([version.kind, labels[version.name]], time.time() - version.built)
     problems = GaugeMetricFamily("shardfeed_problems", "Problems that stand", labels=["level"])
     for level in ("error", "warning"):
         problems.add_metric([level], health.count(level))
