@@ -29,7 +29,7 @@ from shardfeed.daemon.problems import log_traceback
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.daemon.workers.link import Link
 from shardfeed.protocol.errors import NotReadyError, ProtocolError, ShardfeedError
-from shardfeed.protocol.messages import MAX_REQUEST_BYTES, Header, count, decode, error_body
+from shardfeed.protocol.messages import MAX_REQUEST_BYTES, Header, count, decode, encode, error_body
 from shardfeed.protocol.objects import DamagedObjectError
 from shardfeed.protocol.requests import TrainerReport
 from shardfeed.protocol.streams.kinds import KINDS
@@ -137,9 +137,7 @@ class Feeder:
             self._backlogged.setdefault(peer, time.monotonic())
             return
         self._backlogged.pop(peer, None)
-        if peer.events_id is not None and peer.events_sent is not self._events:
-            peer.events_sent = self._events
-            self._send(peer, [reply("events", peer.events_id, {"events": self._events})])
+        self._send_events(peer)
         if peer.busy:
             return
         subscription = peer.subscription
@@ -210,6 +208,19 @@ class Feeder:
             self._samples += samples
             self._bytes += size
 
+    def _send_events(self, peer: Peer) -> None:
+        """A peer that is behind gets only the latest, once it has caught up."""
+        if peer.events_id is None or peer.events_sent is self._events:
+            return
+        if peer.outbox.takes_notices and peer not in self._backlogged:
+            peer.events_sent = self._events
+            self._send_notice(peer, encode("events", peer.events_id, {"events": self._events}))
+
+    def _send_notice(self, peer: Peer, frame: bytes) -> None:
+        peer.last_sent = time.monotonic()
+        if not peer.outbox.send_notice(frame):
+            self._forget(peer)
+
     def _forget(self, peer: Peer) -> None:
         self._backlogged.pop(peer, None)
         if self._peers.get(peer.identity) is peer:
@@ -240,10 +251,11 @@ class Feeder:
     def _tick(self, now: float) -> None:
         # `alive` tells a waiting client that it is not forgotten, and tells us if it has left.
         for peer in list(self._peers.values()):
+            self._send_events(peer)
             if peer.is_idle:
                 self._forget(peer)
-            elif now - peer.last_sent >= _ALIVE_SECONDS:
-                self._send(peer, [reply("alive", 0, {})])
+            elif now - peer.last_sent >= _ALIVE_SECONDS and peer.outbox.takes_notices:
+                self._send_notice(peer, encode("alive", 0, {}))
         trainers = [peer.describe(now) for peer in self._peers.values() if peer.is_trainer]
         activity = Activity(trainers, self._samples, self._bytes)
         is_news = activity != self._last_activity or self._samples or self._bytes

@@ -16,6 +16,7 @@ from shardfeed.protocol.messages import MAX_REQUEST_BYTES, Arrays, Header, encod
 _DOMAIN = "shardfeed"
 _QUEUED_MESSAGES = 512
 _TRACKED_BYTES = 2 << 20
+_TRACKED_NOTICES = 16
 _MORE, _LAST = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 
 
@@ -77,18 +78,35 @@ class Outbox:
 
     That count, and not the peer's word, bounds its memory. Frames are copied, but for one
     in every 2 MiB: libzmq says when it lets go of that one, and so of all before it.
+
+    A **notice** is a message that no request or credit bounds: `alive`, or `events`. One in every
+    16 is tracked too, so that they do not fill the queue behind a batch that takes long to cross.
     """
 
     def __init__(self, router: "zmq.Socket[bytes]", identity: bytes) -> None:
         self._router, self._identity = router, identity
         self._held: deque[tuple[zmq.MessageTracker, int]] = deque()
-        self._bytes = self._untracked = 0
+        self._bytes = self._untracked = self._notices = 0
+        self._tracked_notice: zmq.MessageTracker | None = None
 
     @property
     def backlog(self) -> int:
         while self._held and self._held[0][0].done:
             self._bytes -= self._held.popleft()[1]
         return self._bytes
+
+    @property
+    def takes_notices(self) -> bool:
+        """libzmq also lets go of the messages of a peer that has left."""
+        return self._tracked_notice is None or self._tracked_notice.done
+
+    def send_notice(self, frame: bytes) -> bool:
+        self._notices += 1
+        if self._notices % _TRACKED_NOTICES:
+            return self.send([frame])
+        tracked = zmq.Frame(frame, track=True, copy=False)
+        self._tracked_notice = tracked.tracker
+        return self.send([tracked])
 
     def send(self, frames: list[Any]) -> bool:
         """False if the peer has left, or has not read for so long that its queue is full."""
