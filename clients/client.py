@@ -4,18 +4,24 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from shardfeed.clients.events import Event, follow_events
+from shardfeed.clients.events import Event, Events
 from shardfeed.clients.fetch import fetch
 from shardfeed.clients.position import StreamOptions
 from shardfeed.clients.stream import Stream
 from shardfeed.clients.transport.channel import Channel
-from shardfeed.clients.transport.endpoints import CurveKeys, PathLike, Route, Target, parse_target
+from shardfeed.clients.transport.endpoints import (
+    CurveKeys,
+    PathLike,
+    Route,
+    Target,
+    checked_path,
+    parse_target,
+)
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.messages import MAX_CREDIT, field
+from shardfeed.protocol.messages import MAX_CREDIT, Header, field
 from shardfeed.protocol.settings import (
     MAX_SNAPSHOT_LENGTH,
     Settings,
@@ -27,6 +33,7 @@ from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.validation.settings import ValidationSettings
 
+T = TypeVar("T")
 _PREFETCH = 64
 
 
@@ -57,7 +64,8 @@ class Client:
             endpoints, CurveKeys.find(server_key, secret_key) if remote else None, timeout
         )
         self._shortcut = bool(shortcut)
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._closers: set[weakref.WeakMethod[Callable[[], None]]] = set()
+        """Not a WeakSet, which cannot be copied while another thread adds to it."""
 
     def calibration(
         self,
@@ -114,12 +122,15 @@ class Client:
 
     def events(self) -> Iterator[Event]:
         """What is current, then each change. After a reconnection, what is current comes again."""
-        return follow_events(self._route)
+        events = Events(self._route)
+        self._on_close(events.disconnect)
+        return events
 
     def status(self) -> dict[str, Any]:
-        with closing(Channel(self._route)) as channel:
-            reply, _ = channel.retry(lambda: channel.request("status", {}, "status"))
-        return field(reply, "status", dict)
+        def ask(channel: Channel) -> Header:
+            return channel.retry(lambda: channel.request("status", {}, "status"))[0]
+
+        return field(self._call(ask), "status", dict)
 
     def fetch(
         self,
@@ -132,20 +143,34 @@ class Client:
         """Copy an output to `path`, whole or not at all, and return its version."""
         name = short_name("name", name)
         version = None if version is None else short_name("version", version)
-        destination = Path(os.path.expanduser(path or "."))
-        if destination.is_dir():
+        destination = Path(os.path.expanduser(checked_path("path", path or ".")))
+        if os.path.isdir(destination):
             destination /= Path(name).name
-        return fetch(self._route, name, destination, version, progress)
+        return self._call(lambda channel: fetch(channel, name, destination, version, progress))
 
     def close(self) -> None:
-        for stream in list(self._streams):
-            stream.close()
+        """Release every connection. A call that waits, on any thread, raises. All can be used again."""
+        for reference in self._closers.copy():
+            if close := reference():
+                close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has nothing open."""
+        return {**vars(self), "_closers": set()}
+
+    def _on_close(self, method: Callable[[], None]) -> None:
+        self._closers.add(weakref.WeakMethod(method, self._closers.discard))
+
+    def _call(self, work: Callable[[Channel], T]) -> T:
+        call = _Call(self._route)
+        self._on_close(call.close)
+        return call.run(work)
 
     def _stream(
         self,
@@ -175,8 +200,24 @@ class Client:
             self._shortcut,
         )
         stream = Stream(self._route, settings, options)
-        self._streams.add(stream)
+        self._on_close(stream.close)
         return stream
+
+
+class _Call:
+    """A connection that lasts for one method of the client."""
+
+    def __init__(self, route: Route) -> None:
+        self._channel = Channel(route)
+
+    def run(self, work: Callable[[Channel], T]) -> T:
+        try:
+            return self._channel.guard.run(lambda: work(self._channel), self._channel.close)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._channel.guard.close(self._channel.close)
 
 
 def _share(rank: int | None, world_size: int | None, settings: Settings) -> Share:

@@ -1,7 +1,7 @@
 """Following what the daemon has in service."""
 
+from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
 from typing import NamedTuple
 
 from shardfeed.clients.transport.channel import Channel
@@ -21,23 +21,56 @@ class Event(NamedTuple):
     message: str | None = None
 
 
-def follow_events(route: Route) -> Iterator[Event]:
-    """The daemon always sends everything that is current, and this yields what is new in it."""
-    with closing(Channel(route)) as channel:
-        while True:
-            header, _ = channel.retry(lambda: channel.request("events", {}, "events"))
-            known: list[Event] = []
-            while True:
-                current = [_event(plain) for plain in field(header, "events", list)]
-                before, known = set(known), current
-                yield from (event for event in current if event not in before)
-                try:
-                    if channel.forked:
-                        break
-                    header, _ = channel.receive("events", patient=True)
-                except ConnectionLostError:
-                    channel.close()
-                    break
+class Events(Iterator[Event]):
+    """The daemon always sends everything that is current, and this gives what is new in it."""
+
+    def __init__(self, route: Route) -> None:
+        self._channel = Channel(route)
+        self._is_following = self._has_ended = False
+        self._known: set[Event] = set()
+        self._new: deque[Event] = deque()
+
+    def __next__(self) -> Event:
+        return self._channel.guard.run(self._next_event, self._release)
+
+    def close(self) -> None:
+        """End for good, as a generator does. Any thread or signal handler may call this."""
+        self._has_ended = True
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        """Release the connection. Iterating opens another, and gives what has changed meanwhile."""
+        self._channel.guard.close(self._release)
+
+    def _release(self) -> None:
+        self._is_following = False
+        self._channel.close()
+
+    def _next_event(self) -> Event:
+        if self._has_ended:
+            raise StopIteration
+        while not self._new:
+            current = [_event(plain) for plain in field(self._next_message(), "events", list)]
+            self._new.extend(event for event in current if event not in self._known)
+            self._known = set(current)
+        return self._new.popleft()
+
+    def _next_message(self) -> Header:
+        channel = self._channel
+        if self._is_following:
+            try:
+                if not channel.forked:
+                    return channel.receive("events", patient=True)[0]
+            except ConnectionLostError:
+                pass
+            except BaseException:
+                self._release()
+                raise
+            self._release()
+            self._known = set()
+        header, _ = channel.retry(lambda: channel.request("events", {}, "events"))
+        self._is_following = True
+        return header
 
 
 def _event(plain: Header) -> Event:

@@ -4,18 +4,16 @@ import functools
 import hashlib
 import secrets
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 
 from shardfeed.clients.transport.channel import Channel
-from shardfeed.clients.transport.endpoints import Route
 from shardfeed.protocol.atomic import written_whole
 from shardfeed.protocol.errors import ProtocolError, ShardfeedError, UsageError
 from shardfeed.protocol.messages import count, field
 
 
 def fetch(
-    route: Route,
+    channel: Channel,
     name: str,
     path: Path,
     version: str | None,
@@ -26,11 +24,9 @@ def fetch(
     # Several ranks may fetch to one path at once.
     temporary = path.parent / f".{path.name}.{secrets.token_hex(4)}.tmp"
     try:
-        with (
-            closing(Channel(route)) as channel,
-            written_whole(path, durable=True, temporary=temporary) as file,
-        ):
+        with written_whole(path, durable=True, temporary=temporary) as file:
             while offset < size:
+                channel.guard.raise_if_closing()
                 request = {"name": name, "version": version, "offset": offset}
                 reply, arrays = channel.retry(
                     functools.partial(channel.request, "fetch", request, "chunk")

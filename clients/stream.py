@@ -73,9 +73,16 @@ class Stream:
             self._position.skip_to_epoch(epoch, kind.ledger_after_epoch(self._settings, cursor))
 
     def close(self) -> None:
-        """Release the connection and the maps. The position stays, and iterating opens them again."""
-        if self._feed and self._feed.reader and not self._channel.forked:
-            self._reporter.send(self._position.cursor, self._feed)
+        """Release the connection and the maps. The position stays, and iterating opens them again.
+
+        Any thread or signal handler may call this. A `next` that is waiting then raises.
+        """
+        self._channel.guard.close(self._release)
+
+    def _release(self) -> None:
+        feed = self._feed
+        if feed and feed.reader and not self._channel.forked:
+            self._reporter.send(self._position.cursor, feed)
         self._feed = self._last_reader = None
         self._channel.close()
 
@@ -97,6 +104,9 @@ class Stream:
         return self
 
     def __next__(self) -> Batch:
+        return self._channel.guard.run(self._next_batch, self._release)
+
+    def _next_batch(self) -> Batch:
         asked_at, position = time.monotonic(), self._position
         while not position.is_at_end:
             feed, step = self._step_by_shortcut() or self._channel.retry(self._step)
@@ -116,7 +126,7 @@ class Stream:
             if batch:
                 return batch
         self._exhausted = True
-        self.close()
+        self._release()
         raise StopIteration
 
     def _leave_segment(self) -> None:

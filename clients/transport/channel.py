@@ -6,6 +6,9 @@ Invariants:
 - Each request has a higher id than the last. Only messages under that id are returned, so what a
   daemon still sends for an earlier request is dropped.
 - Every request can be repeated, so `retry` recovers from any failure by calling its attempt again.
+- A daemon is lost when no byte has moved for `SILENCE_SECONDS`. A message may take any time.
+- Nothing blocks for longer than a slice, so a wait notices a `close`, and its own suspension.
+- It is for one thread at a time. Its owner sees to that, with `guard`.
 """
 
 import os
@@ -17,6 +20,8 @@ from shardfeed.clients.log import warn
 from shardfeed.clients.transport.connection import Connection, ConnectionLostError
 from shardfeed.clients.transport.endpoints import Endpoint, Route
 from shardfeed.clients.transport.failover import PASSING_FAILURES, Failover
+from shardfeed.clients.transport.guard import Guard
+from shardfeed.clients.transport.waiting import SLICE_SECONDS, Transfer, WaitClock
 from shardfeed.protocol.errors import NotReadyError, ShardfeedError
 from shardfeed.protocol.messages import Arrays, Header, encode, error_in
 
@@ -27,7 +32,9 @@ SILENCE_SECONDS = 2.5
 class Channel:
     def __init__(self, route: Route) -> None:
         self._route = route
-        self._failover = Failover(route)
+        self.guard = Guard()
+        self._clock = WaitClock()
+        self._failover = Failover(route, self._clock.waited)
         self._connection: Connection | None = None
         self._request_id = 0
 
@@ -78,18 +85,40 @@ class Channel:
         """The next `kind` for the last request. A patient wait lasts while the daemon is alive."""
         if self._connection is None:
             raise ConnectionLostError("is not connected")
+        connection, transfer = self._connection, Transfer(self._clock)
         while True:
-            left = self._failover.seconds_left
-            wait = SILENCE_SECONDS if patient else min(SILENCE_SECONDS, max(left, 0.05))
-            if (message := self._connection.receive(wait)) is None:
-                raise ConnectionLostError("does not answer")
-            header, _ = message
+            message = self._next_message(connection, transfer, patient)
+            header, arrays = message
             if header["type"] == "error" and header["id"] in (0, self._request_id):
                 raise error_in(header)
             if header["type"] == kind and header["id"] == self._request_id:
+                transfer.excuse_arrival()
                 return message
-            if left <= 0 and not patient:
+            # The batches of an earlier request must cross the link before the answer can.
+            transfer.passed_over(excused=bool(arrays))
+            self.guard.raise_if_closing()
+            if not (patient or arrays) and self._failover.seconds_left <= 0:
                 raise NotReadyError("It is still working on the request.")
+
+    def _next_message(
+        self, connection: Connection, transfer: Transfer, patient: bool
+    ) -> tuple[Header, Arrays]:
+        """Only a message that takes longer than a slice pays for watching the link."""
+        try:
+            message = connection.receive(SLICE_SECONDS)
+            while message is None:
+                self.guard.raise_if_closing()
+                movement = connection.watch(SLICE_SECONDS)
+                message = connection.receive(0)
+                if message is None:
+                    transfer.moved(movement)
+                    is_late = self._failover.seconds_left + transfer.arriving_seconds <= 0
+                    if transfer.silent_seconds >= SILENCE_SECONDS or (is_late and not patient):
+                        raise ConnectionLostError("does not answer")
+        except ConnectionLostError:
+            transfer.excuse_arrival()
+            raise
+        return message
 
     def drain(self) -> None:
         """Discard what has arrived. A connection that has ended is replaced at the next message."""
@@ -123,7 +152,13 @@ class Channel:
                     self.close()
                 if warning:
                     warn(warning)
-                time.sleep(pause)
+                self._pause(pause)
         except BaseException:
             self.close()
             raise
+
+    def _pause(self, seconds: float) -> None:
+        until = self._clock.awake() + seconds
+        while (left := until - self._clock.awake()) > 0:
+            self.guard.raise_if_closing()
+            time.sleep(min(left, SLICE_SECONDS))

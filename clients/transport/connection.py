@@ -3,6 +3,9 @@
 import functools
 import math
 import os
+import socket as sockets
+import struct
+import threading
 import time
 import weakref
 from contextlib import ExitStack, suppress
@@ -10,7 +13,9 @@ from contextlib import ExitStack, suppress
 import numpy as np
 import zmq
 
+from shardfeed.clients.transport.byte_counts import ByteCounts, byte_counts
 from shardfeed.clients.transport.endpoints import CurveKeys, Endpoint
+from shardfeed.clients.transport.waiting import Movement
 from shardfeed.protocol.errors import AccessError, ProtocolError, UsageError
 from shardfeed.protocol.messages import MAX_CREDIT, Arrays, Header, decode, described_arrays
 
@@ -18,6 +23,8 @@ _DONTWAIT, _RCVMORE = int(zmq.DONTWAIT), zmq.RCVMORE
 # libzmq gives a large frame an allocation of its own, which can be used as it is. Small frames lie
 # at any offset in a buffer that they share.
 _OWN_ALLOCATION_BYTES = 1 << 16
+# That a smaller request has left says nothing: the kernel of a stopped daemon takes it too.
+_LARGE_REQUEST_BYTES = 1 << 12
 _EVENTS = (
     zmq.EVENT_CONNECTED
     | zmq.EVENT_CLOSED
@@ -49,7 +56,11 @@ class Connection:
     def __init__(self, endpoint: Endpoint, keys: CurveKeys | None) -> None:
         self.endpoint, self.pid = endpoint, os.getpid()
         self._keys = keys if endpoint.path is None else None
-        self._established = self._connected = False
+        self._established = self._sent_large_request = False
+        self._descriptor: int | None = None
+        """Of the kernel's socket, once libzmq has connected it."""
+        self._counts: ByteCounts | None = None
+        """As last read, if no message has come since."""
         self._lost: Exception | None = None
         cleanup = ExitStack()
         self.close = weakref.finalize(self, _close, cleanup, self.pid)
@@ -69,7 +80,8 @@ class Connection:
                 )
             self._monitor = cleanup.enter_context(socket.get_monitor_socket(_EVENTS))
             cleanup.callback(socket.disable_monitor)
-            socket.connect(endpoint.address(cleanup))
+            # As bytes, since a path need not be UTF-8.
+            socket.connect(os.fsencode(endpoint.address(cleanup)))  # type: ignore[arg-type]
         except (zmq.ZMQError, OSError) as failure:
             self.close()
             if isinstance(failure, AccessError):
@@ -80,6 +92,8 @@ class Connection:
         self._poller.register(self._monitor, zmq.POLLIN)
 
     def send(self, frame: bytes) -> None:
+        self._sent_large_request = len(frame) >= _LARGE_REQUEST_BYTES
+        self._note_thread()
         # A send that fails means that the connection has ended, which `receive` reports.
         with suppress(zmq.Again):
             self._socket.send(frame, _DONTWAIT)
@@ -99,10 +113,58 @@ class Connection:
             elif not ready:
                 return None
 
+    def watch(self, seconds: float) -> Movement:
+        """Whether bytes move in the next `seconds`. It returns early if `receive` has news."""
+        self._note_thread()
+        link = self._borrow_link()
+        if link is None:
+            self._poller.poll(math.ceil(seconds * 1000))
+            return Movement()
+        with link:
+            if before := self._counts or byte_counts(link):
+                self._poller.poll(math.ceil(seconds * 1000))
+                self._counts = after = byte_counts(link) or before
+                sent, received = after.sent != before.sent, after.received != before.received
+            else:
+                sent, received = self._watch_readiness(link, seconds)
+        return Movement(sent and self._sent_large_request, received)
+
+    def _borrow_link(self) -> sockets.socket | None:
+        """The kernel's socket, under a descriptor of our own."""
+        if self._descriptor is None:
+            return None
+        with suppress(OSError), ExitStack() as undo:
+            copy = os.dup(self._descriptor)
+            undo.callback(os.close, copy)
+            # libzmq reports a connection's end before it frees the descriptor for other uses.
+            if not self._monitor.poll(0):
+                link = sockets.socket(fileno=copy)
+                undo.pop_all()
+                return link
+        return None
+
+    def _watch_readiness(self, link: sockets.socket, seconds: float) -> Movement:
+        """With no counts to read, wake with libzmq's thread. Some packets are missed, as it may have
+        taken them before this thread looks; one in each `SILENCE_SECONDS` is enough.
+        """
+        deadline, descriptor = time.monotonic() + seconds, link.fileno()
+        is_full = not zmq.zmq_poll([(descriptor, zmq.POLLOUT)], 0)
+        wanted = zmq.POLLIN | zmq.POLLOUT if is_full else zmq.POLLIN
+        ready = zmq.zmq_poll(
+            [*self._poller.sockets, (descriptor, wanted)], math.ceil(seconds * 1000)
+        )
+        events = dict(ready).get(descriptor, 0)
+        self._poller.poll(math.ceil(max(0, deadline - time.monotonic()) * 1000))
+        return Movement(sent=bool(events & zmq.POLLOUT), received=bool(events & zmq.POLLIN))
+
+    def _note_thread(self) -> None:
+        """A daemon thread runs on while Python exits, and its sockets must not close under it."""
+        self.close.atexit = not threading.current_thread().daemon
+
     def _message(self, first: bytes) -> tuple[Header, Arrays]:
         """The arrays are aligned and writable, and share no memory."""
         socket, header, arrays = self._socket, decode(first), {}
-        self._established = True
+        self._established, self._counts = True, None
         try:
             for name, dtype, shape, size in described_arrays(header):
                 if size < _OWN_ALLOCATION_BYTES:
@@ -126,11 +188,11 @@ class Connection:
         return header, arrays
 
     def _take_event(self) -> None:
-        event = int.from_bytes(self._monitor.recv_multipart()[0][:2], "little")
+        event, value = struct.unpack("=HI", self._monitor.recv_multipart()[0])
         if event == zmq.EVENT_CONNECTED:
-            self._connected = True
+            self._descriptor = value
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._established = True
+            self._established, self._counts = True, None
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             self._lost = AccessError(
                 f"The daemon at {self.endpoint} does not allow this client's key. Copy its .key file "
@@ -138,7 +200,7 @@ class Connection:
             )
         elif self._established:
             self._lost = ConnectionLostError("closed the connection")
-        elif self._connected:
+        elif self._descriptor is not None:
             self._lost = HandshakeDroppedError("hung up during the handshake")
         else:
             self._lost = ConnectionLostError("refuses connections")

@@ -1,0 +1,99 @@
+"""Letting any thread, or a signal handler, close what one thread is using.
+
+A ZeroMQ socket must never be used by two threads at once, nor closed in the middle of a call.
+
+Invariants:
+- `work` and `release` never overlap, neither on two threads nor through a signal handler.
+- While a `close` is in progress, work that begins or waits raises `ClosedError`. Work that has
+  its result returns it, so nothing is lost.
+- `close` returns once `release` has run. Where it cannot wait for that, the work that is in its
+  way runs `release` as it ends.
+- Afterwards, work may begin again.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from shardfeed.protocol.errors import ShardfeedError, UsageError
+
+T = TypeVar("T")
+_CLOSE_SECONDS = 2.0
+"""Work may hang on a disk, or need a lock that the code under a signal handler holds."""
+
+
+class ClosedError(ShardfeedError):
+    """Another thread, or a signal handler, closed what this call was using."""
+
+    code = "closed"
+
+
+class Guard:
+    """It is given `release` at each call, since holding it would keep its owner from being freed."""
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def run(self, work: Callable[[], T], release: Callable[[], None]) -> T:
+        with self._own_lock():
+            if self._is_busy:
+                raise UsageError(
+                    "This is being read already, by the code that a signal handler or a callback "
+                    "interrupted. Read it after that has returned."
+                )
+            if self._is_release_owed:
+                self._release(release)
+            try:
+                self._is_busy = True
+                self.raise_if_closing()
+                return work()
+            finally:
+                self._is_busy = False
+                if self._is_release_owed:
+                    self._release(release)
+
+    def close(self, release: Callable[[], None]) -> None:
+        lock, closer = self._own_lock(), object()
+        try:
+            self._closers.add(closer)
+            if not lock.acquire(timeout=_CLOSE_SECONDS):
+                self._is_release_owed = True
+                return
+            try:
+                if self._is_busy:  # further up this thread's own stack
+                    self._is_release_owed = True
+                else:
+                    self._release(release)
+            finally:
+                lock.release()
+        finally:
+            self._closers.discard(closer)
+
+    def raise_if_closing(self) -> None:
+        """Work calls this whenever it has waited for a slice."""
+        if self._closers or self._is_release_owed:
+            raise ClosedError(
+                "close() was called during this read, by another thread or a signal handler. "
+                "Nothing is lost: read again to go on."
+            )
+
+    def _release(self, release: Callable[[], None]) -> None:
+        try:
+            self._is_busy = True
+            release()
+        finally:
+            self._is_busy = self._is_release_owed = False
+
+    def _own_lock(self) -> "threading.RLock":
+        if self._pid != os.getpid():  # the thread that held it did not come through the fork
+            self._reset()
+        return self._lock
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._closers: set[object] = set()
+        self._is_busy: bool = False
+        self._is_release_owed: bool = False
+        """By the work in progress, since a `close` could not wait for it."""
+        self._pid = os.getpid()

@@ -1,0 +1,81 @@
+"""Which time counts as waiting for a daemon, and which as its silence. No I/O.
+
+Neither counts the time in which this process was suspended, or a message was crossing the link.
+An `alive` is the exception: however slowly it comes, its time counts as waiting.
+"""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+SLICE_SECONDS = 0.05
+"""The longest that a waiting thread blocks before it reads the clock, and looks for a `close`."""
+_LONGEST_STEP_SECONDS = 4 * SLICE_SECONDS
+
+
+class Movement(NamedTuple):
+    """Whether bytes crossed the link in one slice."""
+
+    sent: bool = False
+    received: bool = False
+
+
+class WaitClock:
+    """No system clock stops for SIGSTOP. But a waiting thread reads this one after every slice, so
+    a much longer step means that the thread did not run.
+    """
+
+    def __init__(self, monotonic: Callable[[], float] = time.monotonic) -> None:
+        self._monotonic = monotonic
+        self._read_at = monotonic()
+        self._awake = self._excused = 0.0
+
+    def awake(self) -> float:
+        """Seconds in which this process ran."""
+        now = self._monotonic()
+        self._awake += min(now - self._read_at, _LONGEST_STEP_SECONDS)
+        self._read_at = now
+        return self._awake
+
+    def waited(self) -> float:
+        """Seconds that count against the timeout."""
+        return self.awake() - self._excused
+
+    def excuse(self, seconds: float) -> None:
+        self._excused += seconds
+
+
+class Transfer:
+    """The bytes that move while one answer is awaited."""
+
+    def __init__(self, clock: WaitClock) -> None:
+        self._clock = clock
+        self._sent_at = self._received_at = self._message_at = clock.awake()
+
+    @property
+    def silent_seconds(self) -> float:
+        return self._clock.awake() - max(self._sent_at, self._received_at)
+
+    @property
+    def arriving_seconds(self) -> float:
+        """How long the next message has been coming in. It may yet turn out to be an `alive`."""
+        return self._received_at - self._message_at
+
+    def moved(self, movement: Movement) -> None:
+        now = self._clock.awake()
+        if movement.sent:
+            self._clock.excuse(now - self._sent_at)
+            self._sent_at = now
+        if movement.received:
+            self._received_at = now
+
+    def excuse_arrival(self) -> None:
+        """The answer has come, or the connection has broken."""
+        self._clock.excuse(self.arriving_seconds)
+
+    def passed_over(self, *, excused: bool) -> None:
+        """A message came that is not the answer."""
+        now = self._clock.awake()
+        if excused:
+            self._clock.excuse(now - self._message_at)
+        self._received_at = self._message_at = now
