@@ -35,6 +35,14 @@ class Guard:
     def __init__(self) -> None:
         self._reset()
 
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._closers: set[object] = set()
+        self._is_busy = False
+        self._is_release_owed = False
+        """By the work in progress, since a `close` could not wait for it."""
+        self._pid = os.getpid()
+
     def run(self, work: Callable[[], T], release: Callable[[], None]) -> T:
         with self._own_lock():
             if self._is_busy:
@@ -89,11 +97,3 @@ class Guard:
         if self._pid != os.getpid():  # the thread that held it did not come through the fork
             self._reset()
         return self._lock
-
-    def _reset(self) -> None:
-        self._lock = threading.RLock()
-        self._closers: set[object] = set()
-        self._is_busy: bool = False
-        self._is_release_owed: bool = False
-        """By the work in progress, since a `close` could not wait for it."""
-        self._pid = os.getpid()
