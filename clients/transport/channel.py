@@ -85,40 +85,43 @@ class Channel:
         """The next `kind` for the last request. A patient wait lasts while the daemon is alive."""
         if self._connection is None:
             raise ConnectionLostError("is not connected")
-        connection, transfer = self._connection, Transfer(self._clock)
+        connection, transfer = self._connection, None
         while True:
-            message = self._next_message(connection, transfer, patient)
+            message = connection.receive(SLICE_SECONDS)
+            if message is None:
+                transfer = transfer or Transfer(self._clock)
+                message = self._await_message(connection, transfer, patient)
             header, arrays = message
             if header["type"] == "error" and header["id"] in (0, self._request_id):
                 raise error_in(header)
             if header["type"] == kind and header["id"] == self._request_id:
-                transfer.excuse_arrival()
+                if transfer:
+                    transfer.excuse_arrival()
                 return message
+            transfer = transfer or Transfer(self._clock)
             # The batches of an earlier request must cross the link before the answer can.
             transfer.passed_over(excused=bool(arrays))
             self.guard.raise_if_closing()
             if not (patient or arrays) and self._failover.seconds_left <= 0:
                 raise NotReadyError("It is still working on the request.")
 
-    def _next_message(
+    def _await_message(
         self, connection: Connection, transfer: Transfer, patient: bool
     ) -> tuple[Header, Arrays]:
         """Only a message that takes longer than a slice pays for watching the link."""
         try:
-            message = connection.receive(SLICE_SECONDS)
-            while message is None:
+            while True:
                 self.guard.raise_if_closing()
                 movement = connection.watch(SLICE_SECONDS)
-                message = connection.receive(0)
-                if message is None:
-                    transfer.moved(movement)
-                    is_late = self._failover.seconds_left + transfer.arriving_seconds <= 0
-                    if transfer.silent_seconds >= SILENCE_SECONDS or (is_late and not patient):
-                        raise ConnectionLostError("does not answer")
+                if message := connection.receive(0):
+                    return message
+                transfer.moved(movement)
+                is_late = self._failover.seconds_left + transfer.arriving_seconds <= 0
+                if transfer.silent_seconds >= SILENCE_SECONDS or (is_late and not patient):
+                    raise ConnectionLostError("does not answer")
         except ConnectionLostError:
             transfer.excuse_arrival()
             raise
-        return message
 
     def drain(self) -> None:
         """Discard what has arrived. A connection that has ended is replaced at the next message."""

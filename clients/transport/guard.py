@@ -13,6 +13,7 @@ Invariants:
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -34,6 +35,7 @@ class Guard:
 
     def __init__(self) -> None:
         self._reset()
+        _guards.add(self)
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
@@ -41,10 +43,9 @@ class Guard:
         self._is_busy = False
         self._is_release_owed = False
         """By the work in progress, since a `close` could not wait for it."""
-        self._pid = os.getpid()
 
     def run(self, work: Callable[[], T], release: Callable[[], None]) -> T:
-        with self._own_lock():
+        with self._lock:
             if self._is_busy:
                 raise UsageError(
                     "This is being read already, by the code that a signal handler or a callback "
@@ -54,7 +55,8 @@ class Guard:
                 self._release(release)
             try:
                 self._is_busy = True
-                self.raise_if_closing()
+                if self._closers:
+                    self.raise_if_closing()
                 return work()
             finally:
                 self._is_busy = False
@@ -62,7 +64,7 @@ class Guard:
                     self._release(release)
 
     def close(self, release: Callable[[], None]) -> None:
-        lock, closer = self._own_lock(), object()
+        lock, closer = self._lock, object()
         try:
             self._closers.add(closer)
             if not lock.acquire(timeout=_CLOSE_SECONDS):
@@ -93,7 +95,12 @@ class Guard:
         finally:
             self._is_busy = self._is_release_owed = False
 
-    def _own_lock(self) -> "threading.RLock":
-        if self._pid != os.getpid():  # the thread that held it did not come through the fork
-            self._reset()
-        return self._lock
+
+def _reset_after_fork() -> None:
+    """A thread that held a guard does not come through a fork, so it would never let go."""
+    for guard in _guards:
+        guard._reset()
+
+
+_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -18,7 +18,7 @@ from shardfeed.clients.transport.waiting import Movement, Transfer, WaitClock
 from tests.support.batches import digests
 from tests.support.daemon import until
 from tests.support.relay import Relay
-from tests.support.scripted import Scripted, no_answer, status_of
+from tests.support.scripted import ALIVE, Scripted, no_answer, status_of
 
 LIMIT = 1.0
 """Both the timeout and the silence. Each slow message here takes over twice as long."""
@@ -76,7 +76,7 @@ def test_a_slow_request(path):
 def test_an_answer_behind_the_batches_of_an_earlier_request():
     def script(request):
         stale = [{"type": "batch", "id": 99, "arrays": [["a", "|u1", [1000]]]}, bytes(1000)]
-        return [*[stale] * 200, *status_of(1)(request)]
+        return [*[stale] * 200, [ALIVE], *status_of(1)(request)]
 
     with Scripted(script) as daemon, Relay(daemon.endpoint, down=80_000) as relay:
         assert Client(relay.endpoint, LIMIT).status() == {"a": "x"}
