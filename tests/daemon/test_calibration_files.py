@@ -102,6 +102,35 @@ def test_other_precisions(root, dtype, tolerance):
         np.testing.assert_allclose(ours["embedding"], clean["embedding"], atol=tolerance)
 
 
+def upper_halves(rows):
+    """`rows` as bfloat16, and the same numbers as float32."""
+    bits = rows.view("<u4") & 0xFFFF0000
+    return (bits >> 16).astype("<u2").view("V2"), bits.view("<f4")
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dim", [5, 640])
+def test_bfloat16_gives_the_snapshot_of_the_same_numbers_in_float32(root, order, dim):
+    # Far past the range of float16, which has the same size.
+    raw, numbers = upper_halves(DATA.queries * np.float32(1e12))
+    ours = compiled(root, {QUERIES: archive(embeddings=np.asarray(raw, order=order))}, dim=dim)
+    assert ours == compiled(root, {QUERIES: archive(embeddings=numbers)}, dim=dim)
+
+
+def test_bfloat16_as_mlx_saves_it(root, tmp_path):
+    mx = pytest.importorskip("mlx.core")
+    rows = mx.array(DATA.queries).astype(mx.bfloat16)
+    mx.savez(str(tmp_path / "saved.npz"), embeddings=rows)
+    ours = compiled(root, {QUERIES: (tmp_path / "saved.npz").read_bytes()})
+    assert ours == compiled(root, {QUERIES: archive(embeddings=np.array(rows.astype(mx.float32)))})
+
+
+@pytest.mark.parametrize("dtype", ["V1", "V4", [("low", "u1"), ("high", "u1")]], ids=str)
+def test_other_raw_bytes_are_not_taken_for_bfloat16(root, dtype):
+    with pytest.raises(InputError, match=r"it holds void.*as float32"):
+        compiled(root, {QUERIES: archive(embeddings=np.zeros((30, 12), dtype))})
+
+
 @pytest.mark.parametrize(
     "prefixes", [((2, 7), (2, 6)), ((2,), (2, 218_875, 9, 9, 9)), ((5, 5, 5), ())]
 )

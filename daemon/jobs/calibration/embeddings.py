@@ -22,6 +22,8 @@ from shardfeed.protocol.text import listed
 MAX_WIDTH = 65_536
 MAX_ROWS = 1 << 27
 _KEY = "embeddings"
+_BFLOAT16 = np.dtype("V2")
+"""numpy has no such type, so mlx and ml_dtypes save it as two raw bytes."""
 _BLOCK_BYTES = 1 << 20
 _TRANSPOSE_BYTES = 1 << 24
 _SAVE_AGAIN = "Finish the copy, or save it again with `np.savez(path, embeddings=array)`"
@@ -48,12 +50,12 @@ class Embeddings:
         """The rows in order, cut to `width`."""
         with _readable(self.path):
             if self.header.fortran_order:
-                yield from self._transposed(width, store)
+                yield from map(_as_numbers, self._transposed(width, store))
             else:
                 step = max(1, _BLOCK_BYTES // (self.width * self.header.dtype.itemsize))
                 for first in range(0, self.rows, step):
                     block = self._read(min(step, self.rows - first) * self.width)
-                    yield block.reshape(-1, self.width)[:, :width]
+                    yield _as_numbers(block.reshape(-1, self.width)[:, :width])
             # zipfile checks the CRC when it reaches the end.
             while self.stream.read(_BLOCK_BYTES):
                 pass
@@ -116,6 +118,13 @@ def normalised(block: NDArray[Any]) -> tuple[NDArray[np.float32], NDArray[np.boo
         return result.astype("<f4", copy=False), usable
 
 
+def _as_numbers(block: NDArray[Any]) -> NDArray[Any]:
+    if block.dtype != _BFLOAT16:
+        return block
+    # A bfloat16 is the upper half of a float32.
+    return (block.view("<u2").astype(np.uint32) << 16).view(np.float32)
+
+
 @contextmanager
 def _readable(path: Path) -> Iterator[None]:
     try:
@@ -149,7 +158,7 @@ def _choose_member(path: Path, archive: zipfile.ZipFile) -> zipfile.ZipInfo:
 
 def _check(path: Path, header: NpyHeader, stored_bytes: int) -> None:
     shape, _, dtype = header
-    if dtype.kind not in "fiu" or dtype.itemsize > 8:
+    if dtype != _BFLOAT16 and (dtype.kind not in "fiu" or dtype.itemsize > 8):
         what = "Python objects, which are never unpickled" if dtype.hasobject else dtype.name
         raise InputError(path, f"it holds {what}", "Save the embeddings as float32")
     if len(shape) != 2 or not shape[1]:
