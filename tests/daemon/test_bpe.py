@@ -6,12 +6,16 @@ import struct
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
+from shardfeed.daemon.config.schema import Bpe, Config
 from shardfeed.daemon.jobs.bpe.extract import Extraction
+from shardfeed.daemon.jobs.bpe.job import BpeJob
 from shardfeed.daemon.jobs.bpe.table import BpeTable
 from tests.support import tokenizers
 from tests.support.building import build, mentions
 from tests.support.daemon import shardfeed
 from tests.support.root import documents
+
+GPT2_SHA256 = "3b78ec12c6347767645ea440eb41b129f277743d69506a32c8d533cfc67b4151"
 
 
 def read_table(data):
@@ -56,8 +60,10 @@ def test_gpt_neox_from_the_hub(root, entries, size, sha256):
 def test_gpt2_from_the_hub(root):
     tokenizers.require_hub("openai-community/gpt2")
     build(root.configure(bpe={"source": "hf:openai-community/gpt2", "special_tokens": []}))
-    _, entries, merges = read_table((root / "tokenizer.bpe.bin").read_bytes())
+    data = (root / "tokenizer.bpe.bin").read_bytes()
+    _, entries, merges = read_table(data)
     assert (len(entries), len(merges)) == (50_257, 50_000)
+    assert hashlib.sha256(data).hexdigest() == GPT2_SHA256
 
 
 @pytest.mark.parametrize(("entries", "world"), [("text", "Ġworld"), ("bytes", " world")])
@@ -82,7 +88,6 @@ def test_byte_fallback_and_the_space_mark():
     _, table, _ = exported(tokenizer, "bytes")
     assert table[1:257] == [bytes([byte]) for byte in range(256)]
     assert table[257:] == [b" ", b"a", b" a", b""]
-    assert Extraction(tokenizer, "bytes").options == ["byte_fallback", "ignore_merges"]
 
 
 @pytest.mark.parametrize(("size", "magic"), [(65_536, b"BPE\0"), (65_537, b"BPEW")])
@@ -124,7 +129,9 @@ def test_a_tokenizers_life(root):
     }
     described = {"tokenizer_class": "PreTrainedTokenizerFast", **added}
     root.land("tokenizer/tokenizer_config.json", json.dumps(described).encode())
-    assert mentions(build(root), "warning", "renumbered", "stale")
+    assert mentions(build(root), "warning", "renumbered", "stale", "bpe.matches_shards")
+    assert build(root.configure(bpe={"matches_shards": False})) == ""
+    root.configure(bpe={"matches_shards": True})
     good = table.read_bytes()
     assert read_table(good)[1][-3:] == [b"<new>", b"<THINK>", b"<HALT>"]
 
@@ -157,3 +164,50 @@ def test_a_lone_file_however_it_was_saved(root):
     assert read_table((root / "tokenizer.bpe.bin").read_bytes()) == exported(
         tokenizers.byte_level(), "text"
     )
+
+
+@pytest.mark.slow
+def test_the_warning_about_the_separator_and_both_its_remedies(root, serve):
+    tokenizers.save(root, tokenizers.byte_level())
+    root.land("tokenized/a.bin", struct.pack("<6H", 90, 70, 1, 91, 70, 1))
+    daemon = serve(root.configure(shards={"separator": 70}))
+
+    def warnings():
+        daemon.settle()
+        return [one["message"] for one in daemon.status()["problems"] if one["job"] == "bpe"]
+
+    (message,) = warnings()
+    assert mentions(message, "shards.separator", "likely 1.", "bpe.matches_shards = false")
+    builds = daemon.status()["jobs"]["bpe"]["builds"]
+    for separator, matches, expected in [(70, False, []), (70, True, [message]), (1, True, [])]:
+        root.configure(shards={"separator": separator}, bpe={"matches_shards": matches})
+        daemon.reload()
+        assert warnings() == expected
+    assert daemon.status()["jobs"]["bpe"]["builds"] == builds
+
+
+@pytest.mark.parametrize(
+    ("change", "ends_export"),
+    [
+        ({"matches_shards": False}, False),
+        ({"source": "other"}, True),
+        ({"path": "other.bin"}, True),
+        ({"special_tokens": []}, True),
+        ({"entries": "bytes"}, True),
+    ],
+    ids=str,
+)
+def test_which_keys_end_an_export(tmp_path, change, ends_export):
+    before, after = Config(root=tmp_path), Config(root=tmp_path, bpe=Bpe(**change))
+    assert (BpeJob.settings(before) != BpeJob.settings(after)) == ends_export
+
+
+@pytest.mark.slow
+def test_a_rejected_tokenizer_is_tried_again_at_the_next_start(root):
+    root.land("my.model", tokenizers.sentencepiece_model())
+    root.configure(bpe={"source": "my.model"})
+    root.land("broken/transformers.py", b"")
+    broken = {**os.environ, "PYTHONPATH": str(root / "broken")}
+    assert mentions(shardfeed("build", root, env=broken).stderr, "error", "cannot load it")
+    assert build(root) == ""
+    assert len(read_table((root / "tokenizer.bpe.bin").read_bytes())[1]) == 402

@@ -1,6 +1,10 @@
 """Small real tokenizers, and the hub's."""
 
+import io
+import pydoc_data.topics
+
 import pytest
+import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 SPECIAL = ["<pad>", "<eos>", "<bos>", "<unk>", "<sep>"]
@@ -17,6 +21,21 @@ def byte_level(text=TEXT):
     )
     tokenizer.train_from_iterator([text], trainer)
     return tokenizer
+
+
+def prose():
+    """Lines of real text, from Python's own help."""
+    topics = pydoc_data.topics.topics
+    return [line for name in sorted(topics)[:20] for line in topics[name].splitlines() if line]
+
+
+def sentencepiece_model(**options):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(prose()),
+        model_writer=(model := io.BytesIO()),
+        **{"model_type": "bpe", "vocab_size": 400, "num_threads": 1, "minloglevel": 2, **options},
+    )
+    return model.getvalue()
 
 
 def save(root, tokenizer):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from shardfeed.daemon.files import unchanged
 from shardfeed.daemon.jobs.bpe.extract import Extraction
-from shardfeed.daemon.jobs.bpe.source import download, import_transformers, load_backend, read_files
+from shardfeed.daemon.jobs.bpe.load import import_transformers, load_tokenizer
+from shardfeed.daemon.jobs.bpe.source import download, read_files
 from shardfeed.daemon.jobs.bpe.table import BpeTable
 from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.daemon.store.objects import Store
@@ -14,6 +15,10 @@ from shardfeed.daemon.store.outputs import Output, Published
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.objects import DamagedObjectError, digest_of
 from shardfeed.protocol.stamp import Stamp
+
+_REVISION = 1
+"""Grows when an export finds out more about the same files."""
+_RENUMBERED = "its last change renumbered or removed"
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,14 @@ class Exported:
     merges: int
     added_ids: tuple[int, ...]
     warnings: tuple[Problem, ...]
+    end_of_text: int | None = None
+    """The id that most likely ends a document."""
+    revision: int = 0
+
+
+def concerns_shards(problem: Problem) -> bool:
+    """Whether a warning of an export matters only if the shards were made with this tokenizer."""
+    return problem.cause.startswith(_RENUMBERED)
 
 
 def export_table(
@@ -52,22 +65,16 @@ def export_table(
     with unchanged(stamps):
         files = read_files(location)
     content = digest_of(repr([(name, digest_of(data)) for name, data in files.items()]).encode())
-    if (
-        before
-        and (before.content, before.settings) == (content, settings)
-        and store.is_sound(before.key)
-    ):
+    is_same = before is not None and (before.content, before.settings) == (content, settings)
+    if before and is_same and before.revision == _REVISION and store.is_sound(before.key):
         return before
     progress.begin(settings.source)
     import_transformers()
     progress.begin_reading(settings.source)
-    # transformers gets a copy, which holds no code and cannot change under it.
-    with store.scratch_folder() as copy:
-        for name, data in files.items():
-            (copy / name).write_bytes(data)
-        backend = load_backend(shown, copy, settings.special_tokens)
+    with store.scratch_folder() as scratch:
+        loaded = load_tokenizer(shown, files, scratch, settings.special_tokens)
     progress.tick()
-    extraction = Extraction(backend, settings.entries)
+    extraction = Extraction(loaded.backend, settings.entries)
     try:
         table = extraction.table()
         key = store.put("bpe", table.pack())
@@ -78,14 +85,23 @@ def export_table(
         warning(
             shown, f"its model has {option} on", "A C reader must implement that beyond the table"
         )
-        for option in extraction.options
+        for option in loaded.options
     ]
-    if before and before.settings.entries == settings.entries:
+    if before and is_same and before.key == key:
+        warnings += filter(concerns_shards, before.warnings)
+    elif before and before.settings.entries == settings.entries:
         with suppress(DamagedObjectError):
             warnings += _renumbering(shown, BpeTable.unpack(store.read(before.key)), table)
-    added = tuple(sorted(extraction.added))
     return Exported(
-        key, content, settings, len(table.entries), len(table.merges), added, tuple(warnings)
+        key=key,
+        content=content,
+        settings=settings,
+        tokens=len(table.entries),
+        merges=len(table.merges),
+        added_ids=tuple(sorted(extraction.added)),
+        warnings=tuple(warnings),
+        end_of_text=loaded.end_of_text,
+        revision=_REVISION,
     )
 
 
@@ -98,5 +114,5 @@ def _renumbering(source: str, old: BpeTable, new: BpeTable) -> list[Problem]:
     kept = sum(was == now or not was for was, now in zip(old.entries, new.entries, strict=False))
     if kept == len(old.entries):
         return []
-    cause = f"its last change renumbered or removed {len(old.entries) - kept:,} tokens"
+    cause = f"{_RENUMBERED} {len(old.entries) - kept:,} tokens"
     return [warning(source, cause, "Shards tokenized earlier may be stale; tokenize them again")]

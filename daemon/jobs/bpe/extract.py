@@ -10,12 +10,6 @@ from shardfeed.daemon.jobs.bpe.spelling import Spelling
 from shardfeed.daemon.jobs.bpe.table import MAX_ENTRY_BYTES, BpeTable
 
 MAX_TOKENS = 1 << 22
-_MODEL_OPTIONS = (
-    "byte_fallback",
-    "ignore_merges",
-    "continuing_subword_prefix",
-    "end_of_word_suffix",
-)
 _VARIED_TEXT = [
     "The quick brown fox jumps over the lazy dog. It's 12,345.67 o'clock, isn't it?",
     "def f(x):\n\tif x >= 10:  # note\n        return {'a': [1, 2]}\r\n\n\n",
@@ -37,11 +31,6 @@ class Extraction:
         self._vocabulary: dict[str, int] = self._model["vocab"]
         self.added: dict[int, str] = {t["id"]: t["content"] for t in description["added_tokens"]}
         self.tokens = {id_: token for token, id_ in self._vocabulary.items()} | self.added
-
-    @property
-    def options(self) -> list[str]:
-        """The model options that are on, none of which the table can carry."""
-        return [option for option in _MODEL_OPTIONS if self._model.get(option)]
 
     def table(self) -> BpeTable:
         size = max(self.tokens, default=-1) + 1

@@ -9,8 +9,14 @@ from shardfeed.daemon.build.output_job import OutputJob
 from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import HUB_PREFIX, Config
-from shardfeed.daemon.jobs.bpe.export import Exported, ExportSettings, export_table, publish_table
-from shardfeed.daemon.jobs.bpe.source import is_tokenizer_file
+from shardfeed.daemon.jobs.bpe.export import (
+    Exported,
+    ExportSettings,
+    concerns_shards,
+    export_table,
+    publish_table,
+)
+from shardfeed.daemon.jobs.bpe.source import LONE_FILES, is_tokenizer_file
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.chunks import read_object_chunk
@@ -20,6 +26,7 @@ from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.objects import version_of
 
 _OUTPUT = "tokenizer.bpe.bin"
+_UNLESS_UNRELATED = "If the shards come from another tokenizer, set bpe.matches_shards = false"
 
 
 class BpeJob(OutputJob):
@@ -31,13 +38,16 @@ class BpeJob(OutputJob):
         super().__init__(context)
         self._table = self.targets("bpe", Exported, lambda exported: (exported.key,))
         self._reloaded_at = context.wall_clock()
+        # What is installed may have changed since a tokenizer was rejected.
+        if (record := self._table.records.get(SOLE)) and record.rejection:
+            self._table.invalidate(SOLE)
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec | None:
         location = _location(config)
         if isinstance(location, str):
             return None
-        if location.suffix.lower() == ".json":
+        if location.suffix.lower() in LONE_FILES:
             return WatchSpec(location.parent, location.name)
         return WatchSpec(location, is_tokenizer_file)
 
@@ -48,7 +58,7 @@ class BpeJob(OutputJob):
 
     @classmethod
     def settings(cls, config: Config) -> object:
-        return config.bpe
+        return _export_settings(config), config.bpe.path
 
     def reloaded(self) -> None:
         super().reloaded()
@@ -92,19 +102,13 @@ class BpeJob(OutputJob):
             yield self.lost_build(self.outputs(config)[0].path)
         if (exported := self._table.last_good(SOLE)) is None:
             return
-        yield from exported.warnings
+        yield from (problem for problem in exported.warnings if not concerns_shards(problem))
         if self._is_absent():
             cause = "there is no tokenizer here now, so the table stays as it was"
             yield warning(_location(config), cause, "Put it back, or change bpe.source")
-        separator = config.shards.separator
-        is_ordinary = separator < exported.tokens and separator not in exported.added_ids
-        if is_ordinary and self.context.job(ShardsJob).has_shards:
-            yield warning(
-                config.file,
-                f"{separator} is an ordinary token of {config.bpe.source}, so text can hold it",
-                "If the shards were made with this tokenizer, use its end-of-text id",
-                "shards.separator",
-            )
+        if config.bpe.matches_shards and self.context.job(ShardsJob).has_shards:
+            for problem in _mismatches(config, exported):
+                yield problem._replace(remedy=f"{problem.remedy}. {_UNLESS_UNRELATED}")
 
     def _is_absent(self) -> bool:
         if self.listing is None or self.is_hung or self.inputs(self.context.config) is None:
@@ -113,8 +117,7 @@ class BpeJob(OutputJob):
 
     def _export(self, listing: Listing) -> Steps:
         config = self.context.config
-        bpe, spec = config.bpe, self.inputs(config)
-        settings = ExportSettings(bpe.source, tuple(bpe.special_tokens), bpe.entries)
+        settings, spec = _export_settings(config), self.inputs(config)
         if spec and spec.folder:
             fingerprint = Fingerprint(tuple(sorted(listing.files.items())), settings_text(settings))
             stamps = {spec.folder / name: stamp for name, stamp in listing.files.items()}
@@ -123,7 +126,25 @@ class BpeJob(OutputJob):
             stamps = {}
         store, before = self.context.inventory.store, self._table.last_good(SOLE)
         task = Task(export_table, store, settings, _location(config), stamps, before)
-        yield from self.build(self._table, SOLE, fingerprint, task, bpe.source)
+        yield from self.build(self._table, SOLE, fingerprint, task, settings.source)
+
+
+def _export_settings(config: Config) -> ExportSettings:
+    return ExportSettings(config.bpe.source, tuple(config.bpe.special_tokens), config.bpe.entries)
+
+
+def _mismatches(config: Config, exported: Exported) -> Iterator[Problem]:
+    """What is amiss if the shards were made with this tokenizer."""
+    yield from filter(concerns_shards, exported.warnings)
+    separator, likely = config.shards.separator, exported.end_of_text
+    if separator < exported.tokens and separator not in (*exported.added_ids, likely):
+        hint = "" if likely is None else f", which is likely {likely}"
+        yield warning(
+            config.file,
+            f"{separator} is an ordinary token of {config.bpe.source}, so text can hold it",
+            f"Set shards.separator to the tokenizer's end-of-text id{hint}",
+            "shards.separator",
+        )
 
 
 def _location(config: Config) -> Path | str:

@@ -1,14 +1,16 @@
-"""Finding and loading the tokenizer, in a builder. Only an `hf:` source uses the network."""
+"""Finding and reading the tokenizer's files, in a builder. Only an `hf:` source uses the network."""
 
 import fnmatch
 import os
 from pathlib import Path
-from typing import Any
 
 from shardfeed.daemon.files import open_text
 from shardfeed.daemon.problems import InputError, TransientError
 
 MAX_SOURCE_BYTES = 1 << 28
+TOKENIZER_JSON, SENTENCEPIECE_MODEL = "tokenizer.json", "tokenizer.model"
+LONE_FILES = {".json": TOKENIZER_JSON, ".model": SENTENCEPIECE_MODEL}
+"""By its ending, what a source that is one file stands for."""
 _PATTERNS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.bpe", "*.codes")
 
 
@@ -36,7 +38,7 @@ def download(source: str, repository: str) -> Path:
     except Exception as failure:  # the hub's errors share no base class
         raise TransientError(
             source,
-            f"it cannot be downloaded ({_first_line(failure)})",
+            f"it cannot be downloaded ({first_line(failure)})",
             "Check the name, the network and HF_TOKEN, or save the tokenizer in a folder",
             "bpe.source",
         ) from None
@@ -45,7 +47,7 @@ def download(source: str, repository: str) -> Path:
 def read_files(location: Path) -> dict[str, bytes]:
     """The tokenizer's files by name. Text comes as plain UTF-8, since transformers takes no other."""
     if location.is_file():
-        paths = {"tokenizer.json": location}
+        paths = {LONE_FILES.get(location.suffix.lower(), TOKENIZER_JSON): location}
     else:
         paths = {
             p.name: p
@@ -66,47 +68,5 @@ def _as_utf8(path: Path) -> bytes:
         return open_text(file, errors="backslashreplace", newline="").read().encode()
 
 
-def import_transformers() -> Any:
-    """It takes seconds."""
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-    import transformers
-
-    return transformers
-
-
-def load_backend(source: str, location: Path, special_tokens: tuple[str, ...]) -> Any:
-    """The `tokenizers` object behind a saved tokenizer, with the special tokens added."""
-    transformers = import_transformers()
-    lone = location / "tokenizer.json"
-    described = any((location / name).exists() for name in ("tokenizer_config.json", "config.json"))
-    try:
-        if lone.exists() and not described:
-            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(lone))
-        else:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                location, local_files_only=True, trust_remote_code=False
-            )
-        # Not `add_special_tokens`, whose keywords differ between releases of transformers.
-        tokenizer.add_tokens(list(special_tokens), special_tokens=True)
-    except MemoryError:
-        raise
-    except Exception as failure:  # transformers raises all kinds, bare Exception among them
-        raise InputError(
-            source,
-            f"transformers cannot load it ({_first_line(failure).replace(str(location), source)})",
-            "Save it again with `save_pretrained`; a tokenizer that needs remote code is not run",
-        ) from None
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    kind = type(backend.model if backend else tokenizer).__name__
-    if backend is None or kind != "BPE":
-        raise InputError(source, f"it is {kind}, not BPE", "Set bpe.source to a BPE tokenizer")
-    if not backend.get_vocab_size(with_added_tokens=False) > len(tokenizer.all_special_tokens):
-        raise InputError(
-            source, "it has no vocabulary", "Add tokenizer.json, or vocab.json and merges.txt"
-        )
-    return backend
-
-
-def _first_line(failure: Exception) -> str:
+def first_line(failure: Exception) -> str:
     return (str(failure).strip() or type(failure).__name__).splitlines()[0][:200].rstrip(".: ")

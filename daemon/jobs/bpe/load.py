@@ -1,0 +1,150 @@
+"""Loading a tokenizer's files with transformers, in a builder.
+
+The table must not depend on the release of transformers. Releases agree on the vocabulary and the
+merges of a tokenizer.json, so a SentencePiece model is turned into one first.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardfeed.daemon.jobs.bpe import sentencepiece_model
+from shardfeed.daemon.jobs.bpe.source import SENTENCEPIECE_MODEL, TOKENIZER_JSON, first_line
+from shardfeed.daemon.problems import InputError
+
+_CONFIG, _MODEL_CONFIG = "tokenizer_config.json", "config.json"
+_MODEL_OPTIONS = (
+    "byte_fallback",
+    "ignore_merges",
+    "continuing_subword_prefix",
+    "end_of_word_suffix",
+)
+# A chat model's `eos_token` ends a turn, and its documents still end with one of these.
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>")
+_END_OF_SEQUENCE = ("</s>", "<|eos|>", "<EOS>", "[EOS]", "<eot>", "[SEP]", *_END_OF_TEXT)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    backend: Any
+    """A `tokenizers.Tokenizer`, with the special tokens added."""
+    options: list[str]
+    """The model's options that are on, none of which the table can carry."""
+    end_of_text: int | None
+
+
+def import_transformers() -> Any:
+    """It takes seconds."""
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    import transformers
+
+    return transformers
+
+
+def load_tokenizer(
+    source: str, files: dict[str, bytes], scratch: Path, special_tokens: tuple[str, ...]
+) -> Loaded:
+    """transformers gets a copy in `scratch`, which holds no code and cannot change under it."""
+    files = _with_sentencepiece_converted(source, files)
+    # A tokenizer_class builds a model of its own, so only the file tells what was saved.
+    saved_model = _json_object(files, TOKENIZER_JSON).get("model")
+    if not isinstance(saved_model, dict):
+        saved_model = {}
+    _require_bpe(source, saved_model.get("type") or "BPE")  # GPT-2's file gives no type
+    for name, data in files.items():
+        (scratch / name).write_bytes(data)
+    try:
+        tokenizer = _from_folder(scratch)
+        # Not `add_special_tokens`, whose keywords differ between releases of transformers.
+        tokenizer.add_tokens(list(special_tokens), special_tokens=True)
+    except MemoryError:
+        raise
+    except Exception as failure:  # transformers raises all kinds, bare Exception among them
+        raise InputError(
+            source,
+            f"transformers cannot load it ({first_line(failure).replace(str(scratch), source)})",
+            "Save it again with `save_pretrained`; a tokenizer that needs remote code is not run",
+        ) from None
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    _require_bpe(source, type(backend.model if backend else tokenizer).__name__)
+    assert backend is not None
+    if not backend.get_vocab_size(with_added_tokens=False) > len(tokenizer.all_special_tokens):
+        raise InputError(
+            source, "it has no vocabulary", "Add tokenizer.json, or vocab.json and merges.txt"
+        )
+    return Loaded(backend, _options(saved_model, backend), _end_of_text(tokenizer))
+
+
+def _with_sentencepiece_converted(source: str, files: dict[str, bytes]) -> dict[str, bytes]:
+    config = _json_object(files, _CONFIG)
+    # Remote code may number the pieces in its own way.
+    if files.keys() & {TOKENIZER_JSON, "vocab.json", "tekken.json"} or "auto_map" in config:
+        return files
+    models = [name for name in files if name.lower().endswith(".model")]
+    if SENTENCEPIECE_MODEL in models:
+        name = SENTENCEPIECE_MODEL
+    elif len(models) == 1 and not files.keys() & {_CONFIG, _MODEL_CONFIG}:
+        name = models[0]  # as SentencePiece's trainer leaves it
+    else:
+        return files
+    if sentencepiece_model.is_tiktoken(files[name]):
+        return files
+    converted = sentencepiece_model.to_tokenizer_json(source, files[name], _added_tokens(config))
+    others = {other: data for other, data in files.items() if other != name}
+    return others | {TOKENIZER_JSON: converted.encode()}
+
+
+def _from_folder(folder: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    transformers, saved = import_transformers(), folder / TOKENIZER_JSON
+    if saved.exists() and not any((folder / name).exists() for name in (_CONFIG, _MODEL_CONFIG)):
+        return transformers.PreTrainedTokenizerFast(tokenizer_file=str(saved))
+    given = {}
+    if saved.exists() and transformers.__version__.startswith("4."):
+        # Given `add_prefix_space`, its Llama class would pass the file over for tokenizer.model.
+        given["tokenizer_object"] = Tokenizer.from_file(str(saved))
+    return transformers.AutoTokenizer.from_pretrained(
+        folder, local_files_only=True, trust_remote_code=False, **given
+    )
+
+
+def _json_object(files: dict[str, bytes], name: str) -> dict[str, Any]:
+    """Empty if the file is absent, or so damaged that transformers will say so."""
+    try:
+        found = json.loads(files.get(name, b"{}"))
+    except (ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _added_tokens(config: dict[str, Any]) -> dict[int, str]:
+    try:
+        added = config.get("added_tokens_decoder", {})
+        return {int(id_): str(token["content"]) for id_, token in added.items()}
+    except (AttributeError, KeyError, TypeError, ValueError):  # transformers will say so
+        return {}
+
+
+def _require_bpe(source: str, kind: object) -> None:
+    if kind != "BPE":
+        raise InputError(source, f"it is {kind}, not BPE", "Set bpe.source to a BPE tokenizer")
+
+
+def _options(saved_model: dict[str, Any], backend: Any) -> list[str]:
+    """Those of the file, and any that the class adds and that can change an id."""
+    loaded = {option for option in _MODEL_OPTIONS if getattr(backend.model, option)}
+    if all(backend.token_to_id(f"<0x{byte:02X}>") is None for byte in range(256)):
+        loaded.discard("byte_fallback")
+    return [option for option in _MODEL_OPTIONS if saved_model.get(option) or option in loaded]
+
+
+def _end_of_text(tokenizer: Any) -> int | None:
+    backend = tokenizer.backend_tokenizer
+    # RoBERTa's vocabulary has GPT-2's `<|endoftext|>`, unused.
+    added = [name for name in _END_OF_TEXT if name in tokenizer.get_added_vocab()]
+    names = filter(None, (*added, tokenizer.eos_token, *_END_OF_SEQUENCE))
+    return next((id_ for name in names if (id_ := backend.token_to_id(name)) is not None), None)
