@@ -15,6 +15,7 @@ from shardfeed.protocol.stamp import Stamp, stamp_at
 _CHUNK = 1 << 18
 _HUGE_PAGE = 2 << 20
 sync_data: Callable[[int], None] = getattr(os, "fdatasync", os.fsync)
+"""Hands data to the drive early. Only `sync_to_disk` makes it durable on every system."""
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:

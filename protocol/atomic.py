@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,7 +25,7 @@ def written_whole(
             yield file
             if durable:
                 file.flush()
-                os.fsync(file.fileno())
+                sync_to_disk(file.fileno())
         os.replace(temporary, path)
     except BaseException as failure:
         with suppress(OSError):
@@ -41,10 +42,20 @@ def written_whole(
         sync_folder(path.parent)
 
 
+def sync_to_disk(descriptor: int) -> None:
+    """Make a file outlast a power cut. On macOS, `fsync` leaves it in the drive's own cache."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        # File systems that lack it do not agree on an error.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # some network file systems cannot sync a folder
-            os.fsync(descriptor)
+            sync_to_disk(descriptor)
     finally:
         os.close(descriptor)

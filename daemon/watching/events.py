@@ -1,6 +1,17 @@
-"""File events for one job's folder, from watchdog. They only say when to scan."""
+"""File events for one job's folder, from watchdog. They only say when to scan.
+
+macOS's FSEvents differs from Linux's inotify:
+- Every watch covers a whole tree. watchdog makes a flat one by dropping events, those of new and
+  deleted subfolders among them. So all watches are recursive there, and depth is judged here.
+- A watch reports that its own folder was moved or deleted.
+- There is no event for a close. "Modified" comes when a writer closes or unmaps the file.
+- Paths are spelled as on disk, which may differ from ours in case and in how accents are composed.
+- watchdog does not report lost events. The periodic scan finds what they would have named.
+"""
 
 import os
+import sys
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -35,8 +46,13 @@ class _Watch(NamedTuple):
 class FolderEvents(events.FileSystemEventHandler):
     """Keeps its watches on whatever folder is at the spec's path now."""
 
-    def __init__(self, spec: WatchSpec, put: Callable[[events.FileSystemEvent], None]) -> None:
-        self._spec, self._put = spec, put
+    def __init__(
+        self,
+        spec: WatchSpec,
+        put: Callable[[events.FileSystemEvent], None],
+        is_macos: bool = sys.platform == "darwin",
+    ) -> None:
+        self._spec, self._put, self._is_macos = spec, put, is_macos
         self._observer: BaseObserver | None = None
         self._watches: list[_Watch] = []
         self._threads = 0
@@ -44,6 +60,8 @@ class FolderEvents(events.FileSystemEventHandler):
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
         """This alone runs in the observer's thread, which an exception would end."""
+        if self._is_macos and isinstance(event, events.FileModifiedEvent):
+            event = events.FileClosedEvent(event.src_path)
         self._put(event)
 
     def arm(self) -> bool:
@@ -53,10 +71,11 @@ class FolderEvents(events.FileSystemEventHandler):
         # The observer does not follow links. The parent reports that the folder came or was swapped.
         parent = os.path.realpath(folder.parent)
         self._real, self._entry = os.path.realpath(folder), os.path.join(parent, folder.name)
-        watches = [
-            _Watch(self._real, self._spec.recursive, identity_of(self._real)),
-            _Watch(parent, False, identity_of(parent)),
-        ]
+        own = _Watch(self._real, self._spec.recursive or self._is_macos, identity_of(self._real))
+        watches = [own]
+        # On macOS the parent's watch costs an event for each write below it, in all of $HOME say.
+        if not self._is_macos or own.identity is None or self._real != self._entry:
+            watches.append(_Watch(parent, self._is_macos, identity_of(parent)))
         if watches == self._watches and self._live_threads() == self._threads:
             return False
         if self._observer:
@@ -66,7 +85,8 @@ class FolderEvents(events.FileSystemEventHandler):
         self._observer.start()
         for watch in watches:
             # Past the system's limit on watches, or without permission, the rescans remain.
-            with suppress(OSError):
+            # The last two errors are how watchdog says that FSEvents refused.
+            with suppress(OSError, RuntimeError, SystemError):
                 if watch.identity:
                     self._observer.schedule(
                         self, watch.folder, recursive=watch.recursive, event_filter=_EVENTS
@@ -75,14 +95,22 @@ class FolderEvents(events.FileSystemEventHandler):
         return True
 
     def names_in(self, event: events.FileSystemEvent) -> list[str]:
-        """The event's paths from the spec's folder, which is itself "". None that lie outside it."""
+        """The event's paths from the spec's folder, which is itself "". None that it does not cover."""
         names = []
+        folder = self._comparable(self._real)
+        depth = folder.count("/") + 1
         for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
-            if path in (self._real, self._entry):
+            comparable = self._comparable(path)
+            if comparable in (folder, self._comparable(self._entry)):
                 names.append("")
-            elif path.startswith(f"{self._real}/"):
-                names.append(path.removeprefix(f"{self._real}/"))
+            elif comparable.startswith(f"{folder}/"):
+                name = path.split("/", depth)[depth]
+                if self._spec.recursive or "/" not in name:
+                    names.append(name)
         return names
+
+    def _comparable(self, path: str) -> str:
+        return unicodedata.normalize("NFD", path).casefold() if self._is_macos else path
 
     def _live_threads(self) -> int:
         threads = [self._observer, *self._observer.emitters] if self._observer else []
