@@ -4,7 +4,6 @@ The three are read in parallel threads, each writing its own part of the file, a
 the disk busy syncing. Memory use is a few blocks, and some bytes for each row.
 """
 
-import os
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
@@ -24,6 +23,7 @@ from shardfeed.daemon.jobs.calibration.text import read_blocks
 from shardfeed.daemon.problems import InputError, Problem, TransientError, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
+from shardfeed.protocol.atomic import sync_to_disk
 from shardfeed.protocol.stamp import Stamp
 from shardfeed.protocol.streams.calibration.snapshot import Trailer
 from shardfeed.protocol.text import listed
@@ -74,7 +74,7 @@ def compile_set(
             trailer, warnings = writer.write(name)
         progress.begin(item, total, done=total)
         with ThreadPoolExecutor(1) as syncing:
-            synced = syncing.submit(os.fsync, descriptor)
+            synced = syncing.submit(sync_to_disk, descriptor)
             key = f"calibration/{digest_of_file(scratch, lambda _: progress.tick())}"
             synced.result()
         store.adopt(key, scratch, lambda _: progress.tick())
