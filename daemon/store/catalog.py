@@ -110,7 +110,7 @@ class Catalog:
             # Exclusive, so that SQLite needs no mapped index: a full disk would make that a SIGBUS.
             self._database.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;"
-                "PRAGMA synchronous = NORMAL;"
+                "PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON;"
                 "CREATE TABLE IF NOT EXISTS records (kind TEXT, key BLOB, value BLOB,"
                 " checksum INTEGER, PRIMARY KEY (kind, key)) WITHOUT ROWID"
             )
