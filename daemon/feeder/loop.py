@@ -270,7 +270,8 @@ def run(link: Link, progress: Progress) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # each connection takes a descriptor
         resource.setrlimit(
-            resource.RLIMIT_NOFILE, (min(most, 1 << 20) if most > 0 else 10_240, most)
+            resource.RLIMIT_NOFILE,
+            (10_240 if most == resource.RLIM_INFINITY else min(most, 1 << 20), most),
         )
     config, *early = link.wait()
     Feeder(link, progress, config).run(early)
