@@ -16,7 +16,7 @@ from shardfeed import Client, ShardfeedError, UsageError
 from shardfeed.clients.transport import guard
 from tests.support.batches import digest, digests
 from tests.support.daemon import until
-from tests.support.scripted import Scripted, no_answer
+from tests.support.scripted import ScriptedDaemon, no_answer
 
 CALLS = {
     "next": lambda client, _: next(client.tokens(8, 1)),
@@ -59,7 +59,7 @@ def events_of(*names):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_that_waits_for_an_answer_ends(call, tmp_path):
-    with Scripted(no_answer, beat=0.2) as daemon:
+    with ScriptedDaemon(no_answer, beat=0.2) as daemon:
         client = Client(daemon.endpoint, timeout=None)
         reader = on_a_thread(lambda: CALLS[call](client, tmp_path))
         until(lambda: daemon.requests)
@@ -80,7 +80,7 @@ def test_a_reader_with_no_daemon_ends(tmp_path, caplog):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_signal_handler_ends_the_call_that_it_interrupts(call, tmp_path, on_signal):
-    with Scripted(signal_on_request, beat=0.2) as daemon:
+    with ScriptedDaemon(signal_on_request, beat=0.2) as daemon:
         client = Client(daemon.endpoint, timeout=30)
         on_signal(client.close)
         with pytest.raises(ShardfeedError, match=r"close\(\) was called"):
@@ -88,7 +88,7 @@ def test_a_signal_handler_ends_the_call_that_it_interrupts(call, tmp_path, on_si
 
 
 def test_a_signal_handler_cannot_read_what_it_interrupts(on_signal):
-    with Scripted(signal_on_request) as daemon:
+    with ScriptedDaemon(signal_on_request) as daemon:
         events = Client(daemon.endpoint, timeout=30).events()
         on_signal(lambda: next(events))
         with pytest.raises(UsageError, match="being read already"):
@@ -97,7 +97,7 @@ def test_a_signal_handler_cannot_read_what_it_interrupts(on_signal):
 
 def test_events_go_on_after_the_client_closes_and_end_after_their_own_close():
     scripts = iter([events_of("a"), events_of("a", "b")])
-    with Scripted(lambda request: next(scripts)(request), beat=0.2) as daemon:
+    with ScriptedDaemon(lambda request: next(scripts)(request), beat=0.2) as daemon:
         client = Client(daemon.endpoint)
         events = client.events()
         assert next(events).name == "a"

@@ -8,6 +8,7 @@ import time
 from contextlib import closing
 from itertools import islice
 
+import numpy as np
 import pytest
 from zmq.auth import create_certificates, load_certificate
 
@@ -18,11 +19,16 @@ from shardfeed.clients.transport.waiting import Movement, Transfer, WaitClock
 from tests.support.batches import digests
 from tests.support.daemon import until
 from tests.support.relay import Relay
-from tests.support.scripted import ALIVE, Scripted, no_answer, status_of
+from tests.support.scripted import ALIVE, ScriptedDaemon, answer, no_answer
 
 LIMIT = 1.0
 """Both the timeout and the silence. Each slow message here takes over twice as long."""
 GAVE_UP = (UnreachableError, NotReadyError)
+
+
+def status_of(size):
+    """A script that answers anything with a status of about `size` bytes."""
+    return lambda request: [answer(request, "status", status={"a": "x" * size})]
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +52,7 @@ def ask(endpoint, body):
 
 def test_a_slow_answer(path):
     with (
-        Scripted(status_of(100_000)) as daemon,
+        ScriptedDaemon(status_of(100_000)) as daemon,
         Relay(daemon.endpoint, path=path, down=40_000) as relay,
     ):
         assert Client(relay.endpoint, LIMIT).status() == {"a": "x" * 100_000}
@@ -56,7 +62,7 @@ def test_a_slow_answer(path):
 def test_a_slow_answer_under_curve(tmp_path):
     public, secret = create_certificates(tmp_path, "both")
     with (
-        Scripted(status_of(100_000), secret_key=load_certificate(secret)[1]) as daemon,
+        ScriptedDaemon(status_of(100_000), secret_key=load_certificate(secret)[1]) as daemon,
         Relay(daemon.endpoint, down=40_000) as relay,
     ):
         client = Client(relay.endpoint, LIMIT, server_key=public, secret_key=secret)
@@ -66,7 +72,7 @@ def test_a_slow_answer_under_curve(tmp_path):
 
 def test_a_slow_request(path):
     with (
-        Scripted(status_of(1)) as daemon,
+        ScriptedDaemon(status_of(1)) as daemon,
         Relay(daemon.endpoint, path=path, up=4_000_000) as relay,
     ):
         assert ask(relay.endpoint, {"ledger": "x" * 10_000_000}) == {"a": "x"}
@@ -75,18 +81,18 @@ def test_a_slow_request(path):
 
 def test_an_answer_behind_the_batches_of_an_earlier_request():
     def script(request):
-        stale = [{"type": "batch", "id": 99, "arrays": [["a", "|u1", [1000]]]}, bytes(1000)]
-        return [*[stale] * 200, [ALIVE], *status_of(1)(request)]
+        stale = answer({"id": 99}, "batch", {"a": np.zeros(1000, np.uint8)})
+        return [*[stale] * 200, ALIVE, *status_of(1)(request)]
 
-    with Scripted(script) as daemon, Relay(daemon.endpoint, down=80_000) as relay:
+    with ScriptedDaemon(script) as daemon, Relay(daemon.endpoint, down=80_000) as relay:
         assert Client(relay.endpoint, LIMIT).status() == {"a": "x"}
     assert relay.connections == 1
 
 
 def test_a_link_that_stops_within_a_message_is_lost(path):
     with (
-        Scripted(status_of(100_000)) as first,
-        Scripted(status_of(2)) as second,
+        ScriptedDaemon(status_of(100_000)) as first,
+        ScriptedDaemon(status_of(2)) as second,
         Relay(first.endpoint, path=path, down=40_000) as relay,
     ):
         relay.stall_after = 20_000
@@ -97,7 +103,7 @@ def test_a_link_that_stops_within_a_message_is_lost(path):
 def test_alive_alone_does_not_put_off_the_timeout(rate):
     """At 100 bytes a second the link is never idle, and each `alive` comes in many pieces."""
     with (
-        Scripted(no_answer, beat=0.1) as daemon,
+        ScriptedDaemon(no_answer, beat=0.1) as daemon,
         Relay(daemon.endpoint, down=rate) as relay,
         pytest.raises(GAVE_UP, match="Gave up after 2 s"),
     ):
@@ -127,7 +133,7 @@ def test_a_suspended_trainer_keeps_its_connection_and_its_timeout():
         time.sleep(0.3)
         return status_of(1)(request)
 
-    with Scripted(script) as daemon:
+    with ScriptedDaemon(script) as daemon:
         code = f"import shardfeed; print(shardfeed.Client({daemon.endpoint!r}, 2).status())"
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-P", "-c", code], **pipes) as trainer:
