@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardfeed.daemon.jobs.bpe.table import NARROW, WIDE, BpeTable
-from shardfeed.daemon.jobs.shards.formats import recognise
-from shardfeed.daemon.jobs.shards.guesses import ends_in_zeros, likely_separator, other_dtype
+from shardfeed.daemon.jobs.shards.folder import is_index_cache
+from shardfeed.daemon.jobs.shards.formats import guess_dtype, recognise
+from shardfeed.daemon.jobs.shards.guesses import ends_in_zeros
 from shardfeed.daemon.jobs.shards.head import first_documents
 from shardfeed.daemon.jobs.shards.layout import NotAShardError, ShardFile, ShardLayout, mapped
+from shardfeed.daemon.jobs.shards.separators import likely_separator
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.streams.tokens.names import is_shard_name
 from shardfeed.protocol.streams.validation.manifest import Manifest
@@ -36,12 +38,14 @@ def describe(path: Path, dtype: str | None, separator: int | None) -> Iterator[s
         yield from _val(path, manifest)
     else:
         try:
-            if not is_shard_name(path.name):
+            # Whoever gives a dtype or a separator takes it for a shard, as `shards.include` may.
+            is_named_like_one = is_shard_name(path.name) and not is_index_cache(path.name)
+            if not is_named_like_one and dtype is None and separator is None:
                 raise NotAShardError("going by its name, a file of another kind")
             yield from _shard(path, dtype, separator)
         except NotAShardError as what:
             raise InputError(
-                path, f"it is {what}, not a shard", "The daemon passes over it"
+                path, f"it is {what}, not a shard", "The daemon passes over it; see shards.include"
             ) from None
 
 
@@ -91,9 +95,7 @@ def _val(path: Path, manifest: Manifest) -> Iterator[str]:
 
 
 def _shard(path: Path, dtype: str | None, separator: int | None) -> Iterator[str]:
-    with mapped(path, dtype or "uint16") as file:
-        guess = None if dtype else other_dtype(file, recognise(file), separator)
-    with mapped(path, guess or dtype or "uint16") as file:
+    with mapped(path, dtype or guess_dtype(path, separator)) as file:
         layout = recognise(file)
         yield f"{path}: a shard"
         yield f"Format: {layout.format}"
@@ -103,8 +105,8 @@ def _shard(path: Path, dtype: str | None, separator: int | None) -> Iterator[str
         if ends_in_zeros(file, layout):
             yield "It ends in a long run of zeros, so it looks unfinished."
         if (likely := likely_separator(file, layout)) is not None:
-            yield f"Likely separator: {likely}"
-            yield from _documents(file, layout, likely if separator is None else separator)
+            yield f"Likely separator: {likely.token}"
+            yield from _documents(file, layout, likely.token if separator is None else separator)
 
 
 def _documents(file: ShardFile, layout: ShardLayout, separator: int) -> Iterator[str]:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from shardfeed.clients.client import Client
-from shardfeed.daemon.cli.terminal import Terminal, echo
+from shardfeed.daemon.cli.terminal import Terminal, echo, passed_over_lines
 from shardfeed.daemon.problems import ConfigError, ProblemError, problem_of
 from shardfeed.daemon.workers.heartbeat import Report
 from shardfeed.protocol.errors import ShardfeedError, UsageError
@@ -59,6 +59,14 @@ def demo() -> None:
 
 
 @app.command()
+def init(root: Root) -> None:
+    """Write a shardfeed.toml from what the shards and the tokenizer show."""
+    from shardfeed.daemon.cli.init.command import init as init_root
+
+    init_root(root)
+
+
+@app.command()
 def serve(root: Root) -> None:
     """Run the daemon. SIGTERM stops it, and SIGHUP reloads the configuration."""
     from shardfeed.daemon.supervisor.loop import serve
@@ -72,6 +80,7 @@ def build(root: Root) -> None:
     """Bring all outputs up to date once, without waiting for files to settle."""
     from shardfeed.daemon.build.scheduler import Scheduler
     from shardfeed.daemon.jobs.registry import JOBS
+    from shardfeed.daemon.jobs.shards.job import ShardsJob
     from shardfeed.daemon.store.folder import StateFolder
     from shardfeed.daemon.supervisor.configuration import read_config
     from shardfeed.daemon.workers.pool import Pool
@@ -88,6 +97,8 @@ def build(root: Root) -> None:
     health = scheduler.health
     for version in health.versions:
         echo(version)
+    for line in passed_over_lines(scheduler.context.job(ShardsJob).status_sections()):
+        echo(line)
     if not (health.versions or health.problems):
         echo(f"Nothing to build: {config.root} has no shards, tokenizer or sets yet.")
     raise typer.Exit(1 if health.count("error") else 0)

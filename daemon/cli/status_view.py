@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardfeed.clients.client import Client
-from shardfeed.daemon.cli.terminal import echo
+from shardfeed.daemon.cli.terminal import echo, passed_over_lines
 from shardfeed.protocol.errors import UnreachableError
 from shardfeed.protocol.text import printable
 
@@ -67,6 +67,7 @@ def _overview(status: Status, sources: int) -> Iterator[str]:
     yield f"{status['root']}: {health}, pid {status['pid']}, up {_age(status['started'])}"
     yield f"Store: {status['store']['bytes'] / 1e6:,.1f} MB in {status['store']['objects']:,} objects"
     yield f"Corpus: {corpus['tokens']:,} tokens in {corpus['shards']:,} shards"
+    yield from passed_over_lines(status)
     yield from _table(
         ("JOB", "STATE", "VERSION", "AGE", "DETAIL"),
         [

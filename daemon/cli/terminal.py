@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from shardfeed.daemon.workers.heartbeat import Report
 from shardfeed.protocol.text import printable
@@ -20,6 +20,11 @@ _JOURNAL_PRIORITIES = {logging.ERROR: 3, logging.WARNING: 4}
 
 def echo(line: object, *, is_error: bool = False) -> None:
     print(printable(str(line)), file=sys.stderr if is_error else sys.stdout, flush=True)
+
+
+def passed_over_lines(status: dict[str, Any]) -> list[str]:
+    """An earlier release's status has no such list."""
+    return [f"Passed over: {row['message']}" for row in status.get("passed_over", [])]
 
 
 class Terminal(logging.Handler):

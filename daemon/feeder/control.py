@@ -29,6 +29,7 @@ class FeederConfig(NamedTuple):
     keys: Keys | None
     state_dir: Path
     shards_dir: Path
+    shards_include: tuple[str, ...]
 
 
 class Objects(NamedTuple):

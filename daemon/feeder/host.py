@@ -41,6 +41,10 @@ class DaemonHost:
     def shards_dir(self) -> str:
         return str(self.config.shards_dir)
 
+    @property
+    def shards_include(self) -> tuple[str, ...]:
+        return self.config.shards_include
+
     def newest(self, kind: str | None = None) -> str:
         return str(self.ask(FindNewest(self._objects(kind))))
 

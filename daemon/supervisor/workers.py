@@ -41,7 +41,9 @@ class Workers:
 
     def configure_feeders(self, config: Config, keys: Keys | None, shards_dir: Path) -> None:
         """Replace the feeders if anything differs, which also cuts off a key that was withdrawn."""
-        feeder_config = FeederConfig(self.listeners.open, keys, config.state_dir, shards_dir)
+        feeder_config = FeederConfig(
+            self.listeners.open, keys, config.state_dir, shards_dir, tuple(config.shards.include)
+        )
         wanted = feeder_config, config.server.feeders, self.listeners.generation
         if wanted == self._feeders_made_for:
             return

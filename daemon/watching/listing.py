@@ -1,11 +1,14 @@
 """What a job asks the watcher to watch, and what it is told."""
 
+import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from shardfeed.protocol.stamp import Stamp
+
+_NAMES_IN_A_TALLY = 20
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,25 @@ class WatchSpec:
     ignored: tuple[Path, ...] = ()
     """Every job's outputs, which are no inputs wherever they lie."""
     state_dir: Path | None = None
+    why_not: Callable[[str], str] | None = None
+    """Gives the reason under which a file that is not wanted is counted. Only if `recursive`."""
 
     @property
     def wants(self) -> Callable[[str], bool]:
         return self.names.__eq__ if isinstance(self.names, str) else self.names
+
+
+@dataclass
+class Tally:
+    """A number of files, and the first few of them in name order."""
+
+    count: int = 0
+    first: list[str] = field(default_factory=list)
+
+    def add(self, name: str) -> None:
+        self.count += 1
+        bisect.insort(self.first, name)
+        del self.first[_NAMES_IN_A_TALLY:]
 
 
 @dataclass
@@ -36,6 +54,8 @@ class Listing:
     """Files that changed or vanished too recently to be acted on."""
     rewritten: frozenset[str] = frozenset()
     """Files that a writer has closed. They may have changed with no new stamp."""
+    unwanted: dict[str, Tally] = field(default_factory=dict)
+    """The other files, by the spec's `why_not`, as of the last whole scan."""
     hung: str | None = None
     """A path that does not answer. All else is then as it was last seen."""
     outputs: tuple[Stamp | None, ...] = field(default=(), compare=False)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from shardfeed.daemon.watching.listing import Listing, WatchSpec
+from shardfeed.daemon.watching.listing import Listing, Tally, WatchSpec
 from shardfeed.protocol.stamp import stamp_at, stamp_of
 
 Visit = Callable[[str], None]
@@ -71,6 +71,7 @@ def _scan_folder(
     spec: WatchSpec, descriptor: int, prefix: str, listing: Listing, visit: Visit
 ) -> list[str]:
     folders, top, wants = [], f"{spec.folder}/", spec.wants
+    outputs = set(map(str, spec.ignored))
     with os.scandir(descriptor) as entries:
         for entry in entries:
             name = prefix + entry.name
@@ -89,6 +90,8 @@ def _scan_folder(
             if stat.S_ISREG(status.st_mode):
                 if wanted:
                     listing.files[name] = stamp_of(status)
+                elif spec.why_not and top + name not in outputs:
+                    listing.unwanted.setdefault(spec.why_not(name), Tally()).add(name)
             elif spec.recursive and stat.S_ISDIR(status.st_mode):
                 folders.append(f"{name}/")
     return folders

@@ -29,6 +29,9 @@ class Host(Protocol):
     @property
     def shards_dir(self) -> str: ...
 
+    @property
+    def shards_include(self) -> tuple[str, ...]: ...
+
     def newest(self, kind: str | None = None) -> str:
         """The name of the newest snapshot."""
 

@@ -16,7 +16,7 @@ from shardfeed import Client, ShardfeedError, UsageError
 from shardfeed.clients.transport import guard
 from tests.support.batches import digest, digests
 from tests.support.daemon import until
-from tests.support.scripted import ScriptedDaemon, no_answer
+from tests.support.scripted import ScriptedDaemon, answer, no_answer
 
 CALLS = {
     "next": lambda client, _: next(client.tokens(8, 1)),
@@ -54,7 +54,7 @@ def signal_on_request(_):
 
 def events_of(*names):
     events = [{"type": "calibration", "name": name, "version": "1"} for name in names]
-    return lambda request: [[{"type": "events", "id": request["id"], "events": events}]]
+    return lambda request: [answer(request, "events", events=events)]
 
 
 @pytest.mark.parametrize("call", CALLS)

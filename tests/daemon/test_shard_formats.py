@@ -5,24 +5,17 @@ import io
 import os
 import random
 import struct
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from shardfeed.daemon.jobs.shards.head import MAX_DOCUMENT_TOKENS
-from shardfeed.daemon.jobs.shards.names import shards_among
-from shardfeed.daemon.jobs.shards.survey import SurveyRequest, SurveySettings, survey_shards
 from shardfeed.daemon.problems import InputError
-from shardfeed.daemon.store.objects import Store
-from shardfeed.daemon.workers.heartbeat import Progress
-from shardfeed.protocol.stamp import stamp_at
-from shardfeed.protocol.streams.tokens.names import is_shard_file
-from shardfeed.protocol.streams.validation.piece import tokens_in
 from tests.support import shards
 from tests.support.building import build
 from tests.support.daemon import shardfeed
 from tests.support.root import SEP, documents, flat, val_of
+from tests.support.surveying import survey
 
 DOCS = documents(1, 12, vocabulary=30_000)
 SMALL = documents(2, 12, vocabulary=120)
@@ -39,6 +32,10 @@ FORMS = {
     "Megatron int32, no separators": shards.megatron(DOCS, "<i4", ending=()),
     "Megatron int16, sentences": shards.megatron(DOCS, "<i2", sentences=True),
     "Megatron int64, two separators": shards.megatron(DOCS, "<i8", ending=(SEP, SEP)),
+    "NeoX, merged": shards.megatron(DOCS, bounds=[0]),
+    "fairseq": shards.fairseq(DOCS),
+    "fairseq uint32": shards.fairseq(DOCS, "<u4"),
+    "datatrove, chunks": shards.datatrove(DOCS, name="00000_00000_chunk_shuffled.ds", chunk=16),
     "datatrove": shards.datatrove(DOCS),
     "datatrove uint32": shards.datatrove(DOCS, "<u4"),
     "datatrove, CRLF and a pipe in the name": shards.datatrove(
@@ -46,19 +43,6 @@ FORMS = {
     ),
     "datatrove, no width": shards.datatrove(DOCS, "<u4", "gpt2\n9"),
 }
-
-
-def survey(root, files=None, **changes):
-    """The survey, and the bytes that it gives val.bin."""
-    shards.put(root, files or {})
-    folder, store = root / "tokenized", Store(root.path)
-    stamps = {name: stamp_at(folder / name) for name in os.listdir(folder) if is_shard_file(name)}
-    settings = replace(SurveySettings("uint16", SEP, False, False, 5), **changes)
-    orders = [SurveyRequest(name, look, settings) for name, look in shards_among(stamps).items()]
-    ((result, failure),) = survey_shards(Progress(), folder, store, orders)
-    if failure:
-        raise failure
-    return result, result.head and tokens_in(store.read(result.head.piece))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -83,6 +67,7 @@ def test_all_formats_side_by_side_give_the_same_val(root):
 @pytest.mark.parametrize(("form", "name", "dtype"), [
     ("raw", "raw", "uint16"), ("llm.c uint32", "llm.c", "uint32"), ("npy big-endian", "npy", "int32"),
     ("Megatron", "Megatron", "uint16"), ("datatrove uint32", "datatrove", "uint32"),
+    ("fairseq uint32", "fairseq", "uint32"),
 ])  # fmt: skip
 def test_inspect(root, form, name, dtype):
     shards.put(root, FORMS[form])
@@ -196,6 +181,12 @@ FAULTS = {
         ["a.ds.index", "backwards"],
     ),
     "datatrove width": (shards.datatrove(DOCS, metadata="gpt2|3"), ["a.ds.metadata", "line 1"]),
+    "fairseq cut": (changed(FORMS["fairseq"], "a.bin", lambda data: data[:-2]), ["cut short"]),
+    "fairseq's lazy index": (
+        {**FORMS["raw"], "a.idx": b"TNTIDX\0\0" + bytes(48)},
+        ["a.idx", "fairseq", "--dataset-impl mmap"],
+    ),
+    "int64 with no header": (shards.raw(DOCS, "<i8"), ["int64", "shards.dtype", "numpy.save"]),
     "gzip": (changed(FORMS["raw"], "a.bin", gzip.compress), ["gzip"]),
     "Git LFS": ({"a.bin": b"version https://git-lfs.github.com/spec/v1\n"}, ["git lfs pull"]),
 }
@@ -210,8 +201,38 @@ def test_a_fault_is_named(root, fault):
 
 
 def test_uint16_read_as_uint32(root):
-    with pytest.raises(InputError, match=r'shards\.dtype = "uint16"'):
-        survey(root, shards.raw(DOCS + DOCS), dtype="uint32")
+    data = shards.raw(DOCS + DOCS)["a.bin"]
+    for length in (len(data), len(data) - 2):
+        for separator in (SEP, 128_001):
+            with pytest.raises(InputError, match=r'Set shards\.dtype = "uint16"'):
+                survey(root, {"a.bin": data[:length]}, dtype="uint32", separator=separator)
+
+
+def test_large_ids_are_not_taken_for_two_small_ones(root):
+    for docs in (documents(3, 99, 40, 2**31), [list(range(9**9, 9**9 + 500))] * 5):
+        assert survey(root, shards.raw(docs, "<u4"), dtype="uint32")[1] == val_of(
+            docs[:5], dtype="<u4"
+        )
+
+
+def test_uint32_with_no_low_id_read_as_uint16(root):
+    docs = [[100_000 + 4 * token for token in doc] for doc in documents(3, 40, 40, 30_000)]
+    with pytest.raises(InputError, match=r'Set shards\.dtype = "uint32"'):
+        survey(root, shards.raw(docs, "<u4"))
+
+
+def test_chunks_with_no_separators_stand_for_documents(root):
+    files = shards.datatrove([[70] * 9], name="a_chunk_shuffled.ds", chunk=4)
+    files["a_chunk_shuffled.ds"] = np.arange(70, 80, dtype="<u2").tobytes()
+    assert survey(root, files)[1] == val_of([[70, 71, 72, 73], [74, 75, 76, 77], [78, 79]])
+
+
+@pytest.mark.parametrize("how", [{"sentences": True}, {"bounds": [0]}])
+def test_an_index_is_followed_past_its_first_thousands_of_entries(root, how):
+    docs = documents(4, 3000, 6)
+    assert survey(root, shards.megatron(docs, **how), documents=9999)[1] == val_of(
+        docs, per_source=9999
+    )
 
 
 @pytest.mark.parametrize(
@@ -251,7 +272,9 @@ def test_other_files_are_not_shards_and_no_error(root):
     assert root.val == val_of(SMALL)
 
 
-@pytest.mark.parametrize("form", ["raw", "llm.c", "npy", "Megatron int16, sentences", "datatrove"])
+@pytest.mark.parametrize(
+    "form", ["raw", "llm.c", "npy", "Megatron int16, sentences", "fairseq", "datatrove"]
+)
 def test_a_cut_or_altered_file_gives_a_result_or_a_rejection(root, form):
     chance, outcomes = random.Random(form), set()
     for _ in range(150):

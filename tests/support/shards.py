@@ -8,6 +8,7 @@ import numpy as np
 from tests.support.root import SEP, flat
 
 _MEGATRON_CODES = {"u1": 1, "i1": 2, "<i2": 3, "<i4": 4, "<i8": 5, "<f8": 6, "<u2": 8}
+_FAIRSEQ_CODES = {"<u2": 8, "<u4": 9}
 
 
 def raw(docs, dtype="<u2", name="a.bin"):
@@ -37,24 +38,33 @@ def megatron_index(lengths, bounds, dtype="<u2", offsets=None):
     return header + b"".join(column.tobytes() for column in columns)
 
 
-def megatron(docs, dtype="<u2", ending=(SEP,), sentences=False):
-    sequences, bounds = [], [0]
+def megatron(docs, dtype="<u2", ending=(SEP,), sentences=False, bounds=None):
+    sequences, true_bounds = [], [0]
     for doc in docs:
         whole = [*doc, *ending]
         sequences += [whole[:1], whole[1:]] if sentences else [whole]
-        bounds.append(len(sequences))
+        true_bounds.append(len(sequences))
     tokens = np.array([token for sequence in sequences for token in sequence], dtype)
     return {
         "a.bin": tokens.tobytes(),
-        "a.idx": megatron_index(list(map(len, sequences)), bounds, dtype),
+        "a.idx": megatron_index(list(map(len, sequences)), bounds or true_bounds, dtype),
     }
 
 
-def datatrove(docs, dtype="<u2", metadata="gpt2|{width}\n1000\n1.0 kT"):
-    ends = np.cumsum([len(doc) + 1 for doc in docs]).astype("<u8")
-    files = {**raw(docs, dtype, "a.ds"), "a.ds.index": ends.tobytes()}
+def fairseq(docs, dtype="<u2"):
+    lengths = np.array([len(doc) + 1 for doc in docs], "<i4")
+    offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, _FAIRSEQ_CODES[dtype], len(docs))
+    return {**raw(docs, dtype), "a.idx": header + lengths.tobytes() + offsets.tobytes()}
+
+
+def datatrove(docs, dtype="<u2", metadata="gpt2|{width}\n1000\n1.0 kT", name="a.ds", chunk=None):
+    ends = np.cumsum([len(doc) + 1 for doc in docs])
+    if chunk:
+        ends = np.array([*range(chunk, ends[-1], chunk), ends[-1]])
+    files = {**raw(docs, dtype, name), f"{name}.index": ends.astype("<u8").tobytes()}
     if metadata:
-        files["a.ds.metadata"] = metadata.format(width=np.dtype(dtype).itemsize).encode()
+        files[f"{name}.metadata"] = metadata.format(width=np.dtype(dtype).itemsize).encode()
     return files
 
 

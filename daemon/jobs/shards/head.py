@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed.daemon.jobs.shards.guesses import likely_separator
 from shardfeed.daemon.jobs.shards.layout import Documents, ShardFile, ShardLayout, Tokens
+from shardfeed.daemon.jobs.shards.separators import likely_separator
 from shardfeed.daemon.problems import InputError
 
 MAX_DOCUMENT_TOKENS = 1 << 24
@@ -27,7 +27,8 @@ def first_documents(
     file: ShardFile, layout: ShardLayout, separator: int, before: bool, wanted: int
 ) -> list[Document]:
     """Up to `wanted` whole documents that are not empty."""
-    if layout.documents:
+    has_separators = layout.is_chunked and (file.read(layout, 0, 1 << 20) == separator).any()
+    if layout.documents and not has_separators:
         found = _indexed(file, layout, layout.documents, separator, before)
     else:
         found = _separated(file, layout, separator, before)
@@ -72,17 +73,19 @@ def joined(
 def no_document(file: ShardFile, layout: ShardLayout, separator: int, searched: int) -> InputError:
     if layout.documents:
         return InputError(file.path, "its index lists no document with a token", "Remove it")
+    likely = likely_separator(file, layout)
+    hint = f"The likely separator is {likely.token}. " if likely else ""
     if (file.read(layout, 0, min(searched, 1 << 20)) == separator).any():
+        is_another = likely and likely.is_convincing and likely.token != separator
+        remedy = f"{hint}Set shards.separator" if is_another else "Check shards.separator_position"
         return InputError(
             file.path,
             f"it holds no whole document delimited by shards.separator = {separator}",
-            "Check shards.separator_position, or list the shard in val.exclude",
+            f"{remedy}, or list the shard in val.exclude",
         )
     limit = ""
     if searched < layout.tokens:
         limit = f" in its first {MAX_DOCUMENT_TOKENS:,} tokens, the search limit"
-    likely = likely_separator(file, layout)
-    hint = f"The likely separator is {likely}. " if likely is not None else ""
     return InputError(
         file.path,
         f"shards.separator = {separator} never occurs{limit}",

@@ -3,13 +3,17 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from shardfeed.daemon.build.job import Job, JobContext, Steps
 from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import BuilderError, Outcome, Task
 from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.jobs.shards.folder import SortedFiles, is_excluded, sort_files, watch_spec
 from shardfeed.daemon.jobs.shards.history import after, edited_warning, readable_shard
-from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files, shards_among
+from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
+from shardfeed.daemon.jobs.shards.passed_over import PassedOver, as_status, no_shard, passed_over
+from shardfeed.daemon.jobs.shards.repeats import without_repeats
 from shardfeed.daemon.jobs.shards.selection import Selection, select
 from shardfeed.daemon.jobs.shards.survey import (
     Head,
@@ -23,7 +27,7 @@ from shardfeed.daemon.problems import Problem, error
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.streams.tokens.ledger import MAX_SHARDS
-from shardfeed.protocol.streams.tokens.names import is_companion, is_shard_file
+from shardfeed.protocol.streams.tokens.names import is_companion
 from shardfeed.protocol.streams.tokens.shard import Shard
 
 _SHARDS_A_TASK = 512
@@ -44,12 +48,14 @@ class ShardsJob(Job):
         """What `selection` was made from."""
         self._selected_by: object = None
         self.found: int | None = None
-        """How many shards the folder holds. None until it has been listed."""
+        """How many shards the folder holds, or else refused files. None until it has been listed."""
+        self._sorted = Listing(), SortedFiles({}, {})
+        """The listing that was last reconciled, and what its files are."""
         self._recheck_at = self._recheck_after = 0.0
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec:
-        return WatchSpec(_folder(config), is_shard_file, recursive=True)
+        return watch_spec(_folder(config), config.shards)
 
     @classmethod
     def settings(cls, config: Config) -> object:
@@ -59,10 +65,7 @@ class ShardsJob(Job):
     @property
     def has_shards(self) -> bool:
         records = self._surveys.records.values()
-        return any(
-            one.rejection or (one.result and (one.result.shard or one.result.unfinished))
-            for one in records
-        )
+        return any(one.rejection or (one.result and not one.result.not_a_shard) for one in records)
 
     @property
     def is_past_limit(self) -> bool:
@@ -94,16 +97,22 @@ class ShardsJob(Job):
             for name in listing.files:
                 if not companions.isdisjoint(shard_files(name)):
                     self._surveys.invalidate(name)
-        super().observe(listing)
+        settings = self.context.config.shards
+        unreadable = {
+            n: why for n, why in listing.unreadable.items() if not is_excluded(n, settings)
+        }
+        super().observe(replace(listing, unreadable=unreadable))
 
     def reconcile(self) -> Steps:
         assert self.listing is not None
         listing, records = self.listing, self._surveys.records
-        shards = shards_among(listing.files)
-        self.found = len(shards)
+        files = sort_files(listing.files, self.context.config.shards)
+        self._sorted, shards = (listing, files), files.shards
+        # Refused files show that the volume is there, so what was built from them is withdrawn.
+        self.found = len(shards) or min(len(files.refused), MAX_SHARDS)
         if self.is_past_limit:
             return
-        if shards:  # no shard at all may be an unmounted volume, so then nothing is forgotten
+        if self.found:  # no shard at all may be an unmounted volume, so then nothing is forgotten
             for name in records.keys() - shards.keys():
                 if name not in listing.unsettled and not listing.hides(name):
                     self._surveys.forget(name)
@@ -134,6 +143,15 @@ class ShardsJob(Job):
         records = self._surveys.records.items()
         if edited := [name for name, one in records if one.result and one.result.was_edited]:
             yield edited_warning(folder, edited)
+        if self.found is not None and not self._holds_a_shard() and (found := self._passed_over()):
+            yield no_shard(folder, found)
+        yield from without_repeats(self._problems_of_surveys())
+
+    def status_sections(self) -> dict[str, Any]:
+        return as_status(self._passed_over())
+
+    def _problems_of_surveys(self) -> Iterator[Problem]:
+        folder = _folder(self.context.config)
         present = self.listing.files if self.listing else {}
         for name, record in self._surveys.records.items():
             if record.lost:
@@ -144,6 +162,22 @@ class ShardsJob(Job):
                 yield record.rejection
             elif record.result:
                 yield from record.result.warnings
+
+    def _holds_a_shard(self) -> bool:
+        """Or a file that may prove to be one."""
+        _, files = self._sorted
+        return not all(map(self._is_instead, files.shards))
+
+    def _passed_over(self) -> PassedOver:
+        listing, files = self._sorted
+        by_content = {name: what for name in files.shards if (what := self._is_instead(name))}
+        return passed_over(listing, files, by_content)
+
+    def _is_instead(self, name: str) -> str:
+        record = self._surveys.records.get(name)
+        return (
+            record.result.not_a_shard if record and record.result and not record.rejection else ""
+        )
 
     def _select(self, names: Collection[str]) -> None:
         val = self.context.config.val

@@ -19,7 +19,7 @@ Documents = Callable[[], Iterator[tuple[int, int]]]
 
 
 class NotAShardError(Exception):
-    """The file is something else that lives among shards. That is no fault."""
+    """The file is something else that lives among shards. That is no fault. It says what."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class ShardLayout:
     assumed: bool = False
     """Whether the dtype comes from `shards.dtype`, and not from the file."""
     warnings: tuple[Problem, ...] = ()
+    is_chunked: bool = False
+    """Whether the index also cuts within documents, so that separators are the better guide."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,9 @@ class ShardFile:
         width, stop = layout.dtype.itemsize, min(stop, layout.tokens)
         data = self.copy(layout.start + max(start, 0) * width, layout.start + stop * width)
         return np.frombuffer(data, layout.dtype)
+
+    def token(self, layout: ShardLayout, at: int) -> int:
+        return int(self.read(layout, at, at + 1)[0])
 
     def copy(self, start: int, stop: int) -> bytes:
         """These bytes, fetched from the disk in one go, with none around them."""

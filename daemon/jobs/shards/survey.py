@@ -7,10 +7,11 @@ from typing import NamedTuple
 from shardfeed.daemon.build.task import Outcome, Task
 from shardfeed.daemon.files import unchanged
 from shardfeed.daemon.jobs.shards.formats import recognise
-from shardfeed.daemon.jobs.shards.guesses import ends_in_zeros, other_dtype
+from shardfeed.daemon.jobs.shards.guesses import ends_in_zeros, other_dtype, wrong_width
 from shardfeed.daemon.jobs.shards.head import first_documents, joined, no_document
 from shardfeed.daemon.jobs.shards.layout import NotAShardError, ShardFile, ShardLayout, mapped
 from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
+from shardfeed.daemon.jobs.shards.separators import separator_warnings
 from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
@@ -28,6 +29,8 @@ class SurveySettings:
     allow_zero_tail: bool
     documents: int
     """0 for a shard that `[val]` does not match."""
+    checks: int = 2
+    """Raised by a release that surveys differently, so that each shard is surveyed once more."""
 
 
 class SurveyRequest(NamedTuple):
@@ -53,6 +56,8 @@ class Survey:
     head: Head | None = None
     warnings: tuple[Problem, ...] = ()
     unfinished: bool = False
+    not_a_shard: str = ""
+    """What the file is instead, if it is no shard."""
     files: ShardFiles = ()
     """What was surveyed. The job fills in this and the next."""
     was_edited: bool = False
@@ -93,11 +98,10 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
     with unchanged(stamps), mapped(path, settings.dtype, progress.tick) as file:
         try:
             layout = recognise(file)
-        except NotAShardError:
-            return Survey()
-        if dtype := other_dtype(file, layout, settings.separator):
-            cause = f'its tokens look like {dtype}, but shards.dtype is "{settings.dtype}"'
-            raise InputError(path, cause, f'Set shards.dtype = "{dtype}", or write the shard again')
+        except NotAShardError as what:
+            return Survey(not_a_shard=str(what))
+        if layout.assumed and (dtype := other_dtype(file, settings.separator)):
+            raise wrong_width(file, dtype)
         if not settings.allow_zero_tail and ends_in_zeros(file, layout):
             return _unfinished(file, layout, store, settings)
         head, held_out = _head(file, layout, store, settings) if settings.documents else (None, 0)
@@ -105,7 +109,7 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
             file.descriptor, layout.start, layout.tokens * layout.dtype.itemsize
         )
         shard = Shard(request.name, layout.dtype.str, layout.start, layout.tokens, digest, held_out)
-        return Survey(shard, head, layout.warnings + _position_warning(file, layout, settings))
+        return Survey(shard, head, layout.warnings + _doubts(file, layout, settings))
 
 
 def _head(
@@ -143,13 +147,7 @@ def _unfinished(
     return Survey(None, head, (problem,), unfinished=True)
 
 
-def _position_warning(
-    file: ShardFile, layout: ShardLayout, settings: SurveySettings
-) -> tuple[Problem, ...]:
-    if layout.format != "llm.c" or settings.before or not settings.documents:
+def _doubts(file: ShardFile, layout: ShardLayout, settings: SurveySettings) -> tuple[Problem, ...]:
+    if not settings.documents:  # it needs no separator
         return ()
-    ends = file.read(layout, 0, 1)[0], file.read(layout, layout.tokens - 1, layout.tokens)[0]
-    if settings.separator in ends:
-        return ()
-    cause = "llm.c puts separators before documents, so the first one here may be a fragment"
-    return (warning(file.path, cause, 'Set shards.separator_position = "before"'),)
+    return separator_warnings(file, layout, settings.separator, settings.before)

@@ -1,5 +1,17 @@
+"""Names that say that a shard is not meant for training."""
+
 import re
+
+_VALIDATION_WORDS = frozenset({"val", "valid", "validation", "test"})
+_WORD = re.compile(r"[^\W\d_]+")
+_CAMEL_CASE_JOINT = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 def looks_like_validation(name: str) -> bool:
-    return bool({"val", "valid", "validation", "test"} & set(re.findall("[a-z]+", name.lower())))
+    """Whether val, valid, validation or test is a word of this path below `shards.dir`.
+
+    A word is a run of letters, in any case: `val0.bin` and `webTest/a.bin` have one, and
+    `latest.bin` and `eval.bin` have none.
+    """
+    words = _WORD.findall(_CAMEL_CASE_JOINT.sub(" ", name))
+    return any(word.lower() in _VALIDATION_WORDS for word in words)

@@ -15,20 +15,20 @@ from shardfeed.protocol.streams.tokens.corpus import read_corpus
 from shardfeed.protocol.streams.tokens.identity import with_largest_holdouts
 from shardfeed.protocol.streams.tokens.joining import join
 from shardfeed.protocol.streams.tokens.ledger import HOLDOUTS, RENAMES, Ledger, names_in
-from shardfeed.protocol.streams.tokens.names import is_shard_name
+from shardfeed.protocol.streams.tokens.matching import may_match
+from shardfeed.protocol.streams.tokens.names import MAX_NAME_LENGTH, is_shard_name, is_visible
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
 from shardfeed.protocol.streams.tokens.reader import TokenReader, next_round
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import folder_at
 from shardfeed.protocol.text import listed
 
-_MAX_NAME_LENGTH = 4096
 _ENDS, _GOES_ON = "ends", "goes-on"
 
 
 def start_segment(settings: TokenSettings, wanted: SegmentWanted, host: Host) -> Segment:
     cursor, location = wanted.cursor, {"folder": host.shards_dir}
-    _require_shard_names(cursor, host)
+    _check_names(settings, cursor, host)
     if cursor.snapshot is None:
         before = Ledger.from_plain(cursor.ledger, settings.seq_len)
         snapshot = read_corpus(host, wanted.snapshot)
@@ -71,10 +71,21 @@ def features_used(settings: TokenSettings, cursor: Cursor, opened: Cursor) -> li
     return [*cursor.features, HOLDOUTS] if shrinks else cursor.features
 
 
-def _require_shard_names(cursor: Cursor, host: Host) -> None:
+def _check_names(settings: TokenSettings, cursor: Cursor, host: Host) -> None:
+    """A ledger comes from a client, so it may lead only to files that are shards, or were."""
     names = names_in(cursor.ledger)
-    if not all(len(name) <= _MAX_NAME_LENGTH and is_shard_name(name) for name in names):
+    unusual = {name for name in names if len(name) > MAX_NAME_LENGTH or not is_shard_name(name)}
+    if not all(map(is_visible, unusual)):
         raise ProtocolError("The ledger names a file that cannot be a shard.")
+    unusual = {name for name in unusual if not may_match(name, host.shards_include)}
+    # A round that has yet to start opens only what its snapshot lists.
+    if unusual and cursor.snapshot is not None:
+        ledger = Ledger.from_plain(cursor.ledger, settings.seq_len)
+        places = {place for place, _ in ledger.carry}
+        places.update(place for place, is_live in enumerate(ledger.live) if is_live)
+        unusual &= {ledger.shards[place].name for place in places}
+        if unusual and unusual - {shard.name for shard in read_corpus(host, cursor.snapshot)}:
+            raise ProtocolError("The ledger names a file that cannot be a shard.")
 
 
 def _recovered(settings: TokenSettings, cursor: Cursor, location: Location, host: Host) -> Segment:

@@ -3,8 +3,10 @@
 import functools
 import importlib
 import pkgutil
+from pathlib import Path
 
-from shardfeed.daemon.jobs.shards.layout import Format, ShardFile, ShardLayout
+from shardfeed.daemon.jobs.shards.guesses import other_dtype, wrong_width
+from shardfeed.daemon.jobs.shards.layout import Format, ShardFile, ShardLayout, mapped
 
 
 @functools.cache
@@ -17,3 +19,12 @@ def known_formats() -> list[Format]:
 def recognise(file: ShardFile) -> ShardLayout:
     """The layout by the first format that claims the file. The headerless one claims any."""
     return next(layout for known in known_formats() if (layout := known.recognise(file)))
+
+
+def guess_dtype(path: Path, separator: int | None = None) -> str:
+    """The value of `shards.dtype` to read this shard with, where none is given."""
+    with mapped(path, "uint16") as file:
+        dtype = other_dtype(file, separator) if recognise(file).assumed else None
+        if dtype == "int64":
+            raise wrong_width(file, dtype)
+    return dtype or "uint16"

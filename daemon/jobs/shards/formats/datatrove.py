@@ -1,6 +1,12 @@
-"""datatrove: headerless tokens in NAME.ds, with NAME.ds.index and NAME.ds.metadata."""
+"""datatrove: headerless tokens in NAME.ds, with NAME.ds.index and NAME.ds.metadata.
 
-from collections.abc import Iterator
+Its tokenizer writes up to three stages, each from the one before, which it then deletes. Which is
+the last depends on its settings. A stage gets its index and metadata when it is closed.
+"""
+
+import functools
+import re
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,10 +23,41 @@ from shardfeed.daemon.jobs.shards.layout import (
 from shardfeed.daemon.problems import InputError
 
 _CHUNK = 1 << 18
+_STAGES = {"unshuffled": 0, "doc_shuffled": 1, "shuffled": 2, "chunk_shuffled": 2}
+_FINAL_STAGE = 2
+# The numbers are the writer's rank, and the file's place among that rank's.
+_STAGED_NAME = re.compile(
+    rf"(?P<run>.*?)(?:\d+_){{0,2}}(?P<stage>{'|'.join(_STAGES)})\.ds", re.DOTALL
+)
+
+
+def possibly_temporary(names: Collection[str], files: Collection[str]) -> dict[str, str]:
+    """Those of `names` that `files` do not show to be finished, each with the reason."""
+    if not any(map(_run_and_stage, names)):
+        return {}
+    furthest: dict[str, int] = {}
+    for run, stage in filter(None, map(_run_and_stage, files)):
+        furthest[run] = max(stage, furthest.get(run, 0))
+    reasons = {}
+    for name in names:
+        run, stage = _run_and_stage(name) or ("", _FINAL_STAGE)
+        if stage == _FINAL_STAGE:
+            continue
+        if stage < furthest[run]:
+            reasons[name] = "a temporary file of datatrove, with a later stage beside it"
+        elif not any(companion in files for companion in _companions(name)[:2]):
+            reasons[name] = "maybe a temporary file of datatrove, with no index or metadata yet"
+    return reasons
+
+
+@functools.lru_cache(maxsize=1 << 18)
+def _run_and_stage(name: str) -> tuple[str, int] | None:
+    match = _STAGED_NAME.fullmatch(name) if name.endswith("shuffled.ds") else None
+    return (match["run"], _STAGES[match["stage"]]) if match else None
 
 
 def _companions(name: str) -> tuple[str, ...]:
-    return f"{name}.index", f"{name}.metadata"
+    return f"{name}.index", f"{name}.metadata", f"{name}.loss"
 
 
 def _stated_width(metadata: Path) -> int | None:
@@ -61,7 +98,7 @@ def _ends(index: Path, documents: int) -> Iterator[int]:
 
 
 def _recognise(file: ShardFile) -> ShardLayout | None:
-    index, metadata = map(file.path.with_name, _companions(file.path.name))
+    index, metadata, _ = map(file.path.with_name, _companions(file.path.name))
     if not index.is_file():
         return None
     documents, tokens = _check(index, file)
@@ -70,7 +107,14 @@ def _recognise(file: ShardFile) -> ShardLayout | None:
     width = _stated_width(metadata) or fitting or np.dtype(file.default_dtype).itemsize
     file.require_indexed(index, tokens * width)
     dtype = np.dtype(f"<u{width}")
-    return ShardLayout("datatrove", dtype, 0, tokens, lambda: pairwise(_ends(index, documents)))
+    return ShardLayout(
+        "datatrove",
+        dtype,
+        0,
+        tokens,
+        lambda: pairwise(_ends(index, documents)),
+        is_chunked=file.path.name.endswith("chunk_shuffled.ds"),
+    )
 
 
 FORMAT = Format(priority=10, recognise=_recognise, companions=_companions)

@@ -1,4 +1,9 @@
-"""Megatron: headerless tokens in NAME.bin, described by NAME.idx."""
+"""Megatron, GPT-NeoX and fairseq: headerless tokens in NAME.bin, described by NAME.idx.
+
+The index has each sequence's length and offset, and then the sequences at which documents begin.
+fairseq writes neither those bounds nor their count, and NeoX's merger leaves them as [0]. Each
+sequence is then a document.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -16,10 +21,17 @@ from shardfeed.daemon.jobs.shards.layout import (
     bad_index,
     read_column,
 )
+from shardfeed.daemon.problems import InputError
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_FAIRSEQ_HEADER_BYTES = _HEADER.size - 8
+_FAIRSEQ_DTYPES = _DTYPES | {9: "<u4", 10: "<u8"}
+_UNREAD_INDEXES = {
+    b"TNTIDX\0\0": 'a "lazy" or "cached" index of fairseq or Megatron',
+    b"HUFFIDX\0": 'a "huffman" index of fairseq',
+}
 _CHUNK = 1 << 18
 
 
@@ -31,22 +43,28 @@ def _companions(name: str) -> tuple[str, ...]:
 @dataclass(frozen=True)
 class _Index:
     path: Path
+    header_bytes: int
     width: int
     sequences: int
     bounds: int
 
     def offsets(self, first: int, length: int) -> NDArray[np.int64]:
-        return read_column(self.path, "<i8", _HEADER.size + 4 * self.sequences + 8 * first, length)
+        return read_column(
+            self.path, "<i8", self.header_bytes + 4 * self.sequences + 8 * first, length
+        )
 
     def document_bounds(self, first: int, length: int) -> NDArray[np.int64]:
-        return read_column(self.path, "<i8", _HEADER.size + 12 * self.sequences + 8 * first, length)
+        start = self.header_bytes + 12 * self.sequences
+        return read_column(self.path, "<i8", start + 8 * first, length)
 
     def check(self, file: ShardFile) -> int:
         """Check every entry, and return how many bytes the sequences cover."""
         end = 0
         for first in range(0, self.sequences, _CHUNK):
             length = min(_CHUNK, self.sequences - first)
-            sizes = read_column(self.path, "<i4", _HEADER.size + 4 * first, length) * self.width
+            sizes = (
+                read_column(self.path, "<i4", self.header_bytes + 4 * first, length) * self.width
+            )
             ends = end + np.cumsum(sizes)
             wrong = np.flatnonzero((sizes < 0) | (self.offsets(first, length) != ends - sizes))
             if len(wrong):
@@ -62,14 +80,24 @@ class _Index:
         return end
 
     def documents(self, tokens: int) -> Iterator[tuple[int, int]]:
-        def edges() -> Iterator[int]:
-            for first in range(0, self.bounds, 1024):
-                for at in self.document_bounds(first, min(1024, self.bounds - first)).tolist():
-                    yield (
-                        int(self.offsets(at, 1)[0]) // self.width if at < self.sequences else tokens
-                    )
+        return pairwise(self._document_edges(tokens) if self.bounds > 1 else self._edges(tokens))
 
-        return pairwise(edges())
+    def _edges(self, tokens: int) -> Iterator[int]:
+        for first in range(0, self.sequences, 1024):
+            offsets = self.offsets(first, min(1024, self.sequences - first))
+            yield from (offsets // self.width).tolist()
+        yield tokens
+
+    def _document_edges(self, tokens: int) -> Iterator[int]:
+        offsets, first_held = np.empty(0, np.int64), 0
+        for first in range(0, self.bounds, 1024):
+            for at in self.document_bounds(first, min(1024, self.bounds - first)).tolist():
+                if at == self.sequences:
+                    yield tokens
+                    continue
+                if at >= first_held + len(offsets):
+                    offsets, first_held = self.offsets(at, min(1024, self.sequences - at)), at
+                yield int(offsets[at - first_held]) // self.width
 
 
 def _recognise(file: ShardFile) -> ShardLayout | None:
@@ -78,21 +106,27 @@ def _recognise(file: ShardFile) -> ShardLayout | None:
         return None
     with open(path, "rb") as stream:
         start = stream.read(_HEADER.size)
+    if what := _UNREAD_INDEXES.get(start[:8]):
+        remedy = "Write the dataset again with `--dataset-impl mmap`"
+        raise InputError(path, f"it is {what}, which shardfeed does not read", remedy)
     if not _MAGIC.startswith(start[: len(_MAGIC)]):
         raise bad_index(path, "it does not start like a Megatron index")
     size = path.stat().st_size
     _, version, code, sequences, bounds = _HEADER.unpack(start.ljust(_HEADER.size, b"\0"))
-    if size < (expected := _HEADER.size + 12 * sequences + 8 * bounds):
+    name, header_bytes, dtypes = "Megatron", _HEADER.size, _DTYPES
+    if size == _FAIRSEQ_HEADER_BYTES + 12 * sequences:
+        name, header_bytes, dtypes, bounds = "fairseq", _FAIRSEQ_HEADER_BYTES, _FAIRSEQ_DTYPES, 0
+    if size < (expected := header_bytes + 12 * sequences + 8 * bounds):
         raise bad_index(path, f"it is cut short: it has {size:,} bytes and needs {expected:,}")
     if version != 1:
         raise bad_index(path, f"it has version {version}, and only version 1 is known")
-    if code not in _DTYPES:
+    if code not in dtypes:
         raise bad_index(path, f"its dtype code is {code}, which is not an integer type")
-    dtype = np.dtype(_DTYPES[code])
-    index = _Index(path, dtype.itemsize, sequences, bounds)
+    dtype = np.dtype(dtypes[code])
+    index = _Index(path, header_bytes, dtype.itemsize, sequences, bounds)
     file.require_indexed(path, index.check(file))
     tokens = file.size // dtype.itemsize
-    return ShardLayout("Megatron", dtype, 0, tokens, lambda: index.documents(tokens))
+    return ShardLayout(name, dtype, 0, tokens, lambda: index.documents(tokens))
 
 
 FORMAT = Format(priority=11, recognise=_recognise, companions=_companions)

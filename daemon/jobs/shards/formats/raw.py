@@ -4,10 +4,11 @@ import re
 
 import numpy as np
 
+from shardfeed.daemon.jobs.shards.guesses import other_dtype, wrong_width
 from shardfeed.daemon.jobs.shards.layout import Format, NotAShardError, ShardFile, ShardLayout
 from shardfeed.daemon.problems import InputError
 
-_SHARD_SUFFIXES = (".bin", ".npy", ".ds")
+SHARD_SUFFIXES = (".bin", ".npy", ".ds")
 _ARCHIVES = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ\0": "xz"}
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -15,8 +16,8 @@ _LFS_POINTER = b"version https://git-lfs"
 def _recognise(file: ShardFile) -> ShardLayout:
     start = file.data[:4096]
     is_text = not re.search(rb"[\x00-\x08\x0e-\x1a]", start)
-    if is_text and file.path.suffix.lower() not in _SHARD_SUFFIXES:
-        raise NotAShardError("text")
+    if is_text and file.path.suffix.lower() not in SHARD_SUFFIXES:
+        raise NotAShardError("plain text")
     if start.startswith(_LFS_POINTER):
         raise InputError(file.path, "it is a Git LFS pointer, not the shard", "Run `git lfs pull`")
     for magic, name in _ARCHIVES.items():
@@ -24,6 +25,8 @@ def _recognise(file: ShardFile) -> ShardLayout:
             raise InputError(file.path, f"it is compressed with {name}", "Unpack it")
     dtype = np.dtype(file.default_dtype).newbyteorder("<")
     if file.size % dtype.itemsize:
+        if file.size % 2 == 0 and other_dtype(file, None) == "uint16":
+            raise wrong_width(file, "uint16")
         raise InputError(
             file.path,
             f"it is cut short: {file.size:,} bytes are not a whole number of {dtype.name} tokens",

@@ -1,0 +1,1 @@
+"""`shardfeed init`: a first shardfeed.toml, from what the shards and the tokenizer show."""

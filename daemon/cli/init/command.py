@@ -1,0 +1,136 @@
+"""Finding the shards, gathering the evidence, and writing the file."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from shardfeed.daemon.cli.init.document import Choice, as_lines, as_toml
+from shardfeed.daemon.cli.init.shards import Finding, examine, shard_choices
+from shardfeed.daemon.cli.init.tokenizer import SpecialIds, calibration_choices, read_special_ids
+from shardfeed.daemon.cli.init.val import val_choices
+from shardfeed.daemon.cli.terminal import echo, passed_over_lines
+from shardfeed.daemon.config.load import load_config
+from shardfeed.daemon.config.schema import CONFIG_NAME, Config
+from shardfeed.daemon.jobs.shards.folder import sort_files, watch_spec
+from shardfeed.daemon.jobs.shards.formats.raw import SHARD_SUFFIXES
+from shardfeed.daemon.jobs.shards.layout import NotAShardError
+from shardfeed.daemon.jobs.shards.passed_over import as_status, no_shard, passed_over
+from shardfeed.daemon.jobs.shards.repeats import without_repeats
+from shardfeed.daemon.problems import (
+    ConfigError,
+    InputChangedError,
+    InputError,
+    Problem,
+    problem_of,
+    warning,
+)
+from shardfeed.daemon.watching.listing import Listing
+from shardfeed.daemon.watching.scan import scan
+
+_MOST_EXAMINED = 32
+_SPARE_VAL_PATH = "shardfeed-val.bin"
+
+
+def init(root: Path) -> None:
+    if os.path.lexists(file := root.expanduser() / CONFIG_NAME):
+        raise ConfigError(file, "it exists, and is never overwritten", "Edit it, or move it away")
+    config = load_config(root)
+    try:
+        tokenizer = read_special_ids(config.resolve(config.bpe.source))
+    except (InputError, OSError) as failure:
+        tokenizer = None
+        _warn([problem_of(failure, config.bpe.source)])
+    choices = list(_choose(config, tokenizer))
+    text = as_toml(choices)
+    with open(config.file, "x", encoding="utf-8") as stream:
+        try:
+            stream.write(text)
+            stream.flush()
+        except OSError:
+            config.file.unlink()  # or half a file would stand in the way of the next try
+            raise
+    for line in as_lines(choices):
+        echo(line)
+    unsure = [choice.key for choice in choices if not choice.is_sure]
+    echo(f"Wrote {config.file}." + (f" Check {', '.join(unsure)}." if unsure else ""))
+
+
+def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
+    where = _find_folder(config)
+    folder = config.resolve(where)
+    listing = _list(config, folder)
+    files = sort_files(listing.files, config.shards)
+    findings, others = _examine(folder, sorted(files.shards), tokenizer)
+    names, tallies = sorted(files.shards.keys() - others), passed_over(listing, files, others)
+    _warn(
+        [
+            warning(folder / name, why, "Make it readable")
+            for name, why in listing.unreadable.items()
+        ]
+    )
+    if not (findings or tokenizer):
+        cause = "it holds no shard that can be read, and there is no tokenizer"
+        if tallies and not names:
+            cause = no_shard(folder, tallies).cause
+        raise InputError(folder, cause, "Put token shards there, and run `shardfeed init` again")
+    echo(f"Examined {len(findings):,} of the {len(names):,} shards in {folder}.")
+    for line in passed_over_lines(as_status(tallies)):
+        echo(line)
+    if where != config.shards.dir:
+        yield Choice("shards.dir", where, f"There is no {config.shards.dir}, and they are here.")
+    yield from shard_choices(findings, tokenizer)
+    if where == "." and config.val.path in names:
+        yield Choice("val.path", _SPARE_VAL_PATH, f"{config.val.path} is one of your shards.")
+    yield from val_choices(names)
+    if tokenizer:
+        yield from calibration_choices(config.root, tokenizer)
+
+
+def _list(config: Config, folder: Path) -> Listing:
+    outputs = [config.resolve(config.bpe.path)]
+    val = config.resolve(config.val.path)
+    if (manifest := val.with_suffix(".json")).exists():  # then val.bin is a daemon's
+        outputs += [val, manifest]
+    return scan(replace(watch_spec(folder, config.shards), ignored=tuple(outputs)))
+
+
+def _find_folder(config: Config) -> str:
+    """The usual one if it is there. Or else the deepest that holds all that are named like shards."""
+    if os.path.lexists(config.resolve(config.shards.dir)):
+        return config.shards.dir
+    folders = [
+        PurePosixPath(name).parent
+        for name in sort_files(_list(config, config.root).files, config.shards).shards
+        if name.lower().endswith(SHARD_SUFFIXES) and not name.startswith(f"{config.bpe.source}/")
+    ]
+    if not folders:
+        return config.shards.dir
+    common = os.path.commonpath(folders)
+    while not common.isprintable():  # TOML cannot hold a name that is not UTF-8
+        common = os.path.dirname(common)
+    return f"./{common}" if common.startswith("~") else common or "."
+
+
+def _examine(
+    folder: Path, names: list[str], tokenizer: SpecialIds | None
+) -> tuple[list[Finding], dict[str, str]]:
+    """What some shards show, spread over all; and what those files are that prove to be none."""
+    findings, others, problems = [], {}, []
+    for name in names[:: max(1, -(-len(names) // _MOST_EXAMINED))]:
+        try:
+            if finding := examine(folder, name, tokenizer.separators if tokenizer else ()):
+                findings.append(finding)
+        except NotAShardError as what:
+            others[name] = str(what)
+        except InputChangedError:
+            problems.append(warning(folder / name, "it is changing", "Let its writer finish"))
+        except (InputError, OSError) as failure:
+            problems.append(problem_of(failure, folder / name))
+    _warn(problems)
+    return findings, others
+
+
+def _warn(problems: list[Problem]) -> None:
+    for problem in without_repeats(problems):
+        echo(f"warning: {problem}", is_error=True)
