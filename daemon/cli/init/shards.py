@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardfeed.daemon.cli.init.document import Choice
 from shardfeed.daemon.cli.init.tokenizer import SpecialIds
+from shardfeed.daemon.config.schema import Shards
 from shardfeed.daemon.jobs.shards.formats import guess_dtype, recognise
 from shardfeed.daemon.jobs.shards.layout import mapped
 from shardfeed.daemon.jobs.shards.separators import Candidate, likely_separator
@@ -56,8 +57,8 @@ def shard_choices(findings: list[Finding], tokenizer: SpecialIds | None) -> Iter
     separator = _separator(findings, fitting)
     yield _dtype(findings, fitting, separator.value)
     yield separator
-    if isinstance(separator.value, int):
-        yield from _position(findings, separator.value)
+    in_effect = separator.value if isinstance(separator.value, int) else Shards().separator
+    yield from _position(findings, in_effect)
     if tokenizer and not fitting:
         evidence = f"The tokenizer lacks ids that {listed(_exceeding(findings, tokenizer))} hold."
         yield Choice("bpe.matches_shards", False, evidence)
