@@ -180,13 +180,14 @@ def test_an_included_shard_streams_and_its_round_outlives_the_setting(root, serv
 
 
 @pytest.mark.slow
-def test_excluding_every_shard_empties_the_corpus(root, serve):
+def test_excluding_every_shard_is_taken_for_a_mistake(root, serve):
     root.shard("a.bin", DOCS)
     daemon = serve(root)
     root.configure(shards={"exclude": "*"})
     daemon.reload()
-    until(lambda: daemon.corpus()["shards"] == 0)
     until(lambda: mentions(daemon.problems(), "no shard", "a.bin", "shards.exclude"))
+    daemon.settle()
+    assert (daemon.corpus()["shards"], root.val) == (1, val_of(DOCS))
 
 
 @pytest.mark.slow

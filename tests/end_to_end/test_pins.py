@@ -35,7 +35,7 @@ def test_an_epoch_reads_one_snapshot_and_the_next_takes_the_newest(root, tcp, se
         next(stream)
     while streams[0].epoch == 0:
         next(streams[0])
-    assert old not in str(streams[0].state_dict())
+    assert streams[0].state_dict()["cursor"]["snapshot"] is None
     new = replace_set(daemon, 1)
     assert list(map(snapshots, streams)) == [[(1, new)], [(0, old), (1, new)], [(0, old), (1, old)]]
 

@@ -1,13 +1,14 @@
 """`shardfeed build`, as a user runs it."""
 
-from tests.support.daemon import shardfeed
+from tests.support.daemon import notable, shardfeed
 
 
 def build(root, status=0):
-    """What it wrote to standard error, apart from progress."""
+    """What it wrote to standard error, apart from progress and the warning on short shards."""
     result = shardfeed("build", root)
     assert result.returncode == status, result.stderr
-    return "".join(line for line in result.stderr.splitlines(True) if ": working on " not in line)
+    lines = notable(result.stderr.splitlines(True))
+    return "".join(line for line in lines if ": working on " not in line)
 
 
 def mentions(text, *words):

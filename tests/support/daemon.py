@@ -41,6 +41,11 @@ def with_hook(folder, body):
     return {**os.environ, "PYTHONPATH": str(folder)}
 
 
+def notable(messages):
+    """Most tests' shards have so few documents that they are held out whole, and warned of."""
+    return [message for message in messages if "is held out whole" not in message]
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -135,7 +140,7 @@ class Daemon:
         return [worker["pid"] for worker in self.status()["workers"] if worker["role"] == role]
 
     def problems(self):
-        return "\n".join(problem["message"] for problem in self.status()["problems"])
+        return "\n".join(notable(problem["message"] for problem in self.status()["problems"]))
 
     def snapshot(self, name="v6"):
         return next((one["snapshot"] for one in self.status()["sets"] if one["name"] == name), None)

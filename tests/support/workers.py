@@ -16,6 +16,7 @@ from shardfeed.daemon.watching.scan import scan
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.daemon.workers.slot import WorkerSlot
 from tests.support.clock import Clock
+from tests.support.daemon import notable
 
 HANG_SECONDS = 10
 _pids = itertools.count(1 << 23)  # past any real pid, since scratch files are named by theirs
@@ -118,4 +119,4 @@ class Jobs:
             slot.heard([outcome])
 
     def problems(self):
-        return "\n".join(str(one.problem) for one in Health.of(self.context).problems)
+        return "\n".join(notable(str(one.problem) for one in Health.of(self.context).problems))

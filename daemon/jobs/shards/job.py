@@ -48,7 +48,7 @@ class ShardsJob(Job):
         """What `selection` was made from."""
         self._selected_by: object = None
         self.found: int | None = None
-        """How many shards the folder holds, or else refused files. None until it has been listed."""
+        """How many shards the folder holds. None until it has been listed."""
         self._sorted = Listing(), SortedFiles({}, {})
         """The listing that was last reconciled, and what its files are."""
         self._recheck_at = self._recheck_after = 0.0
@@ -108,11 +108,11 @@ class ShardsJob(Job):
         listing, records = self.listing, self._surveys.records
         files = sort_files(listing.files, self.context.config.shards)
         self._sorted, shards = (listing, files), files.shards
-        # Refused files show that the volume is there, so what was built from them is withdrawn.
-        self.found = len(shards) or min(len(files.refused), MAX_SHARDS)
+        self.found = len(shards)
         if self.is_past_limit:
             return
-        if self.found:  # no shard at all may be an unmounted volume, so then nothing is forgotten
+        # No shard at all may be an unmounted volume or a wrong setting, so then nothing is forgotten.
+        if shards:
             for name in records.keys() - shards.keys():
                 if name not in listing.unsettled and not listing.hides(name):
                     self._surveys.forget(name)
