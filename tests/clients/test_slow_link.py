@@ -70,6 +70,8 @@ def test_a_slow_answer_under_curve(tmp_path):
     assert relay.connections == 1
 
 
+# With no counts, libzmq's thread may refill the socket each time before the client sees room in it.
+@pytest.mark.parametrize("path", ["tcp", "ipc"], indirect=True)
 def test_a_slow_request(path):
     with (
         ScriptedDaemon(status_of(1)) as daemon,

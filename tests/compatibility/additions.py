@@ -49,10 +49,10 @@ def open_shifted(settings, cursor, location):
 # A feature: the daemon decides that an epoch's batches have their rows flipped.
 
 
-def start_flipped(settings, cursor, snapshot, recover, host):
-    if cursor.snapshot is None:
-        cursor = cursor._replace(ledger={"features": ["flipped"]})
-    return calibration.start_segment(settings, cursor, snapshot, recover, host)
+def start_flipped(settings, wanted, host):
+    if wanted.cursor.snapshot is None:
+        wanted = wanted._replace(cursor=wanted.cursor._replace(ledger={"features": ["flipped"]}))
+    return calibration.start_segment(settings, wanted, host)
 
 
 def open_flipped(settings, cursor, location):
@@ -125,9 +125,10 @@ class LetterSettings(Settings):
     width: int = within(1, 100)
 
 
-def start_letters(settings, cursor, snapshot, recover, host):
-    (stored,) = host.locate(snapshot)
-    return Segment(cursor._replace(snapshot=snapshot), {"store": host.store_dir, "key": stored.key})
+def start_letters(settings, wanted, host):
+    (stored,) = host.locate(wanted.snapshot)
+    cursor = wanted.cursor._replace(snapshot=wanted.snapshot)
+    return Segment(cursor, {"store": host.store_dir, "key": stored.key})
 
 
 class LetterReader:
@@ -150,7 +151,7 @@ LATER_KINDS = {
         calibration.KIND,
         start_segment=start_flipped,
         open_reader=open_flipped,
-        features=frozenset({"flipped"}),
+        features=calibration.KIND.features | {"flipped"},
     ),
     "letters": StreamKind(LetterSettings, "notes", start_letters, LetterReader, has_shortcut=True),
 }
