@@ -4,6 +4,9 @@ Pins cannot be rebuilt from the inputs, so they are kept apart from the catalog,
 append-only file for each run and settings. They are never removed: a pin whose snapshot is gone
 must give an error, not other data.
 
+A pin may have an attachment, in a file beside the journal: a line with its format and digest, then
+its bytes.
+
 A journal has a random identity. A rank carries it, with the number of pins that it has seen there,
 as its **mark**. So a rank can tell when the pins that its job was following have been lost.
 """

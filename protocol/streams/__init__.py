@@ -3,7 +3,7 @@
 Feeders run this code, and so does a trainer on the daemon's host, so both give the same bytes.
 The order is part of the contract: a checkpoint from one release must resume in the next.
 
-Each kind is a package with the same four modules, and a line in `kinds.py`:
+Each kind is a package with the same four modules, whatever else it needs, and a line in `kinds.py`:
 
     settings   what decides the batches
     plan       which rows make each step, with no I/O
