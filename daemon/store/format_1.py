@@ -46,7 +46,6 @@ def _shard(name: str, row: Row) -> dict[str, Row | None]:
         "head": _named("piece documents dtype separator", row["head"]),
         "warnings": () if errors else row["problems"],
         "unfinished": row["unfinished"],
-        "files": row["fingerprint"] or (),
     }
     files = row["fingerprint"]
     fingerprint = files and _fingerprint(files, row["settings"])
@@ -77,7 +76,9 @@ def _set(name: str, row: Row) -> dict[str, Row | None]:
     snapshot = _named("key samples width warnings", row["result"])
     result = {"snapshot": snapshot, "stamps": row["stamps"], "left_behind": row["left_behind"]}
     record = {**row, "result": result if snapshot else None}
-    if row["fingerprint"]:
+    if row["rejection"]:
+        record["fingerprint"] = None  # a later release reads more kinds of file, so it tries again
+    elif row["fingerprint"]:
         settings, stamps = row["fingerprint"]
         files = f"{name}_tokenize.txt", f"cal_{name}_q.npz", f"cal_{name}_d.npz"
         record["fingerprint"] = _fingerprint(tuple(zip(files, stamps, strict=True)), settings)

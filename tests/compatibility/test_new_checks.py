@@ -1,4 +1,4 @@
-"""Shards that the release surveyed get today's checks once, and a round that it began goes on."""
+"""Inputs that the release has read get today's checks once, and a round that it began goes on."""
 
 import numpy as np
 import pytest
@@ -21,6 +21,7 @@ def test_an_upgrade_checks_each_shard_once_and_keeps_its_head(sides, root):
         with serving(sides["new"], root) as daemon:
             assert "likely separator is 50256" in daemon.problems()
             assert "wide.bin: its tokens look like int64" in daemon.problems()
+            assert daemon.corpus()["shards"] == 1
             builds.append(daemon.status()["jobs"]["val"]["builds"])
         assert root.val == good
     assert builds[1] == builds[0] - 1
@@ -39,3 +40,14 @@ def test_a_round_that_reads_an_index_cache_is_not_stopped(sides, root):
         assert daemon.corpus()["shards"] == 1
         resumed = batches(train(sides["new"], root, within))
     assert resumed["tokens, after 1"] == remainders(streams, read)["tokens, after 1"]
+
+
+def test_a_set_that_the_release_could_not_read_is_tried_again(sides, root):
+    data = root.calibration()
+    for role, array in (("q", data.queries), ("d", data.docs)):
+        bfloat16 = (array.view("<u4") >> 16).astype("<u2").view("V2")
+        np.savez(root / f"cal_v6_{role}.npz", embeddings=bfloat16)
+    with serving(sides["old"], root) as daemon:
+        assert "void16" in daemon.problems()
+    with serving(sides["new"], root) as daemon:
+        assert daemon.snapshot()
