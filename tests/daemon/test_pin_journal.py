@@ -37,7 +37,7 @@ def test_pins_outlive_the_daemon_and_belong_to_one_run_and_its_settings(tmp_path
 
 def test_a_crash_at_any_byte_of_a_pin_costs_only_that_pin(tmp_path, file):
     data = file.read_bytes()
-    for cut in range(data.index(b"\n") + 1, data.rindex(b"\n") + 1):
+    for cut in range(data.index(b"0 1 second"), data.rindex(b"\n") + 1):
         file.write_bytes(data[:cut])
         restarted = journal(tmp_path)
         assert pinned(restarted) == ["first", None, None]
@@ -47,7 +47,7 @@ def test_a_crash_at_any_byte_of_a_pin_costs_only_that_pin(tmp_path, file):
 
 def test_any_altered_byte_of_a_pin_is_an_error_and_never_other_data(tmp_path, file):
     data = file.read_bytes()
-    for at in range(data.index(b"\n")):
+    for at in range(data.index(b"0 0 first"), data.index(b"\n0 1 second")):
         file.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
         restarted = journal(tmp_path)
         assert restarted.get((0, 1)) == "second"
@@ -85,3 +85,27 @@ def test_more_runs_than_open_journals_lose_no_pin(tmp_path):
     for run in runs:
         pins.of(run, SETTINGS).pin((0, 0), run)
     assert [pins.of(run, SETTINGS).get((0, 0)) for run in runs] == runs
+
+
+def test_a_mark_holds_until_pins_are_lost(tmp_path, file):
+    backup, live = file.read_bytes(), journal(tmp_path)
+    early = live.mark()
+    live.pin((0, 2), "third")
+    late = live.mark()
+    assert [journal(tmp_path).holds(mark) for mark in (early, late, "junk")] == [True, True, False]
+    file.write_bytes(backup)
+    assert [journal(tmp_path).holds(mark) for mark in (early, late)] == [True, False]
+    file.unlink()
+    anew = journal(tmp_path)
+    for round_ in range(4):
+        anew.pin((0, round_), "other")
+    assert not anew.holds(early)
+
+
+def test_an_attachment_comes_back_whole_or_as_an_error(tmp_path):
+    journal(tmp_path).pin((0, 0), "version", b"the\ncorpus")
+    assert [journal(tmp_path).attachment((0, at)) for at in (0, 1)] == [b"the\ncorpus", b""]
+    (path,) = (tmp_path / "pins").glob("*.0.0")
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(SnapshotGoneError, match="damaged"):
+        journal(tmp_path).attachment((0, 0))

@@ -9,11 +9,8 @@ import pytest
 
 from shardfeed import NotReadyError
 from shardfeed.daemon.build.task import Outcome
-from shardfeed.daemon.feeder.control import Locate
+from shardfeed.daemon.feeder.control import FindNewest, Locate, Objects
 from shardfeed.daemon.jobs.val import assemble
-from shardfeed.protocol.requests import ResolveRequest
-from shardfeed.protocol.streams.tokens.settings import TokenSettings
-from shardfeed.protocol.streams.validation.settings import ValidationSettings
 from tests.support import shards, tokenizers
 from tests.support.building import mentions
 from tests.support.in_process import Jobs
@@ -143,12 +140,12 @@ def test_no_run_is_pinned_to_data_from_before_a_reload(root):
         jobs.reload()
         builder.answer(builder.run())
         assert jobs.run(until="assemble")
-        for settings in (ValidationSettings(8, 2), TokenSettings(8, 2, 0, 64)):
+        for kind in ("val", "corpus"):
             with pytest.raises(NotReadyError):
-                jobs.resolver.answer(ResolveRequest(settings, "run"))
+                jobs.resolver.answer(FindNewest(Objects(kind)))
         jobs.run()
         assert root.val == val_of(documents(2))
-        pinned = jobs.resolver.answer(ResolveRequest(ValidationSettings(8, 2), "run"))
+        pinned = jobs.resolver.answer(FindNewest(Objects("val")))
         assert pinned == jobs.versions["val.bin"]
 
 
@@ -205,7 +202,6 @@ def test_a_failure_is_reported_and_retried(root, task):
 
 
 def test_a_snapshot_is_not_called_gone_while_its_audit_fails(root):
-    settings = ValidationSettings(8, 2)
     root.shard("a.bin", documents(1))
     with Jobs(root) as jobs:
         jobs.run()
@@ -215,9 +211,9 @@ def test_a_snapshot_is_not_called_gone_while_its_audit_fails(root):
     with Jobs(root) as jobs:
         jobs.run(until="find_damaged").die_starting()
         with pytest.raises(NotReadyError):
-            jobs.resolver.answer(Locate(settings, pinned))
+            jobs.resolver.answer(Locate(Objects("val"), pinned))
         jobs.wait(60).run()
-        assert jobs.resolver.answer(Locate(settings, pinned))
+        assert jobs.resolver.answer(Locate(Objects("val"), pinned))
 
 
 @EACH_INPUT

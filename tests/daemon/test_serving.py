@@ -3,7 +3,9 @@
 import pytest
 
 from shardfeed import NotReadyError
-from shardfeed.daemon.feeder.subscription import DaemonHost, Subscription
+from shardfeed.daemon.feeder.control import FeederConfig, FindNewest, Objects
+from shardfeed.daemon.feeder.host import DaemonHost
+from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.daemon.jobs.retention.audit import AuditJob
 from shardfeed.daemon.jobs.retention.expiry import ExpiryJob
@@ -12,10 +14,9 @@ from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.daemon.supervisor.resolver import Resolver
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.messages import MAX_CREDIT
-from shardfeed.protocol.requests import ResolveRequest, SubscribeRequest
+from shardfeed.protocol.requests import SubscribeRequest
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.validation.settings import ValidationSettings
 from tests.support.root import documents
 
 
@@ -26,7 +27,7 @@ def test_a_run_that_starts_with_the_daemon_does_not_pin_an_outdated_val(root, st
     before.close()
     root.shard("b.bin", documents(2))
     jobs = start_jobs(ShardsJob, ValJob)
-    resolver, request = Resolver(jobs.context), ResolveRequest(ValidationSettings(8, 1), "job")
+    resolver, request = Resolver(jobs.context), FindNewest(Objects("val"))
     with pytest.raises(NotReadyError, match="still looking"):
         resolver.answer(request)
     jobs.refresh()
@@ -58,8 +59,8 @@ def test_boundless_credit_gets_a_bounded_number_of_batches(root, start_jobs):
     jobs = start_jobs(CalibrationJob)
     jobs.refresh()
     settings = CalibrationSettings(("v6",), 64, 0, 64, 1)
-    store = jobs.context.inventory.store
-    host = DaemonHost(store.folder, str(root), settings, Resolver(jobs.context).answer)
+    config = FeederConfig((), None, jobs.context.config.state_dir, root.path, ())
+    host = DaemonHost(config, Resolver(jobs.context).answer, settings, None)
     request = SubscribeRequest(
         settings, Share(), Cursor(), host.newest(), 10**9, False, False, frozenset()
     )

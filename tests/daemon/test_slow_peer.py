@@ -22,7 +22,9 @@ def behind(tmp_path):
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setblocking(False)
     endpoint = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
-    config = FeederConfig((Listener(listener.detach(), "tcp", False),), None, tmp_path, tmp_path)
+    config = FeederConfig(
+        (Listener(listener.detach(), "tcp", False),), None, tmp_path, tmp_path, ()
+    )
     link = SimpleNamespace(has_unsent=True)
     feeder = Feeder(link, SimpleNamespace(tick=lambda: None), config)
     seconds = itertools.count(time.monotonic(), 2)

@@ -35,7 +35,9 @@ def test_a_carried_window_that_no_shard_has(carried):
 
 def test_an_offset_past_a_token_round(tmp_path):
     reader = TokenReader(TokenSettings(SEQ_LEN, 1, 0, 100), ShardFolder(str(tmp_path)), ledger())
-    assert next(reader.steps(Cursor(step=10, offset=10), Share())).following == Cursor(epoch=1)
+    assert next(reader.steps(Cursor(step=10, offset=10), Share())).following._replace(
+        ledger=None
+    ) == Cursor(epoch=1)
     with pytest.raises(StateError, match="past its round's end"):
         next(reader.steps(Cursor(step=11, offset=11), Share()))
 

@@ -15,6 +15,7 @@ from shardfeed.daemon.watching.scan import scan
 from shardfeed.daemon.workers.heartbeat import Progress, Report
 from shardfeed.daemon.workers.pool import Pool
 from shardfeed.daemon.workers.slot import Exit, WorkerSlot
+from tests.support.daemon import notable
 
 
 class Builder(WorkerSlot):
@@ -108,7 +109,7 @@ class Jobs:
 
     @property
     def problems(self):
-        return "\n".join(str(one.problem) for one in self.scheduler.health.problems)
+        return "\n".join(notable(str(one.problem) for one in self.scheduler.health.problems))
 
     def _clock(self):
         return time.monotonic() + self._ahead
