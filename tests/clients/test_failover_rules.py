@@ -125,3 +125,19 @@ def test_unsuited_keys_are_told_from_a_daemon_that_is_restarting(clock):
 def test_a_local_socket_has_no_keys_to_blame(clock, tmp_path):
     failover = new_failover(clock, targets=[tmp_path])
     assert all(failover.failed(DROPPED).reconnect for _ in range(10))
+
+
+@pytest.mark.parametrize(
+    ("failure", "seconds", "index"),
+    [(BUILDING, 29, 0), (BUILDING, 31, 1), (LOST, 0, 1), (UNKNOWN, 0, 1)],
+)
+def test_the_first_endpoint_is_preferred_while_it_may_yet_answer(clock, failure, seconds, index):
+    failover = new_failover(clock, 2)
+    failover.failed(failure)
+    clock.advance(seconds)
+    failover.prefer_first()
+    assert failover.index == index
+    failover.answered()
+    failover.begin_wait()
+    failover.prefer_first()
+    assert failover.index == 0
