@@ -52,7 +52,8 @@ class CorpusJob(Job):
 
     def reconcile(self) -> Steps:
         surveys = self.context.job(ShardsJob)
-        if not surveys.found or surveys.is_past_limit:
+        # After a reload in the middle of a pass, the surveys are still those of the old settings.
+        if not (surveys.caught_up and surveys.found) or surveys.is_past_limit:
             return
         shards, folder = self._with_holdouts(surveys), self.context.config.shards.dir
         if not shards and self._is_of_another_folder():

@@ -1,0 +1,30 @@
+"""A reload that comes while val.bin is being built."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.batches import digests
+from tests.support.daemon import until
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_wrong_folder_leaves_the_corpus_in_service(root, serve):
+    root.numbered_shard("a.bin", 0, 900)
+    daemon = serve(root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 2}))
+    expected = digests(daemon.client.tokens(10, 1))
+    (builder,) = daemon.workers("builder")
+    os.kill(builder, signal.SIGSTOP)
+    try:
+        root.configure(val={"format": "llmc"})
+        daemon.reload()
+        until(lambda: daemon.status()["jobs"]["val"]["state"] == "building")
+        root.configure(shards={"dir": "typo"})
+        daemon.reload()
+    finally:
+        os.kill(builder, signal.SIGCONT)
+    daemon.settle()
+    assert digests(daemon.client.tokens(10, 1)) == expected
+    assert "shards.dir" in daemon.problems()
