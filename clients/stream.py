@@ -21,7 +21,7 @@ from shardfeed.clients.position import Position, StreamOptions
 from shardfeed.clients.reports import Reporter
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.clients.transport.endpoints import Route
-from shardfeed.protocol.cursor import Step
+from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import (
     ShardfeedError,
     StreamExhaustedError,
@@ -29,7 +29,7 @@ from shardfeed.protocol.errors import (
 )
 from shardfeed.protocol.settings import Settings
 from shardfeed.protocol.state import dump_state, load_state
-from shardfeed.protocol.streams.interface import Reader
+from shardfeed.protocol.streams.interface import Plain, Reader
 from shardfeed.protocol.streams.kinds import KINDS
 
 _SHORTCUT_FAULTS = OSError, UnicodeError, ShardfeedError
@@ -69,8 +69,7 @@ class Stream:
         """Give up whatever is left before `epoch`."""
         if epoch > self.epoch:
             self._leave_segment()
-            kind, cursor = KINDS[self._settings.kind], self._position.cursor
-            self._position.skip_to_epoch(epoch, kind.ledger_after_epoch(self._settings, cursor))
+            self._position.skip_to_epoch(epoch, self._ledger_after_epoch(self._position.cursor))
 
     def close(self) -> None:
         """Release the connection and the maps. The position stays, and iterating opens them again.
@@ -111,6 +110,9 @@ class Stream:
         while not position.is_at_end:
             feed, step = self._step_by_shortcut() or self._channel.retry(self._step)
             after = position.after(feed.opened, step)
+            if step.following and step.following.epoch > after.epoch and not step.following.ledger:
+                # The first release's daemons pass nothing on to the next epoch.
+                step = step._replace(following=after.next_epoch(self._ledger_after_epoch(after)))
             self._reporter.took(step, after, feed, asked_at)
             info = BatchInfo(
                 after.epoch, position.cursor.step, str(after.snapshot), step.weight, feed.sources
@@ -128,6 +130,9 @@ class Stream:
         self._exhausted = True
         self._release()
         raise StopIteration
+
+    def _ledger_after_epoch(self, cursor: Cursor) -> Plain | None:
+        return KINDS[self._settings.kind].ledger_after_epoch(self._settings, cursor)
 
     def _leave_segment(self) -> None:
         self._feed, self._shortcut_failed = None, False
