@@ -1,0 +1,56 @@
+"""The model-based test, for as long as you like.
+
+python -m tests.model --minutes 30 --seed 1
+python -m tests.model --replay FILE    # the lines of JSON that a failure printed
+"""
+
+import argparse
+import itertools
+import json
+import logging
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+from tests.model.hosts import Hosts
+from tests.model.search import replay, search, shrink
+
+
+def search_for(hosts, minutes, first_seed):
+    deadline = time.monotonic() + minutes * 60
+    for seed in itertools.count(first_seed):
+        failure, histories = search(hosts, seed, examples=6, steps=60)
+        print(f"Seed {seed}: {sum(map(len, histories))} steps", file=sys.stderr)
+        if failure or time.monotonic() > deadline:
+            break
+    return failure
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--seed", type=int, default=1, help="the first of the seeds that are tried")
+    parser.add_argument("--shrink-seconds", type=float, default=120)
+    parser.add_argument("--replay", type=Path, metavar="FILE")
+    options = parser.parse_args()
+    logging.getLogger("shardfeed").addHandler(logging.NullHandler())
+    with tempfile.TemporaryDirectory() as folder, Hosts(Path(folder)) as hosts:
+        if options.replay:
+            lines = options.replay.read_text().splitlines()
+            failure = replay(hosts, [json.loads(line) for line in lines if line.startswith("{")])
+        else:
+            failure = search_for(hosts, options.minutes, options.seed)
+        if not failure:
+            print("No fault was found.")
+            return 0
+        traceback.print_exception(failure.error)
+        print(shrink(hosts, failure, options.shrink_seconds))
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

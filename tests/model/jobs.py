@@ -1,0 +1,239 @@
+"""A training job: its ranks, its checkpoints, and what its user does after an error."""
+
+import copy
+import itertools
+import json
+import logging
+import re
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shardfeed import Client, ShardChangedError, ShardfeedError, SnapshotGoneError, StateError
+from tests.model.files import SETS, places_in
+from tests.model.judges import CalibrationJudge, Step, TokenJudge, ValidationJudge
+
+JUDGES = {"tokens": TokenJudge, "calibration": CalibrationJudge, "validation": ValidationJudge}
+_LONGEST_SEGMENT = 60
+_run_numbers = itertools.count()
+
+
+@dataclass
+class Run:
+    name: str = field(default_factory=lambda: f"run-{next(_run_numbers)}")
+    snapshots: set = field(default_factory=set)
+    version: str | None = None
+    validation: dict = field(default_factory=dict)
+
+    def forget_pins(self):
+        self.snapshots, self.version, self.validation = set(), None, {}
+
+
+class Checkpoint(NamedTuple):
+    state: dict | None
+    judge: object
+    run: Run | None
+
+
+class Job:
+    def __init__(self, hosts, kind, settings, shortcut, world_size, has_run):
+        self._hosts, self._kind, self._settings = hosts, kind, settings
+        self._client = Client([host.root for host in hosts.both], timeout=30, shortcut=shortcut)
+        self._ranks, self._runs, self._first_epoch = [], [], 0
+        self._state, self._judge = None, JUDGES[kind]()
+        self._was_wiped = False
+        self.disturbed_shards = set()
+        """The names under which a shard has gone, or was late to reach the replica."""
+        self._open(world_size, self._new_run() if has_run or world_size > 1 else None)
+        self.save()
+
+    def close(self):
+        self._client.close()
+
+    def pins_were_wiped(self):
+        self._was_wiped = self._has_lost_pins = True
+        for run in self._runs:
+            run.forget_pins()
+
+    def save(self):
+        """After the last step that every rank has taken."""
+        self._saved = Checkpoint(self._state, copy.deepcopy(self._judge), self._run)
+
+    def resume(self, world_size, run):
+        self._state, self._judge = self._saved.state, copy.deepcopy(self._saved.judge)
+        if run == "none":
+            self._open(1, None)
+        elif run == "same" and self._saved.run:
+            self._open(world_size, self._saved.run)
+        else:
+            self._open(world_size, self._new_run())
+
+    def take_new_sets(self):
+        """What the warning about a new shape says to do."""
+        if self._kind == "calibration" and self._judge.was_told_of_new_shape:
+            self._start_epoch_again(self._ranks[0].epoch)
+
+    def validate(self):
+        """A whole pass under this job's run, which pins a version."""
+        if not (run := self._run):
+            return
+        with self._client.validation(4, 8, run=run.name) as stream:
+            batches = self._hosts.waiting_for(lambda: list(stream))
+        version = batches[0].info.snapshot
+        assert run.version in (None, version), "the run's validation version changed"
+        run.version, run.validation = version, Counter()
+        for batch in batches:
+            for origin, position in places_in(batch["tokens"][:, 1:][batch["mask"]]):
+                run.validation[origin] = max(run.validation[origin], position + 1)
+
+    def take_steps(self, pace):
+        """Each rank in turn goes to its own number of steps past the slowest."""
+        order = sorted(range(len(self._ranks)), key=lambda rank: -pace[rank])
+        behind = [pace[rank] - self._taken[rank] for rank in range(len(self._ranks))]
+        try:
+            for rank in order:
+                for _ in range(behind[rank]):
+                    self._take_step(rank)
+        except StopIteration:
+            self._begin_another_pass()
+        except ShardfeedError as error:
+            self._recover(error, tried=set())
+
+    def _new_run(self):
+        self._runs.append(Run())
+        return self._runs[-1]
+
+    def _open(self, world_size, run):
+        for stream in self._ranks:
+            stream.close()
+        self._run, self._has_lost_pins = run, False
+        self._steps, self._taken = [], [0] * world_size
+        """The steps that some rank has yet to take, and how many of them each has taken."""
+        self._ranks = [self._stream(rank, world_size) for rank in range(world_size)]
+
+    def _stream(self, rank, world_size):
+        options = {"rank": rank, "world_size": world_size, "run": self._run and self._run.name}
+        if self._kind == "tokens":
+            stream = self._client.tokens(4, 2, epochs=None, **self._settings, **options)
+        elif self._kind == "calibration":
+            stream = self._client.calibration(SETS, 32, epochs=None, **self._settings, **options)
+        else:
+            stream = self._client.validation(4, 1, **options)
+        if self._state:
+            stream.load_state_dict(json.loads(json.dumps(self._state)))
+        else:
+            stream.skip_to_epoch(self._first_epoch)
+        return stream
+
+    def _next(self, rank):
+        return self._hosts.waiting_for(self._ranks[rank].__next__)
+
+    def _take_step(self, rank):
+        first = self._hosts.first
+        newest = first.files if first.is_up else None
+        with _warnings() as warnings:
+            try:
+                batch = self._next(rank)
+            except StopIteration:
+                assert self._kind == "validation", "an endless stream ended"
+                assert self._taken[rank] == len(self._steps), "ranks part: one ended early"
+                raise
+        state = self._ranks[rank].state_dict()
+        if self._taken[rank] == len(self._steps):
+            self._steps.append(self._new_step(batch.info, state, warnings, newest))
+        step = self._steps[self._taken[rank]]
+        self._taken[rank] += 1
+        step.batches[rank] = batch
+        if (_place(batch.info), state) != (_place(step.info), step.state):
+            self._require_an_error(f"ranks part: rank {rank} is at {batch.info}, not {step.info}")
+        if min(self._taken):
+            self._judge_oldest_step()
+
+    def _new_step(self, info, state, warnings, newest):
+        run, validation = self._run, {}
+        if run:
+            if info.snapshot not in run.snapshots and info.snapshot != self._judge.snapshot:
+                validation = run.validation
+            run.snapshots.add(info.snapshot)
+        files = self._hosts.files_of(info.snapshot) if self._kind == "tokens" else None
+        named = [one for one in (files, newest or self._hosts.replica.files) if one]
+        if not newest:
+            named.append(self._hosts.first.files)  # it may have come back meanwhile
+        heard = [(warning, named) for warning in warnings]
+        return Step(info, state, heard, files, newest, bool(run), validation)
+
+    def _judge_oldest_step(self):
+        step = self._steps.pop(0)
+        self._taken = [taken - 1 for taken in self._taken]
+        for warning, known_files in step.warnings:
+            self._judge.hear(warning, known_files)
+        self._judge.judge(step)
+        self._state = step.state
+
+    def _require_an_error(self, fault):
+        """A rank that began after a wipe cannot know of it. The others must stop the job soon."""
+        assert self._has_lost_pins, fault
+        with _warnings() as warnings:
+            for _, rank in itertools.product(range(_LONGEST_SEGMENT), range(len(self._ranks))):
+                try:
+                    self._next(rank)
+                except StopIteration:
+                    continue
+        assert any("has lost the pins" in warning for warning in warnings), f"{fault}, in silence"
+        raise StopIteration
+
+    def _begin_another_pass(self):
+        self._state, self._judge = None, ValidationJudge()
+        self._open(len(self._ranks), self._run)
+
+    def _recover(self, error, tried):
+        """Follow the error's remedy. It must lead to a step, or to an error with another cause."""
+        assert type(error) not in tried, f"a remedy did not work: {error!r}"
+        self._follow_remedy(error)
+        try:
+            for rank in range(len(self._ranks)):
+                self._take_step(rank)
+        except StopIteration:
+            self._begin_another_pass()
+        except ShardfeedError as another:
+            self._recover(another, tried | {type(error)})
+
+    def _follow_remedy(self, error):
+        message, world_size = str(error), len(self._ranks)
+        needless = f"a healthy run was stopped: {error!r}"
+        if isinstance(error, ShardChangedError) and "under another run" in message:
+            assert re.search(r"The shard (\S+)", message)[1] in self.disturbed_shards, needless
+            self._open(world_size, self._run and self._new_run())
+        elif isinstance(error, StateError) and "load the last checkpoint" in message:
+            assert self._has_lost_pins, needless
+            self._open(world_size, self._run)
+        elif isinstance(error, SnapshotGoneError):
+            assert self._was_wiped, needless
+            if epoch := re.search(r"skip_to_epoch\((\d+)\)", message):
+                self._start_epoch_again(int(epoch[1]))
+            else:
+                assert "state under a new run name" in message, f"no remedy: {error!r}"
+                self._open(world_size, self._run and self._new_run())
+        else:
+            raise AssertionError(needless) from error
+
+    def _start_epoch_again(self, epoch):
+        self._state, self._judge, self._first_epoch = None, JUDGES[self._kind](), epoch
+        self._open(len(self._ranks), self._run and self._new_run())
+        self.save()
+
+
+def _place(info):
+    return info.epoch, info.step, info.snapshot
+
+
+@contextmanager
+def _warnings():
+    heard, handler, logger = [], logging.Handler(), logging.getLogger("shardfeed")
+    handler.emit = lambda record: heard.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield heard
+    finally:
+        logger.removeHandler(handler)

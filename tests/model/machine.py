@@ -1,0 +1,241 @@
+"""The steps of the model-based test. After each, every job trains on, and is judged.
+
+A step's arguments are plain JSON, and any list of steps after `begin` is valid. So a failure can be
+printed, replayed and cut down without hypothesis, which would need hours to shrink it.
+"""
+
+import functools
+import itertools
+from dataclasses import replace
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from tests.model.files import BASE, DOCUMENT, LONGEST, ORIGINS, SETS, Files, Shard, Val
+from tests.model.jobs import Job
+
+KINDS = ["tokens", "tokens", "tokens", "calibration", "calibration", "validation"]
+MOST_RANKS = 3
+MOST_SHARDS = 5
+"""A warning names no more."""
+NAMES = [f"{source}_{number}.bin" for number in range(4) for source in ("web", "code")]
+STEPS_BETWEEN_STARTS = 12
+
+names = st.sampled_from(NAMES)
+picks = st.integers(0, MOST_SHARDS - 2)
+documents = st.integers(3, 8)
+world_sizes = st.integers(1, MOST_RANKS)
+paces = st.lists(st.sampled_from([0, 1, 2, 3, 5, 8, 13]), min_size=MOST_RANKS, max_size=MOST_RANKS)
+vals = st.fixed_dictionaries(
+    {
+        "docs_per_source": st.integers(1, 4),
+        "sources": st.sampled_from([["*"], [BASE, "web_*"], [BASE]]),
+        "exclude": st.sampled_from([[], ["code_*"], ["*_0.bin"]]),
+        "reserved": st.sampled_from([[], [], ["code_0.bin"], ["*_1.bin"]]),
+    }
+)
+job_options = st.fixed_dictionaries(
+    {"shortcut": st.booleans(), "world_size": world_sizes, "has_run": st.booleans()}
+)
+
+
+def recorded(method):
+    @functools.wraps(method)
+    def record(self, **arguments):
+        self.history.append({"step": method.__name__, **arguments})
+        method(self, **arguments)
+
+    return record
+
+
+def step(**strategies):
+    return lambda method: rule(pace=paces, **strategies)(recorded(method))
+
+
+rationed = precondition(lambda self: len(self.history) >= self.next_start)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, hosts, history):
+        super().__init__()
+        self.history, self.next_start = history, STEPS_BETWEEN_STARTS
+        self._hosts, self._jobs = hosts, []
+        self._replica_lags = False
+        self._copied = set()
+        self._identities, self._set_versions = itertools.count(), itertools.count()
+
+    def teardown(self):
+        for job in self._jobs:
+            job.close()
+        for host in self._hosts.both:
+            assert "Traceback" not in host.daemon.log, host.daemon.log
+
+    @initialize(
+        val=vals,
+        seed=st.integers(0, 9),
+        rounds=st.sampled_from([7, 12, 20]),
+        jobs=st.lists(job_options, min_size=len(KINDS), max_size=len(KINDS)),
+    )
+    @recorded
+    def begin(self, val, seed, rounds, jobs):
+        shards = {name: self._new_shard(6) for name in NAMES[:2]} | {BASE: self._new_shard(10)}
+        sets = {name: next(self._set_versions) for name in SETS}
+        self._hosts.reset(Files(shards, sets, Val(**val)))
+        settings = {
+            "tokens": {"seed": seed, "refresh_windows": rounds},
+            "calibration": {"seed": seed},
+            "validation": {},
+        }
+        for kind, options in zip(KINDS, jobs, strict=True):
+            self._jobs.append(Job(self._hosts, kind, settings[kind], **options))
+
+    # Shards and sets
+
+    @step(name=names, documents=documents)
+    def land(self, name, documents, pace):
+        """Under a name that is in use, it replaces that shard."""
+        self._change(self._files.with_shard(name, self._new_shard(documents)), pace)
+
+    @step(pick=picks, documents=documents)
+    def grow(self, pick, documents, pace):
+        files = self._files
+        name = self._pick(pick) or BASE
+        shard = files.shards[name]
+        if shard.origin not in self._copied:
+            size = min(LONGEST, shard.size + documents * DOCUMENT)
+            files = files.with_shard(name, shard._replace(size=size))
+        self._change(files, pace)
+
+    @step(pick=picks, to=names)
+    def rename(self, pick, to, pace):
+        files = self._files
+        if name := self._pick(pick):
+            files = files.without_shard(name).with_shard(to, files.shards[name])
+        self._change(files, pace)
+
+    @step(pick=picks, to=names)
+    def copy(self, pick, to, pace):
+        shard = self._files.shards[self._pick(pick) or BASE]
+        self._copied.add(shard.origin)
+        copy = shard._replace(identity=next(self._identities))
+        self._change(self._files.with_shard(to, copy), pace)
+
+    @step(pick=picks)
+    def delete(self, pick, pace):
+        self._change(self._files.without_shard(self._pick(pick)), pace)
+
+    @step(name=st.sampled_from(SETS))
+    def replace_set(self, name, pace):
+        sets = {**self._files.sets, name: next(self._set_versions)}
+        self._change(replace(self._files, sets=sets), pace)
+
+    # Settings
+
+    @step(val=vals)
+    def reload_val(self, val, pace):
+        self._change(replace(self._files, val=Val(**val)), pace)
+
+    @step(dim=st.sampled_from([8, 4]), prefix=st.sampled_from([[2, 6], [2, 16, 17]]))
+    def reload_calibration(self, dim, prefix, pace):
+        shape = self._files.shape._replace(dim=dim, query_prefix=tuple(prefix))
+        self._change(replace(self._files, shape=shape), pace)
+
+    @step(wrong=st.sampled_from([{"separator": 5}, {"dtype": "uint32"}, {"dir": "elsewhere"}]))
+    def reload_wrong_shards(self, wrong, pace):
+        self._hosts.first.start()
+        with self._hosts.first.with_wrong_settings(wrong):
+            self._train(pace)
+
+    # Hosts
+
+    @rationed
+    @step(fail_over=st.booleans())
+    def kill(self, fail_over, pace):
+        """After a failover the daemon stays down until a stream waits for it."""
+        self.next_start = len(self.history) + STEPS_BETWEEN_STARTS
+        self._hosts.first.kill()
+        if not fail_over:
+            self._hosts.first.start()
+        self._train(pace)
+
+    @rationed
+    @step(while_up=st.booleans())
+    def wipe(self, while_up, pace):
+        self.next_start = len(self.history) + STEPS_BETWEEN_STARTS
+        if not while_up:
+            self._hosts.first.kill()
+        self._hosts.first.wipe()
+        for job in self._jobs:
+            job.pins_were_wiped()
+        self._train(pace)
+
+    @step(lags=st.booleans())
+    def set_replica(self, lags, pace):
+        self._replica_lags = lags
+        self._change(self._files, pace)
+
+    # Jobs
+
+    @step()
+    def save(self, pace):
+        for job in self._jobs:
+            job.save()
+        self._train(pace)
+
+    @step(
+        world_size=world_sizes,
+        runs=st.lists(st.sampled_from(["same", "new", "none"]), min_size=3, max_size=3),
+        save_first=st.booleans(),
+    )
+    def resume(self, world_size, runs, save_first, pace):
+        for job, run in zip(self._jobs, itertools.cycle(runs)):
+            if save_first:
+                job.save()
+            job.resume(world_size, run)
+        self._train(pace)
+
+    @step()
+    def validate(self, pace):
+        for job, kind in zip(self._jobs, KINDS, strict=True):
+            if kind == "tokens":
+                job.validate()
+        self._train(pace)
+
+    @step()
+    def take_new_sets(self, pace):
+        for job in self._jobs:
+            job.take_new_sets()
+        self._train(pace)
+
+    @property
+    def _files(self):
+        return self._hosts.first.files
+
+    def _new_shard(self, documents):
+        identity = next(self._identities)
+        assert identity < ORIGINS, "an example has too many steps"
+        return Shard(identity, identity, documents * DOCUMENT)
+
+    def _pick(self, pick):
+        names = sorted(self._files.shards.keys() - {BASE})
+        return names[pick % len(names)] if names else None
+
+    def _change(self, files, pace):
+        if len(files.shards) <= MOST_SHARDS:
+            for host in [self._hosts.first] if self._replica_lags else self._hosts.both:
+                self._note_losses(host.files, files)
+                host.hold(files)
+            self._note_losses(self._hosts.replica.files, files)
+            self._note_losses(files, self._hosts.replica.files)
+        self._train(pace)
+
+    def _note_losses(self, before, after):
+        for name, shard in before.shards.items():
+            now = after.shards.get(name)
+            if not now or now.origin != shard.origin or now.size < shard.size:
+                for job in self._jobs:
+                    job.disturbed_shards.add(name)
+
+    def _train(self, pace):
+        for job in self._jobs:
+            job.take_steps(pace)

@@ -1,0 +1,17 @@
+"""The model-based test at its quick size. `python -m tests.model` runs it for longer."""
+
+import pytest
+
+from tests.model.hosts import Hosts
+from tests.model.search import search
+
+pytestmark = pytest.mark.slow
+
+
+def test_no_wrong_data_is_served_in_silence(tmp_path):
+    with Hosts(tmp_path) as hosts:
+        failure, _ = search(hosts, seed=1, examples=6, steps=60)
+    if failure:
+        raise AssertionError(
+            f"Replay with python -m tests.model --replay FILE: {failure}"
+        ) from failure.error
