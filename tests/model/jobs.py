@@ -110,6 +110,8 @@ class Job:
         self._run, self._has_lost_pins = run, False
         self._steps, self._taken = [], [0] * world_size
         """The steps that some rank has yet to take, and how many of them each has taken."""
+        self._heard = []
+        """Any rank's warnings since the last new step. They excuse no step that came before them."""
         self._ranks = [self._stream(rank, world_size) for rank in range(world_size)]
 
     def _stream(self, rank, world_size):
@@ -139,9 +141,10 @@ class Job:
                 assert self._kind == "validation", "an endless stream ended"
                 assert self._taken[rank] == len(self._steps), "ranks part: one ended early"
                 raise
+        self._hear(warnings, batch.info, newest)
         state = self._ranks[rank].state_dict()
         if self._taken[rank] == len(self._steps):
-            self._steps.append(self._new_step(batch.info, state, warnings, newest))
+            self._steps.append(self._new_step(batch.info, state, newest))
         step = self._steps[self._taken[rank]]
         self._taken[rank] += 1
         step.batches[rank] = batch
@@ -150,18 +153,24 @@ class Job:
         if min(self._taken):
             self._judge_oldest_step()
 
-    def _new_step(self, info, state, warnings, newest):
+    def _files_of(self, info):
+        return self._hosts.files_of(info.snapshot) if self._kind == "tokens" else None
+
+    def _hear(self, warnings, info, newest):
+        """A warning has names in it, and the judge needs the files that they may refer to."""
+        named = [one for one in (self._files_of(info), newest or self._hosts.replica.files) if one]
+        if not newest:
+            named.append(self._hosts.first.files)  # it may have come back meanwhile
+        self._heard += [(warning, named) for warning in warnings]
+
+    def _new_step(self, info, state, newest):
         run, validation = self._run, {}
         if run:
             if info.snapshot not in run.snapshots and info.snapshot != self._judge.snapshot:
                 validation = run.validation
             run.snapshots.add(info.snapshot)
-        files = self._hosts.files_of(info.snapshot) if self._kind == "tokens" else None
-        named = [one for one in (files, newest or self._hosts.replica.files) if one]
-        if not newest:
-            named.append(self._hosts.first.files)  # it may have come back meanwhile
-        heard = [(warning, named) for warning in warnings]
-        return Step(info, state, heard, files, newest, bool(run), validation)
+        heard, self._heard = self._heard, []
+        return Step(info, state, heard, self._files_of(info), newest, bool(run), validation)
 
     def _judge_oldest_step(self):
         step = self._steps.pop(0)
