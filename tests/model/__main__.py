@@ -14,15 +14,17 @@ import time
 import traceback
 from pathlib import Path
 
+from tests.model.histories import history
 from tests.model.hosts import Hosts
-from tests.model.search import replay, search, shrink
+from tests.model.replay import replay, shrink
 
 
 def search_for(hosts, minutes, first_seed):
     deadline = time.monotonic() + minutes * 60
     for seed in itertools.count(first_seed):
-        failure, histories = search(hosts, seed, examples=6, steps=60)
-        print(f"Seed {seed}: {sum(map(len, histories))} steps", file=sys.stderr)
+        steps = history(seed)
+        print(f"Seed {seed}: {len(steps)} steps", file=sys.stderr)
+        failure = replay(hosts, steps)
         if failure or time.monotonic() > deadline:
             break
     return failure

@@ -4,12 +4,10 @@ A step's arguments are plain JSON, and any list of steps after `begin` is valid.
 printed, replayed and cut down without hypothesis, which would need hours to shrink it.
 """
 
-import functools
 import itertools
 from dataclasses import replace
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from tests.model.files import BASE, DOCUMENT, LONGEST, ORIGINS, SETS, Files, Shard, Val
 from tests.model.jobs import Job
@@ -19,7 +17,7 @@ MOST_RANKS = 3
 MOST_SHARDS = 5
 """A warning names no more."""
 NAMES = [f"{source}_{number}.bin" for number in range(4) for source in ("web", "code")]
-STEPS_BETWEEN_STARTS = 12
+OUTAGES = ["kill", "fail_over", "wipe", "kill_and_wipe"]
 
 names = st.sampled_from(NAMES)
 picks = st.integers(0, MOST_SHARDS - 2)
@@ -39,26 +37,30 @@ job_options = st.fixed_dictionaries(
 )
 
 
-def recorded(method):
-    @functools.wraps(method)
-    def record(self, **arguments):
-        self.history.append({"step": method.__name__, **arguments})
-        method(self, **arguments)
-
-    return record
+beginnings = st.fixed_dictionaries(
+    {
+        "step": st.just("begin"),
+        "val": vals,
+        "seed": st.integers(0, 9),
+        "rounds": st.sampled_from([7, 12, 20]),
+        "jobs": st.lists(job_options, min_size=len(KINDS), max_size=len(KINDS)),
+    }
+)
+STEPS = {}
+"""By name, the strategy for each step but `begin` and the outages."""
 
 
 def step(**strategies):
-    return lambda method: rule(pace=paces, **strategies)(recorded(method))
+    def register(method):
+        name = method.__name__
+        STEPS[name] = st.fixed_dictionaries({"step": st.just(name), **strategies, "pace": paces})
+        return method
+
+    return register
 
 
-rationed = precondition(lambda self: len(self.history) >= self.next_start)
-
-
-class Machine(RuleBasedStateMachine):
-    def __init__(self, hosts, history):
-        super().__init__()
-        self.history, self.next_start = history, STEPS_BETWEEN_STARTS
+class Machine:
+    def __init__(self, hosts):
         self._hosts, self._jobs = hosts, []
         self._replica_lags = False
         self._copied = set()
@@ -70,13 +72,6 @@ class Machine(RuleBasedStateMachine):
         for host in self._hosts.both:
             assert "Traceback" not in host.daemon.log, host.daemon.log
 
-    @initialize(
-        val=vals,
-        seed=st.integers(0, 9),
-        rounds=st.sampled_from([7, 12, 20]),
-        jobs=st.lists(job_options, min_size=len(KINDS), max_size=len(KINDS)),
-    )
-    @recorded
     def begin(self, val, seed, rounds, jobs):
         shards = {name: self._new_shard(6) for name in NAMES[:2]} | {BASE: self._new_shard(10)}
         sets = {name: next(self._set_versions) for name in SETS}
@@ -148,26 +143,22 @@ class Machine(RuleBasedStateMachine):
 
     # Hosts
 
-    @rationed
-    @step(fail_over=st.booleans())
-    def kill(self, fail_over, pace):
-        """After a failover the daemon stays down until a stream waits for it."""
-        self.next_start = len(self.history) + STEPS_BETWEEN_STARTS
+    def kill(self, pace):
         self._hosts.first.kill()
-        if not fail_over:
-            self._hosts.first.start()
+        self._hosts.first.start()
         self._train(pace)
 
-    @rationed
-    @step(while_up=st.booleans())
-    def wipe(self, while_up, pace):
-        self.next_start = len(self.history) + STEPS_BETWEEN_STARTS
-        if not while_up:
-            self._hosts.first.kill()
-        self._hosts.first.wipe()
-        for job in self._jobs:
-            job.pins_were_wiped()
+    def fail_over(self, pace):
+        """The first daemon stays down until a stream waits for it."""
+        self._hosts.first.kill()
         self._train(pace)
+
+    def wipe(self, pace):
+        self._wipe(pace)
+
+    def kill_and_wipe(self, pace):
+        self._hosts.first.kill()
+        self._wipe(pace)
 
     @step(lags=st.booleans())
     def set_replica(self, lags, pace):
@@ -235,6 +226,12 @@ class Machine(RuleBasedStateMachine):
             if not now or now.origin != shard.origin or now.size < shard.size:
                 for job in self._jobs:
                     job.disturbed_shards.add(name)
+
+    def _wipe(self, pace):
+        self._hosts.first.wipe()
+        for job in self._jobs:
+            job.pins_were_wiped()
+        self._train(pace)
 
     def _train(self, pace):
         for job in self._jobs:

@@ -2,15 +2,16 @@
 
 import pytest
 
+from tests.model.histories import history
 from tests.model.hosts import Hosts
-from tests.model.search import search
+from tests.model.replay import replay
 
 pytestmark = pytest.mark.slow
 
 
 def test_no_wrong_data_is_served_in_silence(tmp_path):
     with Hosts(tmp_path) as hosts:
-        failure, _ = search(hosts, seed=1, examples=6, steps=60)
+        failure = replay(hosts, history(seed=1))
     if failure:
         raise AssertionError(
             f"Replay with python -m tests.model --replay FILE: {failure}"
