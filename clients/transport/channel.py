@@ -67,6 +67,8 @@ class Channel:
         self._failover.prefer_first()
         if self._failover.index != index:
             self.close()
+        elif not self.forked:
+            self.drain()  # a connection from before a restart does not show that the daemon is down
 
     def tell(self, kind: str, body: Header) -> None:
         """Send a message that has no answer, under the id of the last request."""

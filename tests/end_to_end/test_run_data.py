@@ -139,6 +139,18 @@ def test_a_stream_with_no_run_goes_back_to_the_first_endpoint(root, serve, tmp_p
     assert snapshots == [replica.snapshot(), daemon.snapshot()]
 
 
+def test_a_restart_of_the_first_endpoint_sends_no_stream_to_a_replica(root, serve, tmp_path):
+    root.calibration(seed=1)
+    (lagging := Root(tmp_path / "replica")).calibration(seed=0)
+    daemon, _ = serve(root), serve(lagging)
+    stream = Client([root, lagging]).calibration("v6", 10**6, epochs=None)
+    next(stream)
+    daemon.kill()
+    daemon.start()
+    stream.skip_to_epoch(1)
+    assert next(stream).info.snapshot == daemon.snapshot()
+
+
 def test_a_shard_renamed_within_a_round_is_followed_after_the_remedy(root, serve):
     daemon = serve(with_shards(root))
     stream = daemon.client.tokens(10, 1, refresh_windows=20, run="job")
