@@ -64,6 +64,7 @@ class Client:
             endpoints, CurveKeys.find(server_key, secret_key) if remote else None, timeout
         )
         self._shortcut = bool(shortcut)
+        self._validation_marks: dict[str, str] = {}
         self._closers: set[weakref.WeakMethod[Callable[[], None]]] = set()
         """Not a WeakSet, which cannot be copied while another thread adds to it."""
 
@@ -118,7 +119,8 @@ class Client:
     ) -> Stream:
         """One pass over a version of val.bin, in batches of `tokens`, `mask` and `source`."""
         settings = ValidationSettings(seq_len, batch_size)
-        return self._stream(settings, 1, rank, world_size, run, version, prefetch, "version")
+        marks = self._validation_marks
+        return self._stream(settings, 1, rank, world_size, run, version, prefetch, "version", marks)
 
     def events(self) -> Iterator[Event]:
         """What is current, then each change. After a reconnection, what is current comes again."""
@@ -182,6 +184,7 @@ class Client:
         snapshot: str | None,
         prefetch: int,
         snapshot_keyword: str = "snapshot",
+        shared_marks: dict[str, str] | None = None,
     ) -> Stream:
         share = _share(rank, world_size, settings)
         if share.world_size > 1 and run is None and snapshot is None:
@@ -198,6 +201,7 @@ class Client:
             else short_name(snapshot_keyword, snapshot, MAX_SNAPSHOT_LENGTH),
             whole_number("prefetch", prefetch, 1, MAX_CREDIT),
             self._shortcut,
+            shared_marks,
         )
         stream = Stream(self._route, settings, options)
         self._on_close(stream.close)

@@ -75,7 +75,10 @@ class Opener:
         self._reporter.waiting_at(cursor)
         last = cursor.ledger.get("last") if cursor.ledger else None
         wanted = SnapshotWanted(cursor.epoch, cursor.round, self._options.share.world_size, last)
-        request = ResolveRequest(self._settings, wanted, self._options.run, position.mark)
+        run, shared_marks = self._options.run, self._options.shared_marks
+        if run and shared_marks:
+            position.mark = position.mark or shared_marks.get(run)
+        request = ResolveRequest(self._settings, wanted, run, position.mark)
         header, _ = self._channel.request("resolve", request.to_header(), "resolved")
         resolved = Resolved.from_header(header)
         self._require("setting", self._settings.added(), resolved.applied)
@@ -84,6 +87,8 @@ class Opener:
             return self._resolve()
         position.resolved(resolved.snapshot)
         position.mark = resolved.mark or position.mark
+        if run and position.mark and shared_marks is not None:
+            shared_marks[run] = position.mark
         return resolved.snapshot
 
     def _subscribe(
@@ -125,10 +130,12 @@ class Opener:
 
     @property
     def _lost_pins_message(self) -> str:
-        return f"The daemon has lost the pins of the run {self._options.run!r} since this stream began."
+        return f"The daemon has lost the pins of the run {self._options.run!r} since this process last saw them."
 
     def _pins_were_lost(self) -> None:
         """A lone rank has none to part from, and so goes on."""
+        if self._options.shared_marks:
+            self._options.shared_marks.pop(str(self._options.run), None)
         if self._options.share.world_size > 1:
             raise StateError(
                 f"{self._lost_pins_message} Its ranks might now read different data. Stop the job, "

@@ -31,6 +31,8 @@ class StreamOptions:
     snapshot: str | None
     prefetch: int
     shortcut: bool
+    shared_marks: dict[str, str] | None = None
+    """By run, for a kind whose streams follow one another under the same pins."""
 
 
 class Position:

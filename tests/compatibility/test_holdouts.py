@@ -58,3 +58,11 @@ def test_the_release_serves_a_new_cursor_unless_it_would_be_wrong(sides, root):
         pytest.raises(VersionMismatchError, match="holdouts"),
     ):
         next(opened(plain.state_dict()))
+
+
+def test_a_grouped_version_that_the_release_pinned_cannot_be_traced_and_warns(sides, root, caplog):
+    with serving(sides["old"], root.configure(val={"group_by": "^(a)"})):
+        next(Client(root).validation(10, run="job"))
+    with serving(sides["new"], root.configure(val={"docs_per_source": 1})):
+        next(Client(root).tokens(10, 1, run="job"))
+    assert "kept no record of the shards behind a." in caplog.text

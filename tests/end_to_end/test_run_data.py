@@ -8,6 +8,7 @@ import pytest
 
 from shardfeed import (
     Client,
+    NotReadyError,
     RejectedInputError,
     ShardChangedError,
     SnapshotGoneError,
@@ -284,3 +285,28 @@ def test_the_remedies_for_a_snapshot_that_is_gone(root, serve):
     assert len(indices(reopened("newer"))) == 400
     root.calibration(seed=1)
     assert next(reopened("job", within)).info.snapshot == old
+
+
+def test_a_reload_that_holds_everything_out_can_be_taken_back(root, serve):
+    daemon = serve(with_shards(root))
+    stream = Client(root, timeout=1).tokens(10, 1, refresh_windows=20, run="job")
+    seen = take([stream], 20)
+    reload(daemon, val={"docs_per_source": 1000})
+    with pytest.raises(NotReadyError, match="nothing to train on"):
+        next(stream)
+    reload(daemon, val={"docs_per_source": 2})
+    assert sorted(window_starts(seen + take([stream]))) == windows(0, 1)
+
+
+def test_a_later_validation_pass_notices_that_the_runs_version_was_lost(root, serve):
+    daemon = serve(with_shards(root))
+
+    def version():
+        return next(daemon.client.validation(10, rank=0, world_size=2, run="job")).info.snapshot
+
+    first = version()
+    root.numbered_shard("2.bin", 2, 900)
+    wipe(daemon)
+    with pytest.raises(StateError, match="lost the pins"):
+        version()
+    assert version() == root.manifest["version"] != first

@@ -122,3 +122,15 @@ def test_a_daemon_that_forgets_holdouts_will_do_unless_one_shrinks(held_out, nee
     cursor = Cursor(1, ledger=joined(Ledger(), shard("a", 1))[0].for_next_epoch().to_plain())
     forgetful, _ = joined(Ledger(), shard("a", 1, held_out=held_out))
     assert features_used(SETTINGS, cursor, Cursor(1, ledger=forgetful.to_plain())) == needed
+
+
+def test_a_copy_that_joined_half_done_leaves_the_epoch_once_it_is_known_for_one():
+    ledger, _ = joined(Ledger(), shard("a", 1), shard("copy", 1, 50, held_out=0))
+    for _ in range(2):
+        ledger, warned = joined(ledger, shard("a", 1), shard("copy", 1))
+        assert (ledger.live, "copy joined this epoch half copied" in warned) == (
+            [True, False],
+            True,
+        )
+    ledger, _ = joined(ledger.for_next_epoch(), shard("a", 1), shard("copy", 1))
+    assert (holdouts(ledger), ledger.live) == ({"a": 10, "copy": 10}, [True, True])

@@ -36,6 +36,6 @@ def holdout_warnings(
             folder,
             f"too few documents leave nothing to train on in {listed(short)}: a shard with no more "
             f"than val.docs_per_source = {config.val.docs_per_source:,} is held out whole",
-            "Lower that key, or list such shards in val.exclude to train on them, or in "
-            "val.reserved if this is meant",
+            "Check shards.separator, or lower that key, or list such shards in val.exclude to train on "
+            "them, or in val.reserved if this is meant",
         )

@@ -22,6 +22,7 @@ class Changes:
 
     lost: list[str] = field(default_factory=list)
     exposed: list[str] = field(default_factory=list)
+    copies: list[str] = field(default_factory=list)
     grown_in_epoch: list[str] = field(default_factory=list)
     grown_before_epoch: list[str] = field(default_factory=list)
 
@@ -38,6 +39,13 @@ class Changes:
                 "newer versions of val.bin hold tokens that it may train on, or has trained on. "
                 "Keep validating on the version that the run began with."
             )
+        if self.copies:
+            warnings.append(
+                f"{listed(self.copies)} joined this epoch half copied, and has turned out to be a copy "
+                "of a shard with validation tokens. The stream may have trained on those, and leaves "
+                "it out until the next epoch. To be sure, go back to a checkpoint from before it landed, "
+                "under a new run name."
+            )
         for names, first in ((self.grown_before_epoch, epoch), (self.grown_in_epoch, epoch + 1)):
             if names:
                 warnings.append(
@@ -52,6 +60,7 @@ def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tupl
     """The ledger for a round that reads `snapshot`."""
     changes = Changes()
     found = successors(ledger.shards, snapshot, has_grown)
+    live = [now is not None for now in found]
     shards, taken, first_names = list(ledger.shards), list(ledger.taken), dict(ledger.first_names)
     for place, (shard, now) in enumerate(zip(ledger.shards, found, strict=True)):
         if now == shard:
@@ -60,7 +69,11 @@ def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tupl
             if ledger.live[place]:
                 changes.lost.append(shard.name)
             continue
-        _compare(shard, now, changes.exposed, changes.grown_in_epoch)
+        if _is_finished_copy(shard, now, snapshot):
+            live[place] = False
+            changes.copies.append(now.name)
+        else:
+            _compare(shard, now, changes.exposed, changes.grown_in_epoch)
         if now.name != shard.name:
             first_names.setdefault(place, shard.name)
             shards[place] = shard._replace(name=now.name)
@@ -71,7 +84,6 @@ def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tupl
     spoken_for = {(now or shard).name for shard, now in zip(ledger.shards, found, strict=True)}
     arrivals = [shard for shard in snapshot if shard.name not in spoken_for]
     arrivals, earlier = _remembered(arrivals, ledger, has_grown, changes)
-    live = [now is not None for now in found]
     carry = [
         (at, window) for at, window in ledger.carry if live[at] and not shards[at].is_held_out_whole
     ]
@@ -101,6 +113,13 @@ def _remembered(
             _compare(shard, now, changes.exposed, changes.grown_before_epoch)
             inherited.append(now._replace(held_out=shard.held_out))
     return with_largest_holdouts(arrivals, [*ledger.shards, *ledger.earlier, *inherited]), absent
+
+
+def _is_finished_copy(before: Shard, now: Shard, snapshot: Sequence[Shard]) -> bool:
+    """Whether it has grown into a copy of another shard, whose hold-out it lacked."""
+    if now.tokens == before.tokens or before.held_out >= min(now.held_out, before.tokens):
+        return False
+    return any(other.content == now.content and other.name != now.name for other in snapshot)
 
 
 def _compare(before: Shard, now: Shard, exposed: list[str], grown: list[str]) -> None:

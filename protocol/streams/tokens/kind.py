@@ -10,7 +10,7 @@ from shardfeed.protocol.streams.interface import (
     SegmentWanted,
     StreamKind,
 )
-from shardfeed.protocol.streams.tokens.choosing import choose_snapshot
+from shardfeed.protocol.streams.tokens.choosing import choose_snapshot, unchecked_validation
 from shardfeed.protocol.streams.tokens.corpus import read_corpus
 from shardfeed.protocol.streams.tokens.identity import with_largest_holdouts
 from shardfeed.protocol.streams.tokens.joining import join
@@ -47,12 +47,15 @@ def open_reader(settings: TokenSettings, cursor: Cursor, location: Location) -> 
 
 def review(settings: TokenSettings, cursor: Cursor, host: Host) -> list[str]:
     """A pinned round does not show what `[val]` asks for now, and the last round has no next."""
-    if (newest := host.newest()) == cursor.snapshot:
-        return []
-    ledger = Ledger.from_plain(cursor.ledger, settings.seq_len)
-    _, changes = join(ledger, read_corpus(host, newest), folder_at(host.shards_dir).has_grown)
-    changes.lost = []  # that is told when it takes effect
-    return changes.warnings(cursor.epoch)
+    newest, warnings = host.newest(), []
+    if cursor.round == 0:
+        warnings += unchecked_validation(read_corpus(host, newest), host)
+    if newest != cursor.snapshot:
+        ledger = Ledger.from_plain(cursor.ledger, settings.seq_len)
+        _, changes = join(ledger, read_corpus(host, newest), folder_at(host.shards_dir).has_grown)
+        changes.lost = []  # that is told when it takes effect
+        warnings += changes.warnings(cursor.epoch)
+    return warnings
 
 
 def ledger_after_epoch(settings: TokenSettings, cursor: Cursor) -> Plain | None:

@@ -29,7 +29,10 @@ def too_few_windows(
     settings: TokenSettings, windows: int, stride: int, *, may_be_pinned: bool
 ) -> UsageError:
     pinned = (
-        " A run keeps its pins and its hold-out, so then start a new one." if may_be_pinned else ""
+        " A run keeps its pins and a stream its hold-out, so then take a new run name, and a state from "
+        "before the hold-out grew, or none."
+        if may_be_pinned
+        else ""
     )
     return UsageError(
         f"The shards hold {windows:,} windows of {settings.seq_len:,} tokens outside the validation "
