@@ -130,7 +130,7 @@ class Opener:
 
     @property
     def _lost_pins_message(self) -> str:
-        return f"The daemon has lost the pins of the run {self._options.run!r} since this process last saw them."
+        return f"The daemon has lost the pins of the run {self._options.run!r}."
 
     def _pins_were_lost(self) -> None:
         """A lone rank has none to part from, and so goes on."""

@@ -105,7 +105,9 @@ def test_an_unused_setting_changes_no_batch_state_or_pin(later, earlier, upgrade
         assert trace(open_stream(daemon, ShiftedSettings(**TOKENS), shortcut, run)) == expected
     (journal,) = pin_files(later).keys() - known
     assert pin_files(earlier).keys() - known == {journal}
-    assert pin_files(later)[journal] == pin_files(earlier)[journal]
+    # Less the line with the journal's identity, which is random.
+    pins = [re.findall(rb"(?m)^\d+ \d+ \w+", pin_files(one)[journal]) for one in (later, earlier)]
+    assert pins[0] == pins[1] != []
 
 
 @WAYS

@@ -17,7 +17,7 @@ from shardfeed.daemon.problems import ConfigError, InputError
 from shardfeed.protocol.streams.tokens.matching import NameMatcher
 from tests.support import shards, tokenizers
 from tests.support.building import build, mentions
-from tests.support.daemon import shardfeed
+from tests.support.daemon import notable, shardfeed
 from tests.support.real_text import SEPARATORS, encoded, tokenizer_file
 from tests.support.root import Root, documents, flat, val_of
 
@@ -176,5 +176,6 @@ def test_the_package_runs_as_a_module(root):
     shards.put(root, shards.llmc(None, tokens=[60, 4, *flat(DOCS), 61]))
     for command in ("init", "build"):
         words = [sys.executable, "-P", "-m", "shardfeed", command, root]
-        assert subprocess.run(words, capture_output=True, check=True).stderr == b""
+        said = subprocess.run(words, capture_output=True, check=True, text=True).stderr
+        assert notable(said.splitlines()) == []
     assert root.val == val_of(DOCS)

@@ -48,7 +48,7 @@ def test_inspect_refuses(tmp_path, data):
 
 def test_status_is_a_health_check(root, serve):
     assert shardfeed("status", root, "--timeout", 0.1).returncode == 1
-    root.shard("[red]a\x1b.bin", documents(1))
+    root.configure(val={"docs_per_source": 8}).shard("[red]a\x1b.bin", documents(1, 9))
     root.calibration()
     daemon = serve(root)
     result = shardfeed("status", root)

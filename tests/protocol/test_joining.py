@@ -103,9 +103,10 @@ def test_a_holdout_never_shrinks_and_belongs_to_its_content(later, expected, epo
     assert with_holdouts_of([shard("a", 1)], [later], has_grown)[0].held_out == expected
 
 
-def test_a_copy_that_lands_after_val_was_lowered_holds_out_as_much_as_its_original():
+@pytest.mark.parametrize("size", [100, 200], ids=["as it joined", "grown"])
+def test_a_copy_that_lands_after_val_was_lowered_holds_out_as_much_as_its_original(size):
     ledger, _ = joined(Ledger(), shard("a", 1))
-    ledger, _ = joined(ledger, shard("a", 1, held_out=2), shard("copy", 1, held_out=2))
+    ledger, _ = joined(ledger, shard("a", 1, size, held_out=2), shard("copy", 1, size, held_out=2))
     assert holdouts(ledger) == {"a": 10, "copy": 10}
 
 

@@ -83,7 +83,13 @@ def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tupl
     # A changed shard may still hold windows that were served, so it waits for the next epoch.
     spoken_for = {(now or shard).name for shard, now in zip(ledger.shards, found, strict=True)}
     arrivals = [shard for shard in snapshot if shard.name not in spoken_for]
-    arrivals, earlier = _remembered(arrivals, ledger, has_grown, changes)
+    # A copy of a shard that has grown has the new content, which the ledger does not list.
+    grown = [
+        now._replace(held_out=shard.held_out)
+        for shard, now in zip(shards, found, strict=True)
+        if now and now.tokens > shard.tokens
+    ]
+    arrivals, earlier = _remembered(arrivals, ledger, grown, has_grown, changes)
     carry = [
         (at, window) for at, window in ledger.carry if live[at] and not shards[at].is_held_out_whole
     ]
@@ -99,7 +105,7 @@ def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tupl
 
 
 def _remembered(
-    arrivals: list[Shard], ledger: Ledger, has_grown: HasGrown, changes: Changes
+    arrivals: list[Shard], ledger: Ledger, grown: list[Shard], has_grown: HasGrown, changes: Changes
 ) -> tuple[list[Shard], Sequence[Shard]]:
     """The arrivals with the hold-outs that the stream has had, and the earlier shards still absent."""
     if not arrivals or not (ledger.shards or ledger.earlier):
@@ -112,7 +118,9 @@ def _remembered(
         elif now != shard:
             _compare(shard, now, changes.exposed, changes.grown_before_epoch)
             inherited.append(now._replace(held_out=shard.held_out))
-    return with_largest_holdouts(arrivals, [*ledger.shards, *ledger.earlier, *inherited]), absent
+    return with_largest_holdouts(
+        arrivals, [*ledger.shards, *grown, *ledger.earlier, *inherited]
+    ), absent
 
 
 def _is_finished_copy(before: Shard, now: Shard, snapshot: Sequence[Shard]) -> bool:
