@@ -1,6 +1,7 @@
 """A later release can add to this one, and no peer then gives other batches without a word."""
 
 import json
+import re
 from itertools import islice
 
 import numpy as np
