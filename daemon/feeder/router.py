@@ -73,6 +73,12 @@ def _require_curve(router: "zmq.Socket[bytes]", keys: Keys) -> None:
     router.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
 
 
+class _Held(NamedTuple):
+    tracker: zmq.MessageTracker
+    size: int
+    """Of the tracked frame, and of all since the last."""
+
+
 class Outbox:
     """Sends to one peer without blocking, and knows how many bytes libzmq still holds for it.
 
@@ -85,14 +91,14 @@ class Outbox:
 
     def __init__(self, router: "zmq.Socket[bytes]", identity: bytes) -> None:
         self._router, self._identity = router, identity
-        self._held: deque[tuple[zmq.MessageTracker, int]] = deque()
+        self._held: deque[_Held] = deque()
         self._bytes = self._untracked = self._notices = 0
         self._tracked_notice: zmq.MessageTracker | None = None
 
     @property
     def backlog(self) -> int:
-        while self._held and self._held[0][0].done:
-            self._bytes -= self._held.popleft()[1]
+        while self._held and self._held[0].tracker.done:
+            self._bytes -= self._held.popleft().size
         return self._bytes
 
     @property
@@ -123,7 +129,7 @@ class Outbox:
             frames = [*frames]
             frames[largest] = tracked = zmq.Frame(frames[largest], track=True, copy=False)
             assert tracked.tracker is not None
-            self._held.append((tracked.tracker, self._untracked))
+            self._held.append(_Held(tracked.tracker, self._untracked))
             self._bytes, self._untracked = self._bytes + self._untracked, 0
         for frame in frames[:-1]:
             self._router.send(frame, _MORE)

@@ -25,9 +25,11 @@ class Run:
     snapshots: set = field(default_factory=set)
     version: str | None = None
     validation: dict = field(default_factory=dict)
+    was_wiped: bool = False
 
     def forget_pins(self):
         self.snapshots, self.version, self.validation = set(), None, {}
+        self.was_wiped = True
 
 
 class Checkpoint(NamedTuple):
@@ -215,7 +217,9 @@ class Job:
             assert re.search(r"The shard (\S+)", message)[1] in self.disturbed_shards, needless
             self._open(world_size, self._run and self._new_run())
         elif isinstance(error, StateError) and "load the last checkpoint" in message:
-            assert self._has_lost_pins, needless
+            # A client remembers a run's validation pin from one pass to the next.
+            since_last_pass = self._kind == "validation" and self._run.was_wiped
+            assert self._has_lost_pins or since_last_pass, needless
             self._open(world_size, self._run)
         elif isinstance(error, SnapshotGoneError):
             assert self._was_wiped, needless

@@ -70,7 +70,7 @@ def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
         ]
     )
     if not (findings or tokenizer):
-        cause = "it holds no shard that can be read, and there is no tokenizer"
+        cause = "it holds no shard and no tokenizer that can be read"
         if tallies and not names:
             cause = no_shard(folder, tallies).cause
         raise InputError(folder, cause, "Put token shards there, and run `shardfeed init` again")

@@ -97,18 +97,19 @@ class _Writer:
     ) -> None:
         self._progress, self._store, self._descriptor = progress, store, descriptor
         self._settings, self._text, self._roles = settings, text, roles
-        self._rows = roles[0].rows
-        self._width = min(settings.dim, roles[0].width)
+        queries, documents = roles
+        self._queries, self._rows = queries, queries.rows
+        self._width = min(settings.dim, queries.width)
         self._failed = threading.Event()
         self.embedding_bytes = self._rows * self._width * 4
         self._margin = max(len(settings.query_prefix), len(settings.doc_prefix))
         self._tail = AlignedWriter(descriptor, 2 * self.embedding_bytes)
-        if min(settings.dim, roles[1].width) != self._width:
-            cause = f"it is {roles[0].width} wide, and {roles[1].path.name} is {roles[1].width}"
+        if min(settings.dim, documents.width) != self._width:
+            cause = f"it is {queries.width} wide, and {documents.path.name} is {documents.width}"
             raise InputError(
-                roles[0].path, cause, "Embed both with one teacher, or lower calibration.dim"
+                queries.path, cause, "Embed both with one teacher, or lower calibration.dim"
             )
-        if roles[1].rows != self._rows or not self._rows:
+        if documents.rows != self._rows or not self._rows:
             raise self._miscounted(self._read_lines(rows=0))
 
     def require_room(self, text_bytes: int) -> None:
@@ -116,7 +117,7 @@ class _Writer:
         needed = 2 * self.embedding_bytes + scratch + text_bytes
         if needed > shutil.disk_usage(self._store.state_dir).free:
             raise TransientError(
-                self._roles[0].path,
+                self._queries.path,
                 f"unpacked, the set takes {needed / 1e6:,.1f} MB, more than the free disk space "
                 "in server.state_dir",
                 "Free some space, or lower calibration.dim or server.retention_days",
@@ -131,10 +132,10 @@ class _Writer:
                 cause = f"{len(bad):,} of {self._rows:,} rows are zero or not finite, and left out"
                 place = f"row {listed(bad, 10)} (from 0)"
                 warnings.append(warning(role.path, cause, "Embed those samples again", place))
-        kept = np.flatnonzero(usable[0] & usable[1])
+        kept = np.flatnonzero(np.logical_and(*usable))
         if not len(kept):
             raise InputError(
-                self._roles[0].path, "no sample has two usable rows", "Embed the set again"
+                self._queries.path, "no sample has two usable rows", "Embed the set again"
             )
 
         starts = self._margin + np.concatenate([[0], np.cumsum(lengths)])
