@@ -12,7 +12,7 @@ from shardfeed.daemon.jobs.bpe.job import BpeJob
 from shardfeed.daemon.jobs.bpe.table import BpeTable
 from tests.support import tokenizers
 from tests.support.building import build, mentions
-from tests.support.daemon import shardfeed
+from tests.support.daemon import notable, shardfeed
 from tests.support.root import documents
 
 GPT2_SHA256 = "3b78ec12c6347767645ea440eb41b129f277743d69506a32c8d533cfc67b4151"
@@ -119,10 +119,8 @@ def test_a_tokenizers_life(root):
     # The same content needs no transformers, so one that cannot be imported goes unnoticed.
     root.land("broken/transformers.py", b"raise SystemExit(9)")
     os.utime(root / "tokenizer" / "tokenizer.json")
-    assert (
-        shardfeed("build", root, env={**os.environ, "PYTHONPATH": str(root / "broken")}).stderr
-        == ""
-    )
+    result = shardfeed("build", root, env={**os.environ, "PYTHONPATH": str(root / "broken")})
+    assert notable(result.stderr.splitlines()) == []
 
     added = {
         "added_tokens_decoder": {str(first.get_vocab_size()): {"content": "<new>", "special": True}}

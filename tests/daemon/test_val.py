@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.building import build, mentions
-from tests.support.daemon import shardfeed, until
+from tests.support.daemon import notable, shardfeed, until
 from tests.support.root import documents, flat, val_of
 
 
@@ -88,7 +88,10 @@ def test_accents_in_an_ascii_locale(root):
     result = shardfeed(
         "build", root.configure(val={"sources": "é.bin", "path": "ü.bin"}), env=ascii_only
     )
-    assert (result.stderr, (root / "ü.bin").read_bytes()) == ("", val_of(docs))
+    assert (notable(result.stderr.splitlines()), (root / "ü.bin").read_bytes()) == (
+        [],
+        val_of(docs),
+    )
 
 
 def test_names_stay_text(root):

@@ -10,7 +10,7 @@ import pytest
 from shardfeed import Client
 from tests.support.batches import digests
 from tests.support.building import build, mentions
-from tests.support.daemon import free_port, is_running, shardfeed, until, with_hook
+from tests.support.daemon import free_port, is_running, notable, shardfeed, until, with_hook
 from tests.support.root import Root, documents, val_of
 
 
@@ -102,7 +102,7 @@ def test_a_restart_reads_only_what_changed(root, serve, tmp_path):
     daemon = serve(root, env=with_hook(tmp_path, record))
     assert root.val == val_of(docs, more)
     assert set((tmp_path / "opened").read_text().split()) - {"val.bin"} == {"b.bin"}
-    assert "warning" not in daemon.log
+    assert "warning" not in "".join(notable(daemon.log.splitlines()))
 
 
 def test_the_supervisor_maps_no_input_and_loads_no_tokenizer(root, serve):

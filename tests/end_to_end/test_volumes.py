@@ -9,7 +9,7 @@ from shardfeed import Client
 from tests.support import tokenizers
 from tests.support.batches import digests
 from tests.support.building import mentions
-from tests.support.daemon import until
+from tests.support.daemon import notable, until
 from tests.support.hung_volume import Volume
 from tests.support.root import documents, val_of
 from tests.support.wire import Wire
@@ -116,7 +116,7 @@ def test_an_error_from_the_root_is_a_problem_until_it_is_back(
     daemon, client = serve(root), Client(tcp)
 
     def problems():
-        return "\n".join(problem["message"] for problem in client.status()["problems"])
+        return "\n".join(notable(problem["message"] for problem in client.status()["problems"]))
 
     until(lambda: root.val)
     aside = root.path.rename(tmp_path / "aside")

@@ -212,7 +212,8 @@ class Machine:
         return names[pick % len(names)] if names else None
 
     def _change(self, files, pace):
-        if len(files.shards) <= MOST_SHARDS:
+        # Reserving a copy of the base shard could leave nothing to train on, which is a true error.
+        if len(files.shards) <= MOST_SHARDS and files.shards[BASE].origin not in files.reserved():
             for host in [self._hosts.first] if self._replica_lags else self._hosts.both:
                 self._note_losses(host.files, files)
                 host.hold(files)
