@@ -121,8 +121,10 @@ def test_only_the_first_endpoint_ends_a_round_early(root, serve, tmp_path):
     take(job, 3)
     daemon.stop()
     stream, _ = ranks(Client([root, lagging], timeout=1), "resumed", job[0].state_dict())
+    loaded = stream.state_dict()
     with pytest.raises(UnreachableError, match="first endpoint"):
         next(stream)
+    assert stream.state_dict() == loaded
 
 
 def test_a_stream_with_no_run_goes_back_to_the_first_endpoint(root, serve, tmp_path):

@@ -36,7 +36,10 @@ class TokenJudge:
         self._begin_epoch()
 
     def hear(self, warning, known_files):
-        if match := re.search(r"\[val\] now asks for more of (.+?) than", warning):
+        raised = re.search(r"\[val\] now asks for more of (.+?) than", warning)
+        if match := raised or re.search(
+            r"(?:shardfeed: |^)(.+?) has grown since it joined", warning
+        ):
             for files in known_files:
                 names = files.shards.keys() & match[1].split(", ")
                 self._warned_of |= {files.shards[name].origin for name in names}

@@ -129,9 +129,7 @@ def test_a_copy_that_joined_half_done_leaves_the_epoch_once_it_is_known_for_one(
     ledger, _ = joined(Ledger(), shard("a", 1), shard("copy", 1, 50, held_out=0))
     for _ in range(2):
         ledger, warned = joined(ledger, shard("a", 1), shard("copy", 1))
-        assert (ledger.live, "copy joined this epoch half copied" in warned) == (
-            [True, False],
-            True,
-        )
+        assert ledger.live == [True, False]
+        assert "copy has grown since it joined this epoch, and now has the content" in warned
     ledger, _ = joined(ledger.for_next_epoch(), shard("a", 1), shard("copy", 1))
     assert (holdouts(ledger), ledger.live) == ({"a": 10, "copy": 10}, [True, True])

@@ -41,10 +41,10 @@ class Changes:
             )
         if self.copies:
             warnings.append(
-                f"{listed(self.copies)} joined this epoch half copied, and has turned out to be a copy "
-                "of a shard with validation tokens. The stream may have trained on those, and leaves "
-                "it out until the next epoch. To be sure, go back to a checkpoint from before it landed, "
-                "under a new run name."
+                f"{listed(self.copies)} has grown since it joined this epoch, and now has the content "
+                "of another shard with validation tokens, as a copy does that joined half done. The "
+                "stream may have trained on those, and leaves it out until the next epoch. To be sure, "
+                "go back to a checkpoint from before it landed, under a new run name."
             )
         for names, first in ((self.grown_before_epoch, epoch), (self.grown_in_epoch, epoch + 1)):
             if names:
