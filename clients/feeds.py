@@ -8,7 +8,7 @@ from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import ProtocolError
 from shardfeed.protocol.requests import Opened
 from shardfeed.protocol.settings import Settings, Share
-from shardfeed.protocol.streams.interface import Location, Reader
+from shardfeed.protocol.streams.interface import Location, Reader, unshared
 from shardfeed.protocol.streams.kinds import KINDS
 
 FIRST_CREDIT = 1
@@ -28,23 +28,29 @@ class Feed(NamedTuple):
 
 def socket_feed(channel: Channel, opened: Opened, prefetch: int) -> Feed:
     """The batches that the daemon publishes. libzmq's own thread receives them ahead of time."""
-    return Feed(_published_steps(channel, prefetch), opened.cursor, tuple(opened.sources), None)
+    return Feed(
+        _published_steps(channel, opened.cursor, prefetch),
+        opened.cursor,
+        tuple(opened.sources),
+        None,
+    )
 
 
 def local_feed(settings: Settings, share: Share, cursor: Cursor, location: Location) -> Feed:
     """The shortcut: this process reads the daemon's files, with the code that a feeder would run."""
-    reader = KINDS[settings.kind].open_reader(settings, cursor, location)
+    reader = KINDS[settings.kind].open_reader(settings, cursor, location, unshared)
     return Feed(reader.steps(cursor, share), cursor, reader.sources, reader)
 
 
-def _published_steps(channel: Channel, prefetch: int) -> Iterator[Step]:
+def _published_steps(channel: Channel, opened: Cursor, prefetch: int) -> Iterator[Step]:
+    pages = opened.pages
     taken, granted, largest = 0, FIRST_CREDIT, 1
     while True:
         header, arrays = channel.receive("batch")
         if header.get("seq") != taken:
             raise ProtocolError(f"Batch {header.get('seq')} arrived in the place of batch {taken}.")
         taken += 1
-        step = Step.from_message(header, arrays)
+        step = Step.from_message(header, arrays, pages)
         largest = max(largest, step.nbytes)
         ahead = min(prefetch, max(2, _PREFETCH_BYTES // largest))
         if granted - taken <= 0.75 * ahead:

@@ -13,6 +13,7 @@ from shardfeed.clients.feeds import FIRST_CREDIT
 from shardfeed.clients.log import warn
 from shardfeed.clients.position import Position, StreamOptions
 from shardfeed.clients.reports import Reporter
+from shardfeed.clients.subscribing import subscribe
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import ProtocolError, StateError, VersionMismatchError
@@ -113,9 +114,9 @@ class Opener:
             run=self._options.run if has_pins else None,
             mark=self._position.mark,
             has_ended=has_ended,
+            compact=True,
         )
-        header, _ = self._channel.request("subscribe", request.to_header(), "opened")
-        opened = Opened.from_header(header)
+        opened = subscribe(self._channel, request)
         for warning in opened.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)

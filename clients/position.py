@@ -13,10 +13,10 @@ Invariants:
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import StateError
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.state import SavedState
 
@@ -70,7 +70,7 @@ class Position:
         same_run = self._options.run is not None and self._options.run == state.run
         self.may_recover = self._options.snapshot is None and not same_run
 
-    def skip_to_epoch(self, epoch: int, ledger: dict[str, Any] | None = None) -> None:
+    def skip_to_epoch(self, epoch: int, ledger: PagedLedger | None = None) -> None:
         if epoch > self.cursor.epoch:
             self._move_to(Cursor(epoch=epoch, ledger=ledger))
 

@@ -27,9 +27,10 @@ from shardfeed.protocol.errors import (
     StreamExhaustedError,
     UsageError,
 )
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Settings
-from shardfeed.protocol.state import dump_state, load_state
-from shardfeed.protocol.streams.interface import Plain, Reader
+from shardfeed.protocol.state import StateWriter, load_state
+from shardfeed.protocol.streams.interface import Reader
 from shardfeed.protocol.streams.kinds import KINDS
 
 _SHORTCUT_FAULTS = OSError, UnicodeError, ShardfeedError
@@ -41,12 +42,13 @@ class Stream:
     def __init__(self, route: Route, settings: Settings, options: StreamOptions) -> None:
         self._settings, self._options = settings, options
         self._position = Position(options)
+        self._states = StateWriter(settings, options.run)
         self._channel = Channel(route)
         self._reporter = Reporter(self._channel, settings.kind, options)
         self._opener = Opener(self._channel, self._reporter, settings, options, self._position)
         self._feed: Feed | None = None
         self._last_reader: Reader | None = None
-        """Held until the next is open, so that a snapshot that stays keeps its map."""
+        """Held until the next is open, so that a map or a table that stays is not made again."""
         self._shortcut_failed = False
         self._exhausted = False
 
@@ -57,7 +59,7 @@ class Stream:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far. It is the same on every rank."""
-        return dump_state(self._settings, self._options.run, self._position.cursor)
+        return self._states.dump(self._position.cursor)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, which may come from any rank of any `world_size`."""
@@ -131,7 +133,7 @@ class Stream:
         self._release()
         raise StopIteration
 
-    def _ledger_after_epoch(self, cursor: Cursor) -> Plain | None:
+    def _ledger_after_epoch(self, cursor: Cursor) -> PagedLedger | None:
         return KINDS[self._settings.kind].ledger_after_epoch(self._settings, cursor)
 
     def _leave_segment(self) -> None:

@@ -5,9 +5,11 @@ stream, the rounds of a token stream, the single pass of a validation stream. A 
 snapshot stands at the start of a segment. Nothing in a cursor depends on the rank.
 """
 
+from collections.abc import Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from shardfeed.protocol.messages import Arrays, Header, count, field, optional, texts
+from shardfeed.protocol.pages import Page, PagedLedger
 
 
 class Cursor(NamedTuple):
@@ -19,8 +21,8 @@ class Cursor(NamedTuple):
     block: int = 0
     offset: int = 0
     """With `block`, the place within the segment. Each kind of stream counts in its own units."""
-    ledger: dict[str, Any] | None = None
-    """What else the kind must remember, as plain data. A client only passes it back."""
+    ledger: PagedLedger | None = None
+    """What else the kind must remember. A client only passes it back."""
 
     @property
     def features(self) -> list[str]:
@@ -31,14 +33,37 @@ class Cursor(NamedTuple):
         """
         return texts(self.ledger, "features") if self.ledger else []
 
-    def next_epoch(self, ledger: dict[str, Any] | None = None) -> "Cursor":
+    @property
+    def pages(self) -> dict[str, Page]:
+        return self.ledger.pages if self.ledger else {}
+
+    @property
+    def segment_key(self) -> Hashable:
+        """Equal throughout a segment."""
+        return self.epoch, self.round, self.snapshot, self.ledger.key() if self.ledger else ()
+
+    def next_epoch(self, ledger: PagedLedger | None = None) -> "Cursor":
         return Cursor(epoch=self.epoch + 1, ledger=ledger)
 
-    def to_plain(self) -> dict[str, Any]:
-        return self._asdict()
+    def to_plain(self, left_out: Container[str] | None = None) -> dict[str, Any]:
+        """With the whole ledger, or with its outline if the pages to leave out are given.
+
+        An outline goes in a list, so that the first release refuses it and cannot misread it.
+        """
+        ledger: object = self.ledger
+        if self.ledger is not None:
+            ledger = dict(self.ledger) if left_out is None else [self.ledger.outline(left_out)]
+        return {**self._asdict(), "ledger": ledger}
 
     @classmethod
-    def from_plain(cls, plain: object) -> "Cursor":
+    def from_plain(cls, plain: dict[str, Any], known: Mapping[str, Page] | None = None) -> "Cursor":
+        """`known` has the pages that an outline may leave out."""
+        match plain.get("ledger"):
+            case [outline] if known is not None:
+                ledger: PagedLedger | None = PagedLedger.from_outline(outline, known)
+            case _:
+                whole = optional(plain, "ledger", dict)
+                ledger = None if whole is None else PagedLedger.of(whole)
         return cls(
             epoch=count(plain, "epoch"),
             round=count(plain, "round"),
@@ -46,7 +71,7 @@ class Cursor(NamedTuple):
             snapshot=optional(plain, "snapshot", str),
             block=count(plain, "block"),
             offset=count(plain, "offset"),
-            ledger=optional(plain, "ledger", dict),
+            ledger=ledger,
         )
 
 
@@ -61,21 +86,21 @@ class Step(NamedTuple):
     following: Cursor | None = None
     """In a segment's last step: the start of the next segment."""
 
-    def to_header(self) -> Header:
+    def to_header(self, left_out: Container[str] | None = None) -> Header:
         header: Header = {"weight": self.weight, "block": self.block, "offset": self.offset}
         if self.following:
-            header["next"] = self.following.to_plain()
+            header["next"] = self.following.to_plain(left_out)
         return header
 
     @classmethod
-    def from_message(cls, header: Header, arrays: Arrays) -> "Step":
+    def from_message(cls, header: Header, arrays: Arrays, known: Mapping[str, Page]) -> "Step":
         following = optional(header, "next", dict)
         return cls(
             arrays,
             field(header, "weight", float),
             count(header, "block"),
             count(header, "offset"),
-            None if following is None else Cursor.from_plain(following),
+            None if following is None else Cursor.from_plain(following, known),
         )
 
     @property

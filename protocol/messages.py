@@ -4,7 +4,7 @@ Decoding trusts nothing, and ignores fields that it does not know. docs/protocol
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, TypeVar
 
 import msgpack
@@ -19,8 +19,11 @@ from shardfeed.protocol.errors import (
 
 VERSION = 1
 MAX_REQUEST_BYTES = 32 << 20
+MAX_WHOLE_LEDGER_BYTES = MAX_REQUEST_BYTES - (1 << 16)
+MAX_ITEMS = 1 << 20
 MAX_CREDIT = 128
 _ITEM_BYTES = {"<i4": 4, "<i8": 8, "<f4": 4, "|b1": 1, "|u1": 1}
+_MAPS = dict, Mapping  # a dict is much quicker to tell
 
 Header = dict[str, Any]
 Arrays = dict[str, NDArray[Any]]
@@ -28,25 +31,42 @@ T = TypeVar("T")
 
 
 def encode(
-    kind: str, request_id: int, body: Mapping[str, Any], arrays: Arrays | None = None
+    kind: str,
+    request_id: int,
+    body: Mapping[str, Any],
+    arrays: Arrays | None = None,
+    inlined: Container[str] = (),
 ) -> bytes:
-    """The header frame. The frames of `arrays` follow it, in the same order."""
+    """The header frame. It holds the `inlined` arrays, and the others follow it, in order."""
     header = {"v": VERSION, "type": kind, "id": request_id, **body}
     if arrays:
-        header["arrays"] = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
+        header["arrays"] = [
+            (name, array.dtype.str, array.shape, array.tobytes())
+            if name in inlined
+            else (name, array.dtype.str, array.shape)
+            for name, array in arrays.items()
+        ]
+    return pack(header)
+
+
+def pack(value: object) -> bytes:
     # File names need not be UTF-8; their bytes travel unchanged.
-    packed: bytes = msgpack.packb(header, unicode_errors="surrogateescape")
+    packed: bytes = msgpack.packb(value, unicode_errors="surrogateescape")
     return packed
+
+
+def unpack(data: bytes, complaint: str) -> Any:
+    try:
+        return msgpack.unpackb(
+            data, unicode_errors="surrogateescape", max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS
+        )
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise ProtocolError(complaint) from None
 
 
 def decode(frame: bytes) -> Header:
     """The header in `frame`, once its version, type and id have been checked."""
-    try:
-        header = msgpack.unpackb(
-            frame, unicode_errors="surrogateescape", max_array_len=1 << 20, max_map_len=1 << 20
-        )
-    except (ValueError, TypeError, msgpack.UnpackException):
-        raise ProtocolError("The message does not start with a msgpack header.") from None
+    header = unpack(frame, "The message does not start with a msgpack header.")
     version = field(header, "v", int)
     if version != VERSION:
         older, newer = sorted((version, VERSION))
@@ -69,7 +89,7 @@ def field(message: object, name: str, kind: type[T]) -> T:
 
 def optional(message: object, name: str, kind: type[T]) -> T | None:
     """A field that may be nil or absent."""
-    if not isinstance(message, dict):
+    if not isinstance(message, _MAPS):
         raise ProtocolError(f"Expected a map with the field '{name}'.")
     value = message.get(name)
     if value is not None and type(value) is not kind:
@@ -93,12 +113,18 @@ def texts(message: object, name: str) -> list[str]:
     return values
 
 
-def described_arrays(header: Header) -> list[tuple[str, str, list[int], int]]:
-    """The name, dtype, shape and size in bytes of each frame that follows `header`."""
+def described_arrays(header: Header) -> list[tuple[str, str, list[int], int, bytes | None]]:
+    """Each array's name, dtype, shape and size in bytes, and its bytes unless a frame has them."""
     try:
         return [
-            (name, dtype, shape, int(math.prod(shape)) * _ITEM_BYTES[dtype])
-            for name, dtype, shape in header.get("arrays", ())
+            (
+                name,
+                dtype,
+                shape,
+                int(math.prod(shape)) * _ITEM_BYTES[dtype],
+                data[0] if data else None,
+            )
+            for name, dtype, shape, *data in header.get("arrays", ())
         ]
     except (TypeError, ValueError, KeyError) as error:
         raise ProtocolError(

@@ -1,11 +1,13 @@
 """The messages that open a stream and report on it. Each is written and read in one place."""
 
 import math
+from collections.abc import Container, Mapping
 from typing import NamedTuple, Self
 
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import ProtocolError
 from shardfeed.protocol.messages import Header, count, field, optional, texts
+from shardfeed.protocol.pages import Page
 from shardfeed.protocol.settings import (
     MAX_NAME_LENGTH,
     MAX_SNAPSHOT_LENGTH,
@@ -76,11 +78,13 @@ class SubscribeRequest(NamedTuple):
     mark: str | None = None
     has_ended: bool = False
     """The stream is at its end, and wants only the daemon's last warnings."""
+    compact: bool = False
+    """Whether the client takes outlines of ledgers, and small arrays within a batch's header."""
 
-    def to_header(self) -> Header:
+    def to_header(self, left_out: Container[str] | None = None) -> Header:
         return {
             "settings": self.settings.to_plain(),
-            "cursor": self.cursor.to_plain(),
+            "cursor": self.cursor.to_plain(left_out),
             "snapshot": self.snapshot,
             "rank": self.share.rank,
             "world_size": self.share.world_size,
@@ -91,12 +95,13 @@ class SubscribeRequest(NamedTuple):
             "run": self.run,
             "mark": self.mark,
             "has_ended": self.has_ended,
+            "compact": self.compact,
         }
 
     @classmethod
-    def from_header(cls, header: Header) -> Self:
+    def from_header(cls, header: Header, known: Mapping[str, Page]) -> Self:
         settings = settings_from_plain(field(header, "settings", dict))
-        cursor = Cursor.from_plain(field(header, "cursor", dict))
+        cursor = Cursor.from_plain(field(header, "cursor", dict), known)
         snapshot = cursor.snapshot or field(header, "snapshot", str)
         if len(snapshot) > MAX_SNAPSHOT_LENGTH or cursor.snapshot == "":
             raise ProtocolError("That is not the name of a snapshot.")
@@ -112,6 +117,7 @@ class SubscribeRequest(NamedTuple):
             run=_name(header, "run"),
             mark=_name(header, "mark"),
             has_ended=bool(optional(header, "has_ended", bool)),
+            compact=bool(optional(header, "compact", bool)),
         )
 
 
@@ -130,13 +136,13 @@ class Opened(NamedTuple):
     """Whether the run's pins were made anew, and give this segment another snapshot."""
     ends_early: bool = False
 
-    def to_header(self) -> Header:
-        return {**self._asdict(), "cursor": self.cursor.to_plain()}
+    def to_header(self, left_out: Container[str] | None = None) -> Header:
+        return {**self._asdict(), "cursor": self.cursor.to_plain(left_out)}
 
     @classmethod
-    def from_header(cls, header: Header) -> Self:
+    def from_header(cls, header: Header, known: Mapping[str, Page]) -> Self:
         return cls(
-            Cursor.from_plain(field(header, "cursor", dict)),
+            Cursor.from_plain(field(header, "cursor", dict), known),
             texts(header, "warnings"),
             texts(header, "sources"),
             optional(header, "shortcut", dict),

@@ -6,15 +6,15 @@ varies is in `cursor.ledger`, as one string: JSON with the cursor's `ledger`, an
 `settings` from after format 1 that the stream uses.
 """
 
-import copy
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import ProtocolError, StateError
 from shardfeed.protocol.messages import field, optional
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Settings
 from shardfeed.protocol.text import listed
 
@@ -29,15 +29,35 @@ class SavedState(NamedTuple):
     cursor: Cursor
 
 
-def dump_state(settings: Settings, run: str | None, cursor: Cursor) -> dict[str, Any]:
-    packed = _canonical({"ledger": cursor.ledger, "settings": settings.added()})
-    state = {
-        "format": STATE_FORMAT,
-        "settings": settings.format_1(),
-        "run": run,
-        "cursor": {**cursor.to_plain(), "ledger": packed},
-    }
-    return {**state, "checksum": _checksum(state)}
+class StateWriter:
+    """One stream's states. It writes a field of the ledger out only when that has changed."""
+
+    def __init__(self, settings: Settings, run: str | None) -> None:
+        self._settings, self._run = settings, run
+        self._fields: dict[Hashable, str] = {}
+        self._pack(None)
+
+    def dump(self, cursor: Cursor) -> dict[str, Any]:
+        if cursor.ledger is not self._ledger:
+            self._pack(cursor.ledger)
+        state = {
+            "format": STATE_FORMAT,
+            "settings": self._settings.format_1(),
+            "run": self._run,
+            "cursor": {**cursor._asdict(), "ledger": self._packed},
+        }
+        return {**state, "checksum": _checksum(state, self._digest)}
+
+    def _pack(self, ledger: PagedLedger | None) -> None:
+        fields = {}
+        for name in sorted(ledger or ()):
+            assert ledger is not None
+            key = ledger.key(name)
+            fields[key] = self._fields.get(key) or _canonical({name: ledger[name]})[1:-1]
+        text = "null" if ledger is None else f"{{{','.join(fields.values())}}}"
+        packed = f'{{"ledger":{text},"settings":{_canonical(self._settings.added())}}}'
+        digest = _sha256(packed)
+        self._ledger, self._fields, self._packed, self._digest = ledger, fields, packed, digest
 
 
 def load_state(state: object, settings: Settings) -> SavedState:
@@ -52,14 +72,12 @@ def read_state(state: object) -> SavedState:
     saved = _verified(state)
     try:
         settings, cursor = field(saved, "settings", dict), field(saved, "cursor", dict)
-        if saved["format"] == 1:
-            cursor = copy.deepcopy(cursor)
-        else:
+        if saved["format"] != 1:
             packed = json.loads(cursor["ledger"])
             settings = settings | field(packed, "settings", dict)
             cursor = {**cursor, "ledger": packed.get("ledger")}
         return SavedState(settings, optional(saved, "run", str), Cursor.from_plain(cursor))
-    except (ProtocolError, ValueError) as error:
+    except (ProtocolError, ValueError, OverflowError) as error:
         raise _damaged(str(error)) from None
 
 
@@ -76,7 +94,7 @@ def _verified(state: object) -> dict[str, Any]:
         raise _damaged(f"It lacks {', '.join(missing)}.")
     saved = {key: state[key] for key in _CHECKED_KEYS}
     try:
-        intact = _checksum(saved) == state["checksum"]
+        intact = _checksum(saved, _ledger_digest(saved)) == state["checksum"]
     except (TypeError, ValueError, LookupError, AttributeError):
         intact = False
     if not intact:
@@ -106,11 +124,14 @@ def _require_same(saved: dict[str, Any], settings: Settings) -> None:
         )
 
 
-def _checksum(state: dict[str, Any]) -> str:
-    """From format 2 on, the ledger enters by its digest, which holds for a whole round."""
-    if state["format"] != 1:
-        cursor = state["cursor"]
-        state = {**state, "cursor": {**cursor, "ledger": _sha256(cursor["ledger"])}}
+def _ledger_digest(state: dict[str, Any]) -> str | None:
+    """From format 2 on, the ledger enters the checksum by its digest, which holds for a whole round."""
+    return None if state["format"] == 1 else _sha256(state["cursor"]["ledger"])
+
+
+def _checksum(state: dict[str, Any], ledger_digest: str | None) -> str:
+    if ledger_digest:
+        state = {**state, "cursor": {**state["cursor"], "ledger": ledger_digest}}
     return _sha256(_canonical(state))[:16]
 
 

@@ -1,8 +1,8 @@
 """The daemon as a kind of stream sees it. Each call may wait for the supervisor."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from shardfeed.daemon.feeder.control import (
     FeederConfig,
@@ -18,6 +18,7 @@ from shardfeed.daemon.feeder.control import (
     Register,
     RequireUpToDate,
 )
+from shardfeed.daemon.feeder.sharing import Result, SharedWork
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.pins import Place
 from shardfeed.protocol.objects import StoredObject, version_of
@@ -25,13 +26,17 @@ from shardfeed.protocol.settings import Settings
 from shardfeed.protocol.streams.interface import Pin, Plain
 from shardfeed.protocol.streams.kinds import KINDS
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class DaemonHost:
     config: FeederConfig
     ask: Callable[[Question], Any]
+    work: SharedWork
     settings: Settings
     run: str | None
+    _held: list[Result[Any]] = field(default_factory=list)
 
     @property
     def store_dir(self) -> str:
@@ -44,6 +49,11 @@ class DaemonHost:
     @property
     def shards_include(self) -> tuple[str, ...]:
         return self.config.shards_include
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        result = self.work.result((self.settings, self.run, key), make)
+        self._held.append(result)
+        return result.value
 
     def newest(self, kind: str | None = None) -> str:
         return str(self.ask(FindNewest(self._objects(kind))))
@@ -70,13 +80,21 @@ class DaemonHost:
         if self.run is None:
             return propose()
         journal = JournalKey(self.run, self.settings.pin_key() | question)
-        found: FoundPin = self.ask(FindPin(journal, (0, 0)))
-        if found.pin is None:
-            found = self.ask(MakePin(journal, (0, 0), Pin(propose())))
-        assert found.pin is not None
-        return found.pin.snapshot
+
+        def decide() -> str:
+            found: FoundPin = self.ask(FindPin(journal, (0, 0)))
+            if found.pin is None:
+                found = self.ask(MakePin(journal, (0, 0), Pin(propose())))
+            assert found.pin is not None
+            return found.pin.snapshot
+
+        return self.together(("agree", repr(question)), decide)
 
     # For the feeder itself, and only with a run
+
+    def together(self, key: Hashable, make: Callable[[], T]) -> T:
+        """As `shared`, but only among those who ask at the same time."""
+        return self.work.result((self.settings, self.run, key), make).value
 
     def find_pin(self, place: Place, mark: str | None) -> FoundPin:
         found: FoundPin = self.ask(FindPin(self._journal, place, mark))

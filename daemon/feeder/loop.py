@@ -2,14 +2,16 @@
 
 import functools
 import itertools
+import math
 import os
 import queue
 import resource
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 
@@ -22,9 +24,10 @@ from shardfeed.daemon.feeder.control import (
     FeederConfig,
     Question,
 )
+from shardfeed.daemon.feeder.lane import Lane
 from shardfeed.daemon.feeder.peer import Peer
 from shardfeed.daemon.feeder.requests import Requests
-from shardfeed.daemon.feeder.router import Outbox, Reply, open_router, reply
+from shardfeed.daemon.feeder.router import MAX_TURN_BYTES, Outbox, Reply, open_router, reply
 from shardfeed.daemon.problems import log_traceback
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.daemon.workers.link import Link
@@ -35,11 +38,21 @@ from shardfeed.protocol.requests import TrainerReport
 from shardfeed.protocol.streams.kinds import KINDS
 
 MAX_BACKLOG_BYTES = 16 << 20
+_ALL_BACKLOGS_BYTES = 128 << 20
 _MAX_WAITING_REQUESTS = 8
-_THREADS = 32
+_MESSAGES_A_PASS = 4096
+_QUICK_SECONDS_A_PASS = 0.02
 _ALIVE_SECONDS = 1.0
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 0.5
 _SMALL_MESSAGE_BYTES = 1 << 14
+_REQUESTS, _LOOP = "requests", "loop"
+"""Where work is done, if not in the lane of a kind of stream."""
+
+
+class _Work(NamedTuple):
+    peer: Peer
+    do: Callable[[], list[Reply]]
+    lane: str
 
 
 class Feeder:
@@ -47,10 +60,10 @@ class Feeder:
         self._link, self._progress = link, progress
         self._router = open_router(config)
         self._requests = Requests(config, self._ask)
-        self._request_threads = ThreadPoolExecutor(_THREADS)
         # Apart, so that streams that hang on one volume leave threads for all others.
-        self._stream_threads = {kind: ThreadPoolExecutor(_THREADS) for kind in KINDS}
-        self._finished: queue.SimpleQueue[tuple[Peer, list[Reply]]] = queue.SimpleQueue()
+        self._lanes = {name: Lane(self._work_in_thread) for name in (_REQUESTS, *KINDS)}
+        self._quick_work: deque[_Work] = deque()
+        self._finished: queue.SimpleQueue[tuple[_Work, list[Reply]]] = queue.SimpleQueue()
         self._wake_read, self._wake_write = os.pipe()
         self._tickets = itertools.count()
         self._asked: dict[int, Future[Any]] = {}
@@ -67,7 +80,7 @@ class Feeder:
             poller.register(source, zmq.POLLIN)
         self._hear(early)
         while True:
-            ready = dict(poller.poll(int(self._poll_timeout() * 1000)))
+            ready = dict(poller.poll(math.ceil(self._poll_timeout() * 1000)))
             if self._wake_read in ready:
                 self._deliver_finished()
             if self._link.fileno() in ready:
@@ -79,17 +92,24 @@ class Feeder:
             self._link.flush()
             if (now := time.monotonic()) >= self._next_tick:
                 self._tick(now)
+            # Last, so that however busy the threads are, they soon leave the above to itself.
+            for lane in self._lanes.values():
+                lane.start_waiting(self._is_wanted)
+            self._do_quick_work()
 
     def _poll_timeout(self) -> float:
+        if self._quick_work:
+            return 0
         now = time.monotonic()
         wait = 0.01 if self._link.has_unsent else self._next_tick - now
+        wait = min(wait, *[lane.seconds_to_next_start() for lane in self._lanes.values()])
         if self._backlogged:
             # Nothing signals that a queue has drained. Look often at first, then less and less.
             wait = min(wait, 0.001 + (now - max(self._backlogged.values())) / 4)
-        return max(0.001, wait)
+        return max(0, wait)
 
     def _receive(self) -> None:
-        for _ in range(32):
+        for _ in range(_MESSAGES_A_PASS):
             try:
                 identity = self._router.recv(zmq.DONTWAIT)
             except zmq.Again:
@@ -133,7 +153,7 @@ class Feeder:
         """Start the peer's next piece of work, if it has any and may have more."""
         if self._peers.get(peer.identity) is not peer:
             return
-        if peer.outbox.backlog > MAX_BACKLOG_BYTES:
+        if peer.outbox.backlog > self._backlog_bytes:
             self._backlogged.setdefault(peer, time.monotonic())
             return
         self._backlogged.pop(peer, None)
@@ -144,30 +164,49 @@ class Feeder:
         if work := peer.stream_work:
             peer.stream_work = None
             rest = functools.partial(self._guarded, work.request_id, work.answer)
-            self._start(peer, rest, self._stream_threads[work.kind])
+            self._queue(_Work(peer, rest, work.kind))
         elif peer.requests and not (subscription and subscription.is_unanswered):
             frame = peer.requests.popleft()
-            self._start(peer, lambda: self._answer(peer, frame), self._request_threads)
+            self._queue(_Work(peer, lambda: self._answer(peer, frame), _REQUESTS))
         elif subscription and subscription.has_work:
-            turn = functools.partial(self._guarded, subscription.id, subscription.take_turn)
+            take_turn = functools.partial(subscription.take_turn, self._turn_bytes)
+            turn = functools.partial(self._guarded, subscription.id, take_turn)
             # Handing over to a thread and back costs a fifth of a quick turn.
-            threads = self._stream_threads[subscription.request.settings.kind]
-            self._start(peer, turn, None if subscription.is_quick else threads)
+            lane = _LOOP if subscription.is_quick else subscription.request.settings.kind
+            self._queue(_Work(peer, turn, lane))
         elif peer.is_idle:
             self._forget(peer)
 
-    def _start(
-        self, peer: Peer, work: Callable[[], list[Reply]], threads: ThreadPoolExecutor | None
-    ) -> None:
-        def run() -> None:
-            self._finished.put((peer, work()))
-            os.write(self._wake_write, b".")
+    @property
+    def _backlog_bytes(self) -> int:
+        """How much may be queued for one peer, before it gets no more."""
+        return min(MAX_BACKLOG_BYTES, _ALL_BACKLOGS_BYTES // (len(self._peers) or 1))
 
-        peer.busy = True
-        if threads:
-            threads.submit(run)
+    @property
+    def _turn_bytes(self) -> int:
+        return min(MAX_TURN_BYTES, self._backlog_bytes // 2)
+
+    def _queue(self, work: _Work) -> None:
+        work.peer.busy = True
+        if work.lane == _LOOP:
+            self._quick_work.append(work)
         else:
-            run()
+            self._lanes[work.lane].add(work)
+
+    def _is_wanted(self, work: _Work) -> bool:
+        return self._peers.get(work.peer.identity) is work.peer
+
+    def _work_in_thread(self, work: _Work) -> None:
+        self._finished.put((work, work.do()))
+        os.write(self._wake_write, b".")
+
+    def _do_quick_work(self) -> None:
+        until = time.monotonic() + _QUICK_SECONDS_A_PASS
+        for _ in range(len(self._quick_work)):
+            if self._is_wanted(work := self._quick_work.popleft()):
+                self._deliver(work.peer, work.do())
+            if time.monotonic() > until:
+                return
 
     def _answer(self, peer: Peer, frame: bytes) -> list[Reply]:
         try:
@@ -194,15 +233,20 @@ class Feeder:
 
     def _deliver_finished(self) -> None:
         for _ in os.read(self._wake_read, 256):
-            peer, replies = self._finished.get()
-            peer.busy = False
-            self._send(peer, replies)
-            self._serve(peer)
+            work, replies = self._finished.get()
+            self._lanes[work.lane].finished(work)
+            self._deliver(work.peer, replies)
+
+    def _deliver(self, peer: Peer, replies: list[Reply]) -> None:
+        peer.busy = False
+        self._send(peer, replies)
+        self._serve(peer)
 
     def _send(self, peer: Peer, replies: list[Reply]) -> None:
-        peer.last_sent = time.monotonic()
+        turn_bytes = self._turn_bytes
         for frames, samples, size in replies:
-            if not peer.outbox.send(frames):
+            peer.last_sent = time.monotonic()
+            if not peer.outbox.send(frames, turn_bytes):
                 self._forget(peer)  # if it is still there, the silence makes it ask again
                 return
             self._samples += samples

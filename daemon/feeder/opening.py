@@ -1,6 +1,7 @@
 """Choosing a segment's snapshot, and starting the segment. This runs in the threads of its kind."""
 
 from shardfeed.daemon.feeder.host import DaemonHost
+from shardfeed.daemon.feeder.sharing import RecentWork
 from shardfeed.protocol.errors import (
     NotReadyError,
     ShardfeedError,
@@ -8,9 +9,11 @@ from shardfeed.protocol.errors import (
     VersionMismatchError,
 )
 from shardfeed.protocol.requests import Resolved, ResolveRequest, SubscribeRequest
-from shardfeed.protocol.streams.interface import Segment, SegmentWanted
+from shardfeed.protocol.streams.interface import Reader, Segment, SegmentWanted
 from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.text import listed
+
+_SHARED_PLAN_BYTES = 128 << 20
 
 
 def resolve(request: ResolveRequest, host: DaemonHost) -> Resolved:
@@ -24,7 +27,9 @@ def resolve(request: ResolveRequest, host: DaemonHost) -> Resolved:
     if found.pins_lost:
         return Resolved("", applied, None, pins_lost=True)
     if found.pin is None:
-        found = host.make_pin(place, choose(settings, wanted, host))
+        found = host.together(
+            ("pin", repr(wanted)), lambda: host.make_pin(place, choose(settings, wanted, host))
+        )
     assert found.pin is not None
     return Resolved(found.pin.snapshot, applied, found.mark, pins_lost=False)
 
@@ -50,6 +55,18 @@ def start_segment(request: SubscribeRequest, host: DaemonHost) -> Segment:
     except ShardfeedError:
         reviewed = []  # the segment does not depend on the newest data, and the next is reviewed too
     return segment._replace(warnings=(*segment.warnings, *reviewed))
+
+
+def open_reader(request: SubscribeRequest, segment: Segment, host: DaemonHost) -> Reader:
+    """One for all the ranks that read this segment."""
+    settings, cursor, location = request.settings, segment.cursor, segment.location
+    plan_bytes = _SHARED_PLAN_BYTES if request.share.world_size > 1 else 0
+    return host.shared(
+        ("reader", cursor.segment_key, repr(location), plan_bytes),
+        lambda: KINDS[settings.kind].open_reader(
+            settings, cursor, location, RecentWork(plan_bytes)
+        ),
+    )
 
 
 def check_pins(request: SubscribeRequest, host: DaemonHost) -> tuple[str | None, bool]:

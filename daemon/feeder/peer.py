@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shardfeed.daemon.feeder.router import Outbox, Reply
 from shardfeed.daemon.feeder.subscription import Subscription
+from shardfeed.protocol.pages import Page
 from shardfeed.protocol.requests import TrainerReport
 
 _REPORT_HOLDS_SECONDS = 5
@@ -29,6 +30,8 @@ class Peer:
         """Whether a thread is working for it. It never has two, so it cannot crowd others out."""
         self.stream_work: StreamWork | None = None
         self.subscription: Subscription | None = None
+        self.pages: list[Page] = []
+        """Of a ledger that it has yet to send the rest of."""
         self.events_id: int | None = None
         self.events_sent: object = None
         self.last_sent = time.monotonic()
@@ -41,7 +44,7 @@ class Peer:
 
     @property
     def is_idle(self) -> bool:
-        wanted = self.is_trainer or self.events_id is not None
+        wanted = self.is_trainer or self.pages or self.events_id is not None
         return not (wanted or self.busy or self.stream_work or self.requests or self.outbox.backlog)
 
     def take_report(self, report: TrainerReport) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -10,11 +11,13 @@ from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.opening import resolve
 from shardfeed.daemon.feeder.peer import Peer, StreamWork
 from shardfeed.daemon.feeder.router import Reply, reply
+from shardfeed.daemon.feeder.sharing import SharedWork
 from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.daemon.store.objects import Store
 from shardfeed.protocol.errors import ProtocolError, SnapshotGoneError
 from shardfeed.protocol.messages import Header, count
 from shardfeed.protocol.objects import version_of
+from shardfeed.protocol.pages import Page, PagesMissingError
 from shardfeed.protocol.requests import ResolveRequest, SubscribeRequest
 from shardfeed.protocol.settings import short_name
 
@@ -23,6 +26,9 @@ class Requests:
     def __init__(self, config: FeederConfig, ask: Callable[[Question], Any]) -> None:
         self._config, self._ask = config, ask
         self._store = Store(config.state_dir)
+        self._work = SharedWork()
+        self._pages: WeakValueDictionary[str, Page] = WeakValueDictionary()
+        """Those of the ledgers in use, which no client need send."""
 
     def answer(self, peer: Peer, header: Header) -> list[Reply]:
         match header["type"]:
@@ -34,25 +40,33 @@ class Requests:
             case "fetch":
                 return [self._fetch(header)]
             case "subscribe":
-                self._subscribe(peer, header)
-                return []  # the subscription's first turn answers
+                return self._subscribe(peer, header)
             case other:
                 raise ProtocolError(f"There is no request of the type {other!r:.60}.")
 
     def _resolve(self, peer: Peer, header: Header) -> None:
         request = ResolveRequest.from_header(header)
-        host = DaemonHost(self._config, self._ask, request.settings, request.run)
+        host = DaemonHost(self._config, self._ask, self._work, request.settings, request.run)
 
         def answer() -> list[Reply]:
             return [reply("resolved", header["id"], resolve(request, host).to_header())]
 
         peer.stream_work = StreamWork(request.settings.kind, header["id"], answer)
 
-    def _subscribe(self, peer: Peer, header: Header) -> None:
-        replaced, peer.subscription = peer.subscription, None
-        request = SubscribeRequest.from_header(header)
-        host = DaemonHost(self._config, self._ask, request.settings, request.run)
-        peer.subscription = Subscription(header["id"], request, host, replaced)
+    def _subscribe(self, peer: Peer, header: Header) -> list[Reply]:
+        if peer.subscription:
+            peer.subscription.end()
+        try:
+            request = SubscribeRequest.from_header(header, self._pages)
+        except PagesMissingError as lack:
+            peer.pages = [self._pages.setdefault(page.digest, page) for page in lack.found]
+            return [reply("opened", header["id"], {"missing": lack.missing})]
+        host = DaemonHost(self._config, self._ask, self._work, request.settings, request.run)
+        peer.subscription = Subscription(
+            header["id"], request, host, self._pages, peer.subscription
+        )
+        peer.pages = []
+        return []  # the subscription's first turn answers
 
     def _fetch(self, header: Header) -> Reply:
         name, version = short_name("name", header.get("name")), header.get("version")

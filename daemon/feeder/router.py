@@ -13,9 +13,10 @@ import zmq
 from shardfeed.daemon.feeder.control import FeederConfig, Keys
 from shardfeed.protocol.messages import MAX_REQUEST_BYTES, Arrays, Header, encode
 
+MAX_TURN_BYTES = 2 << 20
 _DOMAIN = "shardfeed"
 _QUEUED_MESSAGES = 512
-_TRACKED_BYTES = 2 << 20
+_INLINED_BYTES = 1 << 13
 _TRACKED_NOTICES = 16
 _MORE, _LAST = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 
@@ -26,8 +27,14 @@ class Reply(NamedTuple):
     bytes: int = 0
 
 
-def reply(kind: str, request_id: int, body: Header, arrays: Arrays | None = None) -> Reply:
-    return Reply([encode(kind, request_id, body, arrays), *(arrays or {}).values()])
+def reply(
+    kind: str, request_id: int, body: Header, arrays: Arrays | None = None, *, compact: bool = False
+) -> Reply:
+    """`compact` puts small arrays in the header, since a frame costs more than copying them."""
+    arrays = arrays or {}
+    inlined = [name for name, one in arrays.items() if compact and one.nbytes <= _INLINED_BYTES]
+    frames = [array for name, array in arrays.items() if name not in inlined]
+    return Reply([encode(kind, request_id, body, arrays, inlined), *frames])
 
 
 class _AllowedKeys:
@@ -83,7 +90,7 @@ class Outbox:
     """Sends to one peer without blocking, and knows how many bytes libzmq still holds for it.
 
     That count, and not the peer's word, bounds its memory. Frames are copied, but for one
-    in every 2 MiB: libzmq says when it lets go of that one, and so of all before it.
+    in every `turn_bytes`: libzmq says when it lets go of that one, and so of all before it.
 
     A **notice** is a message that no request or credit bounds: `alive`, or `events`. One in every
     16 is tracked too, so that they do not fill the queue behind a batch that takes long to cross.
@@ -114,7 +121,7 @@ class Outbox:
         self._tracked_notice = tracked.tracker
         return self.send([tracked])
 
-    def send(self, frames: list[Any]) -> bool:
+    def send(self, frames: list[Any], turn_bytes: int = MAX_TURN_BYTES) -> bool:
         """False if the peer has left, or has not read for so long that its queue is full."""
         try:
             self._router.send(self._identity, _MORE)
@@ -124,7 +131,7 @@ class Outbox:
             raise
         sizes = [memoryview(frame).nbytes for frame in frames]
         self._untracked += sum(sizes)
-        if self._untracked >= _TRACKED_BYTES:
+        if self._untracked >= turn_bytes:
             largest = sizes.index(max(sizes))
             frames = [*frames]
             frames[largest] = tracked = zmq.Frame(frames[largest], track=True, copy=False)

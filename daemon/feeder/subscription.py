@@ -1,18 +1,19 @@
 """One subscriber's segment. Its turns run in a feeder's threads, so they may block."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, MutableMapping
 
 from shardfeed.daemon.feeder.host import DaemonHost
-from shardfeed.daemon.feeder.opening import check_pins, start_segment
+from shardfeed.daemon.feeder.opening import check_pins, open_reader, start_segment
 from shardfeed.daemon.feeder.router import Reply, reply
-from shardfeed.protocol.cursor import Step
-from shardfeed.protocol.messages import MAX_CREDIT
+from shardfeed.protocol.cursor import Cursor, Step
+from shardfeed.protocol.errors import VersionMismatchError
+from shardfeed.protocol.messages import MAX_CREDIT, MAX_REQUEST_BYTES, MAX_WHOLE_LEDGER_BYTES
+from shardfeed.protocol.pages import Page
 from shardfeed.protocol.requests import Opened, SubscribeRequest
 from shardfeed.protocol.streams.interface import Reader
 from shardfeed.protocol.streams.kinds import KINDS
 
-_BYTES_A_TURN = 2 << 20
 _QUICK_TURN_SECONDS = 0.02
 
 
@@ -24,13 +25,18 @@ class Subscription:
         request_id: int,
         request: SubscribeRequest,
         host: DaemonHost,
+        pages: MutableMapping[str, Page],
         replaces: "Subscription | None",
     ) -> None:
-        self.id, self.request, self._host = request_id, request, host
+        self.id, self._host, self._pages = request_id, host, pages
+        self._cursors: list[Cursor] = []
+        """The request's, and each that was sent since. The client has the last one's pages."""
+        self.request = request._replace(cursor=self._kept(request.cursor))
         self.is_quick = False
         """Whether its next turn will take only milliseconds."""
-        self._reader: Reader | None = replaces._reader if replaces else None
-        """The last one is held until the next is open, so that a snapshot that stays keeps its map."""
+        self._previous: Subscription | None = replaces and (replaces._previous or replaces)
+        """Held until this one is open, so that a map or a table that stays is not made again."""
+        self._reader: Reader | None = None
         self._steps: Iterator[Step] | None = None
         self._sent = self._credit = 0
         self._finished = False
@@ -47,9 +53,12 @@ class Subscription:
     def grant(self, upto: int) -> None:
         self._credit = max(self._credit, min(upto, self._sent + MAX_CREDIT))
 
-    def take_turn(self) -> list[Reply]:
+    def end(self) -> None:
+        self._finished = True
+
+    def take_turn(self, most_bytes: int) -> list[Reply]:
         try:
-            return [self._open()] if self._steps is None else self._batches(self._steps)
+            return [self._open()] if self._steps is None else self._batches(self._steps, most_bytes)
         except BaseException:
             self._finished = True
             raise
@@ -67,9 +76,9 @@ class Subscription:
         elif request.shortcut and kind.has_shortcut and kind.features <= request.features:
             shortcut, self._finished = segment.location, True
         else:
-            reader = kind.open_reader(settings, segment.cursor, segment.location)
+            reader = open_reader(request, segment, self._host)
             self._steps = reader.steps(segment.cursor, request.share)
-        self._reader = reader
+        self._reader, self._previous = reader, None
         opened = Opened(
             segment.cursor,
             list(segment.warnings),
@@ -81,15 +90,18 @@ class Subscription:
             pins_lost=pins_lost,
             ends_early=segment.skip_to is not None,
         )
-        return reply("opened", self.id, opened.to_header())
+        return reply("opened", self.id, opened.to_header(self._left_out_of(segment.cursor)))
 
-    def _batches(self, steps: Iterator[Step]) -> list[Reply]:
+    def _batches(self, steps: Iterator[Step], most_bytes: int) -> list[Reply]:
         replies: list[Reply] = []
         size, started = 0, time.monotonic()
-        while self.has_work and size < _BYTES_A_TURN:
+        while self.has_work and size < most_bytes:
             step = next(steps)
-            header = {"seq": self._sent, **step.to_header()}
-            frames = reply("batch", self.id, header, step.arrays).frames
+            left_out = self._left_out_of(step.following) if step.following else None
+            header = {"seq": self._sent, **step.to_header(left_out)}
+            frames = reply(
+                "batch", self.id, header, step.arrays, compact=self.request.compact
+            ).frames
             replies.append(Reply(frames, step.rows, step.nbytes))
             size += replies[-1].bytes
             self._sent += 1
@@ -97,3 +109,22 @@ class Subscription:
         was_quick = time.monotonic() - started < _QUICK_TURN_SECONDS
         self.is_quick = was_quick and self._reader is not None and self._reader.is_quick
         return replies
+
+    def _left_out_of(self, cursor: Cursor) -> Container[str] | None:
+        """The pages that the client has, as `cursor` is sent. None if it takes only whole ledgers."""
+        known = self._cursors[-1].pages
+        self._kept(cursor)
+        if self.request.compact:
+            return known
+        if cursor.ledger and cursor.ledger.nbytes > MAX_WHOLE_LEDGER_BYTES:
+            raise VersionMismatchError(
+                f"This stream's list of shards passes the limit of {MAX_REQUEST_BYTES >> 20} MiB for "
+                "a client that sends it whole. Upgrade shardfeed on the trainer's host."
+            )
+        return None
+
+    def _kept(self, cursor: Cursor) -> Cursor:
+        if cursor.ledger:
+            cursor = cursor._replace(ledger=cursor.ledger.kept_in(self._pages))
+        self._cursors.append(cursor)
+        return cursor

@@ -1,14 +1,16 @@
 """What a kind of stream gives to feeders and clients, and what it may ask of the daemon."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.objects import StoredObject
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Settings, Share
 
 S = TypeVar("S", bound=Settings)
+T = TypeVar("T")
 Plain = dict[str, Any]
 Location = Plain
 """Where a segment's data lies on the daemon's host. Each kind has its own fields."""
@@ -18,6 +20,17 @@ class Pin(NamedTuple):
     snapshot: str
     attachment: bytes = b""
     """What else must stay known of that moment, for as long as the pin."""
+
+
+class Shared(Protocol):
+    """Work that all ranks of a job need, and that a feeder does once for them."""
+
+    def __call__(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives, or gave for an equal key. Nobody may change it."""
+
+
+def unshared(key: Hashable, make: Callable[[], T]) -> T:
+    return make()
 
 
 class Host(Protocol):
@@ -31,6 +44,9 @@ class Host(Protocol):
 
     @property
     def shards_include(self) -> tuple[str, ...]: ...
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """As `Shared`, among the streams with these settings and this run."""
 
     def newest(self, kind: str | None = None) -> str:
         """The name of the newest snapshot."""
@@ -83,6 +99,8 @@ class Segment(NamedTuple):
 
 
 class Reader(Protocol):
+    """Reads one segment. In a feeder, the threads of many ranks use one reader at once."""
+
     sources: tuple[str, ...]
     """The names that a batch's `source` column indexes."""
     is_quick: bool
@@ -99,8 +117,9 @@ class StreamKind(Generic[S]):
     """The kind of stored object that its snapshots are made of."""
     start_segment: Callable[[S, SegmentWanted, Host], Segment]
     """Runs in a feeder."""
-    open_reader: Callable[[S, Cursor, Location], Reader]
-    """Runs in a feeder, or in a trainer that takes the shortcut."""
+    open_reader: Callable[[S, Cursor, Location, Shared], Reader]
+    """Runs in a feeder, or in a trainer that takes the shortcut. What the reader shares is kept
+    for a while, and counts by its `nbytes`."""
     has_shortcut: bool
     features: frozenset[str] = frozenset()
     """The features of its cursor that this release knows. See `Cursor.features`."""
@@ -113,7 +132,7 @@ class StreamKind(Generic[S]):
     as a segment is opened and as the stream ends."""
     can_end_early: bool = False
     """Whether `start_segment` may give a segment up."""
-    ledger_after_epoch: Callable[[S, Cursor], Plain | None] = lambda _, cursor: cursor.ledger
+    ledger_after_epoch: Callable[[S, Cursor], PagedLedger | None] = lambda _, cursor: cursor.ledger
     """What a later epoch inherits from this cursor."""
     features_used: Callable[[S, Cursor, Cursor], list[str]] = lambda _, cursor, __: cursor.features
     """Those that a daemon must know, judging by a cursor and what the daemon made of it."""

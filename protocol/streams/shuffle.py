@@ -5,6 +5,8 @@ Any element of a permutation is computed without the others. That makes resuming
 
 import hashlib
 import json
+from collections.abc import Iterable
+from json.encoder import encode_basestring_ascii
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,6 +21,13 @@ def derive_key(*parts: int | str) -> int:
     """64 bits from all of `parts` together: seed 1 in epoch 0 is unrelated to seed 0 in epoch 1."""
     digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
+
+
+def derive_keys(parts: tuple[int | str, ...], names: Iterable[str]) -> _Words:
+    """`derive_key(*parts, name)` for each name, several times as fast."""
+    start, blake2b = json.dumps(parts)[:-1], hashlib.blake2b
+    texts = (f"{start}, {encode_basestring_ascii(name)}]".encode() for name in names)
+    return np.frombuffer(b"".join([blake2b(text, digest_size=8).digest() for text in texts]), "<u8")
 
 
 def coin_flips(values: Ints, key: int) -> NDArray[np.bool_]:

@@ -5,10 +5,11 @@ import pytest
 from shardfeed import StateError
 from shardfeed.clients.position import Position, StreamOptions
 from shardfeed.protocol.cursor import Cursor, Step
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.state import SavedState
 
-OPENED = Cursor(snapshot="old", ledger={"taken": [3]})
+OPENED = Cursor(snapshot="old", ledger=PagedLedger.of({"taken": [3]}))
 BATCH = Step({"idx": [7]}, 1.0, 0, 1)
 LAST_BATCH = Step({"idx": [8]}, 1.0, 0, 2, following=Cursor(epoch=1))
 NO_BATCH = Step({}, 0.0, 0, 0, following=Cursor(round=1))

@@ -14,9 +14,10 @@ from shardfeed.clients.stream import Stream
 from shardfeed.clients.transport.endpoints import Route, parse_target
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.protocol.cursor import Cursor, Step
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.stamp import stamp_at
-from shardfeed.protocol.state import dump_state
+from shardfeed.protocol.state import StateWriter
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from tests.support.scripted import answer, refusal
 from tests.support.workers import Jobs
@@ -38,7 +39,9 @@ class Epochs:
     def __call__(self, request):
         if request["type"] == "resolve":
             return [answer(request, "resolved", snapshot=self.newest, **self.says or {})]
-        cursor = Cursor(**request["cursor"])._replace(snapshot=request["snapshot"])
+        if isinstance(request["cursor"]["ledger"], list):
+            return [refusal(request, "protocol")]  # as the first release refuses an outline
+        cursor = Cursor.from_plain(request["cursor"])._replace(snapshot=request["snapshot"])
         shortcut = self.shortcut if request["shortcut"] else None
         fields = {"cursor": cursor.to_plain(), "shortcut": shortcut, **(self.says or {})}
         messages = [answer(request, "opened", **fields)]
@@ -155,9 +158,12 @@ def test_a_daemon_that_ignores_a_setting_gives_no_batch(scripted, snapshot):
 
 
 def test_a_daemon_that_ignores_a_feature_of_the_cursor_gives_no_batch(scripted):
-    script, cursor = Epochs(), Cursor(snapshot="old", offset=2, ledger={"features": ["mix"]})
+    script, cursor = (
+        Epochs(),
+        Cursor(snapshot="old", offset=2, ledger=PagedLedger.of({"features": ["mix"]})),
+    )
     stream = stream_with(scripted(script), SETTINGS)
-    stream.load_state_dict(dump_state(SETTINGS, None, cursor))
+    stream.load_state_dict(StateWriter(SETTINGS, None).dump(cursor))
     with pytest.raises(VersionMismatchError, match="feature mix"):
         next(stream)
     script.says = {"features": ["mix"]}

@@ -15,6 +15,7 @@ from shardfeed.daemon.store.outputs import Output
 from shardfeed.daemon.watching.listing import WatchSpec
 from shardfeed.protocol.cursor import Step
 from shardfeed.protocol.objects import read_object, version_of
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Settings, within
 from shardfeed.protocol.streams.calibration import kind as calibration
 from shardfeed.protocol.streams.interface import Segment, StreamKind
@@ -41,22 +42,24 @@ class ShiftedSettings(TokenSettings):
     shift: int = within(0, 100, default=0)
 
 
-def open_shifted(settings, cursor, location):
-    reader = tokens.open_reader(settings, cursor, location)
+def open_shifted(settings, cursor, location, shared):
+    reader = tokens.open_reader(settings, cursor, location, shared)
     return ChangedReader(reader, lambda array: array + settings.shift)
 
 
 # A feature: the daemon decides that an epoch's batches have their rows flipped.
 
+FLIPPED = PagedLedger.of({"features": ["flipped"]})
+
 
 def start_flipped(settings, wanted, host):
     if wanted.cursor.snapshot is None:
-        wanted = wanted._replace(cursor=wanted.cursor._replace(ledger={"features": ["flipped"]}))
+        wanted = wanted._replace(cursor=wanted.cursor._replace(ledger=FLIPPED))
     return calibration.start_segment(settings, wanted, host)
 
 
-def open_flipped(settings, cursor, location):
-    reader = calibration.open_reader(settings, cursor, location)
+def open_flipped(settings, cursor, location, shared):
+    reader = calibration.open_reader(settings, cursor, location, shared)
     if "flipped" not in cursor.features:
         return reader
     return ChangedReader(reader, lambda array: array[::-1].copy())
@@ -134,7 +137,7 @@ def start_letters(settings, wanted, host):
 class LetterReader:
     sources, is_quick = (), True
 
-    def __init__(self, settings, cursor, location):
+    def __init__(self, settings, cursor, location, shared):
         self._width = settings.width
         self._letters = np.frombuffer(read_object(location["store"], location["key"]), np.uint8)
 

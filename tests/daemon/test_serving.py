@@ -5,6 +5,8 @@ import pytest
 from shardfeed import NotReadyError
 from shardfeed.daemon.feeder.control import FeederConfig, FindNewest, Objects
 from shardfeed.daemon.feeder.host import DaemonHost
+from shardfeed.daemon.feeder.router import MAX_TURN_BYTES
+from shardfeed.daemon.feeder.sharing import SharedWork
 from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.daemon.jobs.retention.audit import AuditJob
@@ -60,13 +62,13 @@ def test_boundless_credit_gets_a_bounded_number_of_batches(root, start_jobs):
     jobs.refresh()
     settings = CalibrationSettings(("v6",), 64, 0, 64, 1)
     config = FeederConfig((), None, jobs.context.config.state_dir, root.path, ())
-    host = DaemonHost(config, Resolver(jobs.context).answer, settings, None)
+    host = DaemonHost(config, Resolver(jobs.context).answer, SharedWork(), settings, None)
     request = SubscribeRequest(
         settings, Share(), Cursor(), host.newest(), 10**9, False, False, frozenset()
     )
-    subscription, replies = Subscription(1, request, host, None), []
+    subscription, replies = Subscription(1, request, host, {}, None), []
     while subscription.has_work:
-        replies += subscription.take_turn()
+        replies += subscription.take_turn(MAX_TURN_BYTES)
     assert len([reply for reply in replies if reply.samples]) == MAX_CREDIT
     subscription.grant(10**9)
     assert subscription.has_work

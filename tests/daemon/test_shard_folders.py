@@ -199,7 +199,8 @@ def test_a_ledger_leads_only_to_shards(root, serve, tcp):
     next(stream)
     settings, _, cursor = read_state(stream.state_dict())
     for name in ("notes.json", ".b.pt", "../c.pt", str(root / "c.pt")):
-        cursor.ledger["name"] = [name]
+        plain = cursor.to_plain()
+        plain["ledger"]["name"] = [name]
         with Wire(tcp) as wire:
-            wire.subscribe(None, 1, settings, cursor.to_plain())
+            wire.subscribe(None, 1, settings, plain)
             assert wire.receive()[0]["code"] == "protocol", name

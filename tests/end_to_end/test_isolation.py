@@ -115,9 +115,10 @@ def test_a_ledger_cannot_name_a_path(daemon, tcp):
     stream = daemon.client.tokens(8, 1)
     next(stream)
     settings, _, cursor = read_state(stream.state_dict())
-    cursor.ledger["name"] = ["../tokenized/a.bin"]
+    plain = cursor.to_plain()
+    plain["ledger"]["name"] = ["../tokenized/a.bin"]
     with Wire(tcp) as wire:
-        wire.subscribe(None, 1, settings, cursor.to_plain())
+        wire.subscribe(None, 1, settings, plain)
         assert wire.receive()[0]["code"] == "protocol"
 
 

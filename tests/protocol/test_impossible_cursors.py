@@ -28,9 +28,9 @@ def test_a_number_that_int64_arithmetic_cannot_take(offset):
 
 @pytest.mark.parametrize("carried", [(1, 0), (0, 10)])
 def test_a_carried_window_that_no_shard_has(carried):
-    assert Ledger.from_plain(ledger([(0, 9)]).to_plain(), SEQ_LEN).carry == [(0, 9)]
+    assert Ledger.read(ledger([(0, 9)]).paged(), SEQ_LEN).carry == [(0, 9)]
     with pytest.raises(ProtocolError, match="no shard has"):
-        Ledger.from_plain(ledger([carried]).to_plain(), SEQ_LEN)
+        Ledger.read(ledger([carried]).paged(), SEQ_LEN)
 
 
 def test_an_offset_past_a_token_round(tmp_path):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardfeed.protocol.cursor import Cursor
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.streams.tokens.identity import successors, with_holdouts_of
 from shardfeed.protocol.streams.tokens.joining import join
 from shardfeed.protocol.streams.tokens.kind import features_used
@@ -30,8 +31,8 @@ def has_grown(before, now):
 def joined(ledger, *shards, epoch=0):
     """Through JSON, as a checkpoint goes."""
     after, changes = join(ledger, sorted(shards), has_grown)
-    plain = json.loads(json.dumps(after.to_plain()))
-    return Ledger.from_plain(plain, SETTINGS.seq_len), " ".join(changes.warnings(epoch))
+    paged = PagedLedger.of(json.loads(json.dumps(dict(after.paged()))))
+    return Ledger.read(paged, SETTINGS.seq_len), " ".join(changes.warnings(epoch))
 
 
 def holdouts(ledger):
@@ -61,9 +62,9 @@ def test_no_series_of_renames_changes_an_epoch(namings):
 
 def test_only_a_rename_makes_the_ledger_need_a_feature():
     ledger, _ = joined(Ledger(), shard("a", 1))
-    assert Cursor(ledger=ledger.to_plain()).features == []
-    assert Cursor(ledger=ledger.for_next_epoch().to_plain()).features == []
-    assert Cursor(ledger=joined(ledger, shard("b", 1))[0].to_plain()).features == ["renames"]
+    assert Cursor(ledger=ledger.paged()).features == []
+    assert Cursor(ledger=ledger.for_next_epoch().paged()).features == []
+    assert Cursor(ledger=joined(ledger, shard("b", 1))[0].paged()).features == ["renames"]
 
 
 def test_a_shard_that_is_away_for_a_round_and_comes_back_renamed_and_grown():
@@ -120,9 +121,9 @@ def test_a_shard_that_is_reserved_in_mid_epoch_is_never_drawn_again():
 
 @pytest.mark.parametrize(("held_out", "needed"), [(10, []), (30, []), (3, ["holdouts"])])
 def test_a_daemon_that_forgets_holdouts_will_do_unless_one_shrinks(held_out, needed):
-    cursor = Cursor(1, ledger=joined(Ledger(), shard("a", 1))[0].for_next_epoch().to_plain())
+    cursor = Cursor(1, ledger=joined(Ledger(), shard("a", 1))[0].for_next_epoch().paged())
     forgetful, _ = joined(Ledger(), shard("a", 1, held_out=held_out))
-    assert features_used(SETTINGS, cursor, Cursor(1, ledger=forgetful.to_plain())) == needed
+    assert features_used(SETTINGS, cursor, Cursor(1, ledger=forgetful.paged())) == needed
 
 
 def test_a_copy_that_joined_half_done_leaves_the_epoch_once_it_is_known_for_one():

@@ -5,13 +5,13 @@ import pytest
 
 from shardfeed import StateError
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.state import dump_state, load_state
+from shardfeed.protocol.state import StateWriter, load_state
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 
 SETTINGS = CalibrationSettings(("v6",), 10_000, 3, 65_536, 1)
 CURSOR = Cursor(epoch=2, step=17, snapshot="ab" * 16, block=1, offset=5)
-STATE = dump_state(SETTINGS, "job", CURSOR)
+STATE = StateWriter(SETTINGS, "job").dump(CURSOR)
 
 
 def test_a_state_survives_json_in_any_key_order():

@@ -1,6 +1,7 @@
 import hashlib
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ def test_each_window_comes_once_however_shards_land_and_rounds_end(sizes, refres
     ledger, seen = Ledger(), []
     for round_ in range(10_000):
         ledger, _ = joined(ledger, shards[: round_ + 1])
-        ledger = Ledger.from_plain(ledger.to_plain(), SEQ_LEN)
+        ledger = Ledger.read(ledger.paged(), SEQ_LEN)
         plan = plan_of(ledger, refresh, round_)
         whole = slots(plan)
         assert len(whole) == plan.slots
@@ -85,7 +86,7 @@ def test_a_round_of_many_blocks_can_be_entered_anywhere():
 
 def test_a_trillion_tokens_need_no_table():
     ledger, _ = joined(Ledger(), [shard(n, 10**8) for n in range(10_000)])
-    draws = next(plan_of(ledger, 2**36).draws(2**35))
+    _carried, draws = islice(plan_of(ledger, 2**36).draws(2**35), 2)
     assert len(draws) < 100_000
     assert len(np.unique(draws[:, 0])) == 10_000
 

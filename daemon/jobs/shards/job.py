@@ -1,5 +1,6 @@
 """The shards job: survey each shard that changed. val.bin and the corpus are made from the surveys."""
 
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +27,7 @@ from shardfeed.daemon.jobs.shards.survey import (
 from shardfeed.daemon.problems import Problem, error
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
-from shardfeed.protocol.streams.tokens.ledger import MAX_SHARDS
+from shardfeed.protocol.streams.tokens.ledger import MAX_NAMES_BYTES, MAX_SHARDS
 from shardfeed.protocol.streams.tokens.names import is_companion
 from shardfeed.protocol.streams.tokens.shard import Shard
 
@@ -47,6 +48,7 @@ class ShardsJob(Job):
         self.names: Collection[str] = ()
         """What `selection` was made from."""
         self._selected_by: object = None
+        self._names_bytes = 0
         self.found: int | None = None
         """How many shards the folder holds. None until it has been listed."""
         self._sorted = Listing(), SortedFiles({}, {})
@@ -69,7 +71,7 @@ class ShardsJob(Job):
 
     @property
     def is_past_limit(self) -> bool:
-        return self.found is not None and self.found > MAX_SHARDS
+        return (self.found or 0) > MAX_SHARDS or self._names_bytes > MAX_NAMES_BYTES
 
     def heads(self) -> dict[str, Head]:
         """The last good ones. One cut under another dtype or separator would corrupt val.bin."""
@@ -108,7 +110,7 @@ class ShardsJob(Job):
         listing, records = self.listing, self._surveys.records
         files = sort_files(listing.files, self.context.config.shards)
         self._sorted, shards = (listing, files), files.shards
-        self.found = len(shards)
+        self.found, self._names_bytes = len(shards), len(os.fsencode("".join(shards)))
         if self.is_past_limit:
             return
         # No shard at all may be an unmounted volume or a wrong setting, so then nothing is forgotten.
@@ -137,9 +139,15 @@ class ShardsJob(Job):
 
     def own_problems(self) -> Iterator[Problem]:
         folder = _folder(self.context.config)
-        if self.is_past_limit:
+        if (self.found or 0) > MAX_SHARDS:
             cause = f"it holds {self.found:,} shards, and the limit is {MAX_SHARDS:,}"
             yield error(folder, cause, "Merge some, or use two roots")
+        elif self.is_past_limit:
+            cause = (
+                f"its shards' paths take {self._names_bytes:,} bytes together, and the limit is "
+                f"{MAX_NAMES_BYTES:,}"
+            )
+            yield error(folder, cause, "Shorten them, merge some shards, or use two roots")
         records = self._surveys.records.items()
         if edited := [name for name, one in records if one.result and one.result.was_edited]:
             yield edited_warning(folder, edited)

@@ -10,6 +10,7 @@ from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import NotReadyError, ProtocolError, SnapshotGoneError
 from shardfeed.protocol.messages import field
 from shardfeed.protocol.objects import DamagedObjectError
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.stamp import Stamp
 from shardfeed.protocol.streams.calibration.reader import CalibrationReader
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
@@ -30,6 +31,7 @@ from shardfeed.protocol.streams.interface import (
     Pin,
     Segment,
     SegmentWanted,
+    Shared,
     SnapshotWanted,
     StreamKind,
 )
@@ -69,14 +71,15 @@ def start_segment(settings: CalibrationSettings, wanted: SegmentWanted, host: Ho
     # A released client's states must keep their keys, so it gets no ledger.
     if SHAPES in wanted.features:
         last = _Last(wanted.snapshot, [shape_of(file.trailer) for file in _open(location)])
-        cursor = cursor._replace(ledger={**(cursor.ledger or {}), "last": last._asdict()})
+        ledger = PagedLedger.of({**(cursor.ledger or {}), "last": last._asdict()})
+        cursor = cursor._replace(ledger=ledger)
     return Segment(cursor, location)
 
 
 def open_reader(
-    settings: CalibrationSettings, cursor: Cursor, location: Location
+    settings: CalibrationSettings, cursor: Cursor, location: Location, shared: Shared
 ) -> CalibrationReader:
-    return CalibrationReader(settings, _open(location))
+    return CalibrationReader(settings, _open(location), shared)
 
 
 def review(settings: CalibrationSettings, cursor: Cursor, host: Host) -> list[str]:

@@ -9,6 +9,8 @@ the number of that window's batches already dealt.
 import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +19,10 @@ from numpy.typing import NDArray
 from shardfeed.protocol.errors import StateError
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.interface import Shared, unshared
 from shardfeed.protocol.streams.shuffle import Ints, coin_flips, derive_key, permutation, permute
 
+_BATCH_BYTES = 160  # as Python holds a batch's three numbers
 Measure = Callable[[Ints, NDArray[np.bool_]], tuple[Ints, Ints]]
 """The unpadded lengths of some samples in the given roles, and a column of details for each."""
 
@@ -31,6 +35,21 @@ class Window:
     is_query: NDArray[np.bool_]
     lengths: Ints
     batches: list[tuple[int, int]]
+    rows_before: list[int]
+    """How many rows the batches before each hold, and then all of them."""
+
+    @property
+    def nbytes(self) -> int:
+        arrays = self.details, self.is_query, self.lengths
+        return sum([array.nbytes for array in arrays]) + _BATCH_BYTES * len(self.batches)
+
+
+class _Batches(NamedTuple):
+    """Those that a step takes from one window."""
+
+    window: Window
+    first: int
+    stop: int
 
 
 class Rows(NamedTuple):
@@ -53,9 +72,14 @@ def padded(length: int, multiple: int) -> int:
 
 class EpochPlan:
     def __init__(
-        self, settings: CalibrationSettings, epoch: int, samples: int, measure: Measure
+        self,
+        settings: CalibrationSettings,
+        epoch: int,
+        samples: int,
+        measure: Measure,
+        shared: Shared = unshared,
     ) -> None:
-        self._settings = settings
+        self._settings, self._shared = settings, shared
         self._epoch = epoch
         self._samples = samples
         self._measure = measure
@@ -64,22 +88,26 @@ class EpochPlan:
     def deal(self, block: int, offset: int, share: Share) -> Iterator[Dealt]:
         """One rank's part of every step from the given place to the epoch's end."""
         world = share.world_size
-        step: list[Rows] = []
+        step: list[_Batches] = []
+        lacking = world
         if block >= self._windows:
             raise _outside_epoch()
         for index in range(block, self._windows):
-            window = self._window(index)
+            window = self._shared(index, partial(self._window, index))
             total = len(window.batches)
             if offset > total:
                 raise _outside_epoch()
-            for place in range(offset, total):
-                step.append(Rows(window, *window.batches[place]))
-                last = place + 1 == total and index + 1 == self._windows
-                if len(step) == world or last:
-                    yield Dealt(*_take(step, share), index, place + 1, last)
+            while offset < total:
+                stop = min(total, offset + lacking)
+                step.append(_Batches(window, offset, stop))
+                offset, lacking = stop, lacking - (stop - offset)
+                last = stop == total and index + 1 == self._windows
+                if last or not lacking:
+                    take = _take_from_short_step if lacking else _take
+                    yield Dealt(*take(step, share), index, stop, last)
                     if last:
                         return
-                    step = []
+                    step, lacking = [], world
             offset = 0
         raise _outside_epoch()
 
@@ -97,9 +125,9 @@ class EpochPlan:
         lengths = lengths[order]
         cuts = self._cut(lengths, self._key("cut", index))
         shuffled = permutation(len(cuts), self._key("batches", index)).tolist()
-        return Window(
-            details.take(order, axis=1), is_query[order], lengths, [cuts[i] for i in shuffled]
-        )
+        batches = [cuts[i] for i in shuffled]
+        rows_before = list(accumulate([stop - start for start, stop in batches], initial=0))
+        return Window(details.take(order, axis=1), is_query[order], lengths, batches, rows_before)
 
     def _cut(self, lengths: Ints, key: int) -> list[tuple[int, int]]:
         """Full batches from the longest sample down.
@@ -119,14 +147,25 @@ class EpochPlan:
         return cuts
 
 
-def _take(step: list[Rows], share: Share) -> tuple[Rows, float]:
-    """A rank's rows of one step, and their weight."""
-    if len(step) < share.world_size:
-        step = _halved(step, share.world_size)
-    if share.rank >= len(step):
-        return step[share.rank % len(step)], 0.0
-    own = step[share.rank]
-    total = sum([rows.stop - rows.start for rows in step])
+def _take(step: list[_Batches], share: Share) -> tuple[Rows, float]:
+    """A rank's rows of a step with one batch for each rank, and their weight."""
+    total, ahead = 0, share.rank
+    for window, first, stop in step:
+        if 0 <= ahead < stop - first:
+            own = Rows(window, *window.batches[first + ahead])
+        total += window.rows_before[stop] - window.rows_before[first]
+        ahead -= stop - first
+    return own, (own.stop - own.start) * share.world_size / total
+
+
+def _take_from_short_step(step: list[_Batches], share: Share) -> tuple[Rows, float]:
+    whole = [
+        Rows(one.window, *cut) for one in step for cut in one.window.batches[one.first : one.stop]
+    ]
+    parts = _halved(whole, share.world_size)
+    if share.rank >= len(parts):
+        return parts[share.rank % len(parts)], 0.0
+    own, total = parts[share.rank], sum([rows.stop - rows.start for rows in parts])
     return own, (own.stop - own.start) * share.world_size / total
 
 

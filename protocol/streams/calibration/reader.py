@@ -10,21 +10,30 @@ from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.messages import Arrays
 from shardfeed.protocol.settings import Share
-from shardfeed.protocol.streams.calibration.plan import EpochPlan, Rows, padded
+from shardfeed.protocol.streams.calibration.plan import Dealt, EpochPlan, Rows, padded
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.shapes import require_one_width
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
+from shardfeed.protocol.streams.interface import Shared, unshared
+from shardfeed.protocol.streams.read_ahead import one_ahead
 from shardfeed.protocol.streams.shuffle import Ints
 
 MAX_BATCH_BYTES = 1 << 30
 _QUICK_SORT_WINDOW = 65_536
 _GROUP_BATCHES, _GROUP_TOKENS = 16, 1 << 17
+_JOB_BATCHES = 256
+"""The groups of all ranks together, so that a group spans few sort windows."""
 # A sample's details: its set, its `idx`, where its row of tokens starts, and its embedding's row.
 _OWNER, _IDX, _TOKENS, _EMBEDDING = range(4)
 
 
 class CalibrationReader:
-    def __init__(self, settings: CalibrationSettings, files: Sequence[CalibrationFile]) -> None:
+    def __init__(
+        self,
+        settings: CalibrationSettings,
+        files: Sequence[CalibrationFile],
+        shared: Shared = unshared,
+    ) -> None:
         trailers = [file.trailer for file in files]
         if (names := tuple(trailer.name for trailer in trailers)) != settings.sets:
             raise UsageError(
@@ -33,7 +42,7 @@ class CalibrationReader:
             )
         require_one_width(trailers)
         self._settings = settings
-        self._files = files
+        self._files, self._shared = files, shared
         self.sources: tuple[str, ...] = ()
         self.is_quick = settings.sort_window <= _QUICK_SORT_WINDOW
         self._first_sample = np.cumsum([0] + [trailer.samples for trailer in trailers])
@@ -42,12 +51,12 @@ class CalibrationReader:
 
     def steps(self, cursor: Cursor, share: Share) -> Iterator[Step]:
         self._require_unchanged()
-        plan = EpochPlan(self._settings, cursor.epoch, int(self._first_sample[-1]), self._measure)
-        dealt = plan.deal(cursor.block, cursor.offset, share)
+        samples = int(self._first_sample[-1])
+        plan = EpochPlan(self._settings, cursor.epoch, samples, self._measure, self._shared)
+        groups = self._groups(plan.deal(cursor.block, cursor.offset, share), share)
         # Copying embeddings evicts the interpreter from the CPU's cache, so the rest of the work
         # is done for several batches in one go.
-        size = 1
-        while group := list(islice(dealt, size)):
+        for group in one_ahead(groups, self._announce):
             batches = [self._all_but_embeddings(one.rows) for one in group]
             for arrays, (rows, weight, block, offset, last) in zip(batches, group, strict=True):
                 whole = {**arrays, "embedding": self._embeddings(rows)}
@@ -58,7 +67,28 @@ class CalibrationReader:
                 )
                 # Beforehand, since reading a map past the end of a cut file kills the process.
                 self._require_unchanged()
-            size = max(1, min(_GROUP_BATCHES, _GROUP_TOKENS // self._settings.batch_tokens))
+
+    def _groups(self, dealt: Iterator[Dealt], share: Share) -> Iterator[list[Dealt]]:
+        """The first is one batch, so that it comes soon."""
+        size, by_tokens = 1, _GROUP_TOKENS // self._settings.batch_tokens
+        while group := list(islice(dealt, size)):
+            yield group
+            size = max(1, min(_GROUP_BATCHES, by_tokens, _JOB_BATCHES // share.world_size))
+
+    def _announce(self, group: list[Dealt]) -> None:
+        def sample(rows: Rows) -> bool:
+            owner, _, _, row = rows.window.details[:, rows.start].tolist()
+            file: CalibrationFile = self._files[owner]
+            return file.is_cold(file.embeddings, [row])
+
+        if not any(sample(one.rows) for one in group[::2]):
+            return
+        for window, start, stop in (one.rows for one in group):
+            details = window.details[:, start:stop]
+            for owner, own in _by_owner(Rows(window, start, stop)):
+                file = self._files[owner]
+                file.will_read(file.tokens, details[_TOKENS, own], window.lengths.item(start))
+                file.will_read(file.embeddings, details[_EMBEDDING, own], 1)
 
     def _require_unchanged(self) -> None:
         for file in self._files:
@@ -76,9 +106,9 @@ class CalibrationReader:
             roles = is_query[own].view(np.uint8)  # 0 for a document, and 1 for a query
             rows = samples[own] - self._first_sample[owner]
             if trailer.samples < trailer.rows:
-                rows = file.kept.take(rows)
+                rows = file.take(file.kept, rows)
             prefix_lengths = np.array([len(trailer.doc_prefix), len(trailer.query_prefix)])
-            start = file.starts.take(rows) - prefix_lengths.take(roles)
+            start = file.take(file.starts, rows) - prefix_lengths.take(roles)
             lengths[own] = file.starts[1:].take(rows) - start + 1
             details[_IDX, own] = rows + self._first_idx[owner]
             details[_TOKENS, own] = start

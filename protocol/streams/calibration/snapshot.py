@@ -17,9 +17,11 @@ new feature must store goes in an object beside it.
 """
 
 import json
+import math
 import mmap
 import os
 import struct
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 from weakref import WeakValueDictionary, finalize
@@ -29,8 +31,11 @@ from numpy.typing import NDArray
 
 from shardfeed.protocol.objects import DamagedObjectError
 from shardfeed.protocol.stamp import Stamp, stamp_of
+from shardfeed.protocol.streams.read_ahead import is_cold, will_read
+from shardfeed.protocol.streams.shuffle import Ints
 
 _LENGTH = struct.Struct("<Q")
+_SAMPLES, _ENTRIES_A_HINT = 8, 2048
 
 
 @dataclass(frozen=True)
@@ -62,12 +67,12 @@ class CalibrationFile:
         self._size, self._mtime = stamp.size, stamp.mtime_ns
         self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         self._taken = 0
+        self._offsets: dict[int, int] = {}
+        """Where each array begins in the file, by the array's `id`."""
         end = self._size - _LENGTH.size
         (length,) = _LENGTH.unpack(self._map[end:])
         self.trailer = trailer = Trailer(**json.loads(self._map[end - length : end]))
-        self.embeddings = self._next("<f4", 2 * trailer.rows * trailer.width).reshape(
-            -1, trailer.width
-        )
+        self.embeddings = self._next("<f4", 2 * trailer.rows, trailer.width)
         self.tokens = self._next("<i4", trailer.tokens)
         self.starts = self._next("<i8", trailer.rows + 1)
         self.kept = self._next("<i8", trailer.samples)
@@ -78,8 +83,31 @@ class CalibrationFile:
         if status.st_mtime_ns != self._mtime or status.st_size != self._size:
             raise DamagedObjectError
 
-    def _next(self, dtype: str, length: int) -> NDArray[Any]:
-        array: NDArray[Any] = np.frombuffer(self._map, dtype, length, self._taken)
+    def is_cold(self, array: NDArray[Any], rows: Iterable[int]) -> bool:
+        """Whether one of these rows of one of its arrays is not in memory."""
+        first, width = self._offsets[id(array)], array.strides[0]
+        return is_cold(lambda row: os.pread(self._descriptor, 1, first + row * width), rows)
+
+    def will_read(self, array: NDArray[Any], rows: Ints, length: int) -> None:
+        """Have the kernel fetch `length` rows from each of these on.
+
+        Left to itself, it fetches all of its read-ahead size around each, one after another.
+        """
+        first, width = self._offsets[id(array)], array.strides[0]
+        will_read(self._descriptor, (first + rows * width).tolist(), length * width)
+
+    def take(self, table: Ints, rows: Ints) -> Ints:
+        """Many entries of `starts` or `kept`."""
+        if self.is_cold(table, rows[:_SAMPLES].tolist()):
+            self.will_read(
+                table, np.unique(rows // _ENTRIES_A_HINT) * _ENTRIES_A_HINT, _ENTRIES_A_HINT
+            )
+        return table.take(rows)
+
+    def _next(self, dtype: str, *shape: int) -> NDArray[Any]:
+        flat: NDArray[Any] = np.frombuffer(self._map, dtype, math.prod(shape), self._taken)
+        array = flat.reshape(shape)
+        self._offsets[id(array)] = self._taken
         self._taken += array.nbytes
         return array
 

@@ -23,7 +23,9 @@ def successors(
     found: list[Shard | None] = []
     for shard in known:
         now = free.get(shard.name)
-        is_same = now is not None and (shard.reads_like(now) or has_grown(shard, now))
+        is_same = now is not None and (
+            now == shard or shard.reads_like(now) or has_grown(shard, now)
+        )
         found.append(free.pop(shard.name) if is_same else None)
     missing = [place for place, now in enumerate(found) if now is None]
     if not (missing and free):

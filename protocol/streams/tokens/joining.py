@@ -93,8 +93,9 @@ def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tupl
     carry = [
         (at, window) for at, window in ledger.carry if live[at] and not shards[at].is_held_out_whole
     ]
+    shards += arrivals
     joined = Ledger(
-        [*shards, *arrivals],
+        ledger.shards if ledger.shards == shards else shards,  # keeps the table, and its pages
         [*taken, *[0] * len(arrivals)],
         [*live, *[True] * len(arrivals)],
         carry,

@@ -1,100 +1,139 @@
 """Starting and opening a round of a token stream."""
 
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.errors import NotReadyError, ProtocolError
+from shardfeed.protocol.errors import NotReadyError, ProtocolError, UsageError
+from shardfeed.protocol.messages import MAX_ITEMS
+from shardfeed.protocol.pages import MAX_LEDGER_BYTES, PagedLedger
 from shardfeed.protocol.streams.interface import (
     Host,
     Location,
-    Plain,
     Segment,
     SegmentWanted,
+    Shared,
     StreamKind,
 )
 from shardfeed.protocol.streams.tokens.choosing import choose_snapshot, unchecked_validation
 from shardfeed.protocol.streams.tokens.corpus import read_corpus
 from shardfeed.protocol.streams.tokens.identity import with_largest_holdouts
-from shardfeed.protocol.streams.tokens.joining import join
-from shardfeed.protocol.streams.tokens.ledger import HOLDOUTS, RENAMES, Ledger, names_in
+from shardfeed.protocol.streams.tokens.joining import Changes, join
+from shardfeed.protocol.streams.tokens.ledger import HOLDOUTS, RENAMES, Ledger
 from shardfeed.protocol.streams.tokens.matching import may_match
 from shardfeed.protocol.streams.tokens.names import MAX_NAME_LENGTH, is_shard_name, is_visible
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
-from shardfeed.protocol.streams.tokens.reader import TokenReader, next_round
+from shardfeed.protocol.streams.tokens.reader import TokenReader
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import folder_at
 from shardfeed.protocol.text import listed
 
 _ENDS, _GOES_ON = "ends", "goes-on"
+_MOST_JOINED_BYTES = MAX_LEDGER_BYTES - (16 << 20)  # the counts and the carry grow in the round
 
 
 def start_segment(settings: TokenSettings, wanted: SegmentWanted, host: Host) -> Segment:
     cursor, location = wanted.cursor, {"folder": host.shards_dir}
-    _check_names(settings, cursor, host)
+    before = _checked_ledger(settings, cursor, host)
     if cursor.snapshot is None:
-        before = Ledger.from_plain(cursor.ledger, settings.seq_len)
-        snapshot = read_corpus(host, wanted.snapshot)
-        ledger, changes = join(before, snapshot, folder_at(host.shards_dir).has_grown)
-        opened = cursor._replace(snapshot=wanted.snapshot, ledger=ledger.to_plain())
+        _, paged, changes = host.shared(
+            ("join", cursor.segment_key, wanted.snapshot),
+            lambda: _join(before, wanted.snapshot, host),
+        )
+        opened = cursor._replace(snapshot=wanted.snapshot, ledger=paged)
         return Segment(opened, location, tuple(changes.warnings(cursor.epoch)))
     if wanted.recover:
-        return _recovered(settings, cursor, location, host)
+        return _recovered(settings, cursor, before, location, host)
     return Segment(cursor, location)
 
 
-def open_reader(settings: TokenSettings, cursor: Cursor, location: Location) -> TokenReader:
-    ledger = Ledger.from_plain(cursor.ledger, settings.seq_len)
-    return TokenReader(settings, folder_at(location["folder"]), ledger)
+def open_reader(
+    settings: TokenSettings, cursor: Cursor, location: Location, shared: Shared
+) -> TokenReader:
+    ledger = Ledger.read(cursor.ledger, settings.seq_len)
+    return TokenReader(settings, folder_at(location["folder"]), ledger, shared)
 
 
 def review(settings: TokenSettings, cursor: Cursor, host: Host) -> list[str]:
     """A pinned round does not show what `[val]` asks for now, and the last round has no next."""
-    newest, warnings = host.newest(), []
-    if cursor.round == 0:
-        warnings += unchecked_validation(read_corpus(host, newest), host)
-    if newest != cursor.snapshot:
-        ledger = Ledger.from_plain(cursor.ledger, settings.seq_len)
-        _, changes = join(ledger, read_corpus(host, newest), folder_at(host.shards_dir).has_grown)
-        changes.lost = []  # that is told when it takes effect
-        warnings += changes.warnings(cursor.epoch)
-    return warnings
+    newest = host.newest()
+
+    def find() -> list[str]:
+        warnings = []
+        if cursor.round == 0:
+            warnings += unchecked_validation(read_corpus(host, newest), host)
+        if newest != cursor.snapshot:
+            ledger = Ledger.read(cursor.ledger, settings.seq_len)
+            _, changes = join(
+                ledger, read_corpus(host, newest), folder_at(host.shards_dir).has_grown
+            )
+            changes.lost = []  # that is told when it takes effect
+            warnings += changes.warnings(cursor.epoch)
+        return warnings
+
+    return host.shared(("review", cursor.segment_key, newest), find)
 
 
-def ledger_after_epoch(settings: TokenSettings, cursor: Cursor) -> Plain | None:
+def ledger_after_epoch(settings: TokenSettings, cursor: Cursor) -> PagedLedger | None:
     if not cursor.ledger:
         return None
-    return Ledger.from_plain(cursor.ledger, settings.seq_len).for_next_epoch().to_plain()
+    return Ledger.read(cursor.ledger, settings.seq_len).for_next_epoch().paged()
 
 
 def features_used(settings: TokenSettings, cursor: Cursor, opened: Cursor) -> list[str]:
     """A daemon that ignores `earlier` does no harm, unless that lets a hold-out shrink."""
     if cursor.snapshot or not cursor.ledger:
         return cursor.features
-    before, after = (Ledger.from_plain(one.ledger, settings.seq_len) for one in (cursor, opened))
+    before, after = (Ledger.read(one.ledger, settings.seq_len) for one in (cursor, opened))
     arrivals = list(after.shards[len(before.shards) :])
     shrinks = with_largest_holdouts(arrivals, before.earlier) != with_largest_holdouts(arrivals)
     return [*cursor.features, HOLDOUTS] if shrinks else cursor.features
 
 
-def _check_names(settings: TokenSettings, cursor: Cursor, host: Host) -> None:
+def _join(before: Ledger, snapshot: str, host: Host) -> tuple[Ledger, PagedLedger, Changes]:
+    """The ledger itself is given too, since its table is shared only while it is held."""
+    shards = read_corpus(host, snapshot)
+    ledger, changes = join(before, shards, folder_at(host.shards_dir).has_grown)
+    paged = ledger.paged()
+    if paged.nbytes > _MOST_JOINED_BYTES or len(ledger.shards) > MAX_ITEMS:
+        raise UsageError(
+            f"So many shards have come and gone that this stream's record of them passes the limit "
+            f"of {_MOST_JOINED_BYTES >> 20} MiB or {MAX_ITEMS:,} shards. Open a new stream, and call "
+            "skip_to_epoch with the next epoch in place of loading the state."
+        )
+    return ledger, paged, changes
+
+
+def _checked_ledger(settings: TokenSettings, cursor: Cursor, host: Host) -> Ledger:
+    def read() -> Ledger:
+        ledger = Ledger.read(cursor.ledger, settings.seq_len)
+        _check_names(ledger, cursor.snapshot, host)
+        return ledger
+
+    return host.shared(("ledger", cursor.segment_key), read)
+
+
+def _check_names(ledger: Ledger, snapshot: str | None, host: Host) -> None:
     """A ledger comes from a client, so it may lead only to files that are shards, or were."""
-    names = names_in(cursor.ledger)
+    names = [shard.name for shard in ledger.shards]
     unusual = {name for name in names if len(name) > MAX_NAME_LENGTH or not is_shard_name(name)}
     if not all(map(is_visible, unusual)):
         raise ProtocolError("The ledger names a file that cannot be a shard.")
     unusual = {name for name in unusual if not may_match(name, host.shards_include)}
     # A round that has yet to start opens only what its snapshot lists.
-    if unusual and cursor.snapshot is not None:
-        ledger = Ledger.from_plain(cursor.ledger, settings.seq_len)
+    if unusual and snapshot is not None:
         places = {place for place, _ in ledger.carry}
         places.update(place for place, is_live in enumerate(ledger.live) if is_live)
         unusual &= {ledger.shards[place].name for place in places}
-        if unusual and unusual - {shard.name for shard in read_corpus(host, cursor.snapshot)}:
+        if unusual and unusual - {shard.name for shard in read_corpus(host, snapshot)}:
             raise ProtocolError("The ledger names a file that cannot be a shard.")
 
 
-def _recovered(settings: TokenSettings, cursor: Cursor, location: Location, host: Host) -> Segment:
+def _recovered(
+    settings: TokenSettings, cursor: Cursor, ledger: Ledger, location: Location, host: Host
+) -> Segment:
     """The cursor's round, which ends at once if it has lost a shard that it needs."""
-    folder, ledger = folder_at(host.shards_dir), Ledger.from_plain(cursor.ledger, settings.seq_len)
-    plan = RoundPlan(settings, cursor.epoch, cursor.round, ledger)
+    folder, key = folder_at(host.shards_dir), cursor.segment_key
+    plan = host.shared(
+        ("plan", key), lambda: RoundPlan(settings, cursor.epoch, cursor.round, ledger)
+    )
     offset = min(cursor.offset, plan.slots)
     lost: list[str] = []
 
@@ -115,7 +154,8 @@ def _recovered(settings: TokenSettings, cursor: Cursor, location: Location, host
         f"The state's round has lost {listed(lost) or 'a shard'}. That round ends here, "
         "and the stream goes on from the newest snapshot."
     )
-    following = next_round(cursor, cursor.step, plan.cut_short(offset))
+    rest = host.shared(("rest", key, offset), lambda: plan.cut_short(offset).paged())
+    following = Cursor(cursor.epoch, cursor.round + 1, cursor.step, ledger=rest)
     return Segment(cursor, location, (warning,), skip_to=following)
 
 

@@ -7,17 +7,21 @@ not fill a step. They come first in this one, which is how a step spans two roun
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from shardfeed.protocol import messages
 from shardfeed.protocol.errors import ProtocolError
-from shardfeed.protocol.streams.tokens.shard import TOKEN_BYTES, Shard
+from shardfeed.protocol.pages import PagedLedger
+from shardfeed.protocol.streams.tokens.shard import Shard
+from shardfeed.protocol.streams.tokens.table import ShardTable, column, columns_of, shards_in
 
 MAX_SHARDS = 200_000
+MAX_NAMES_BYTES = 48 << 20
+"""Of a root's shards together. A ledger then has room for each to be renamed."""
 RENAMES, HOLDOUTS = "renames", "holdouts"
 """The features of the cursor: `first_names` and `earlier`."""
-_SHARD_COLUMNS = dict(zip(Shard._fields, (str, str, int, int, str, int), strict=True))
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,15 @@ class Ledger:
         known = list(dict.fromkeys([*self.shards, *self.earlier]))
         return Ledger(earlier=known[:MAX_SHARDS])
 
-    def to_plain(self) -> dict[str, Any]:
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shards", self.table)
+
+    @property
+    def table(self) -> ShardTable:
+        return ShardTable.of(self.shards)
+
+    def paged(self) -> PagedLedger:
         plain: dict[str, Any] = {
-            **_columns_of(self.shards),
             "taken": list(self.taken),
             "live": list(self.live),
             "carry_shard": [place for place, _ in self.carry],
@@ -51,20 +61,21 @@ class Ledger:
             plain["features"] = [RENAMES]
         if self.earlier:
             # No feature is named: it is needed only if a hold-out would shrink, which shows later.
-            plain["earlier"] = _columns_of(self.earlier)
-        return plain
+            plain["earlier"] = columns_of(self.earlier)
+        return self.table.columns() | PagedLedger.of(plain)
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any] | None, seq_len: int) -> "Ledger":
+    def read(cls, plain: PagedLedger | None, seq_len: int) -> "Ledger":
         if not plain:
             return cls()
-        shards = _shards_in(plain)
-        taken, live = _column(plain, "taken", int), _column(plain, "live", bool)
+        shards = ShardTable.read(plain)
+        taken, live = column(plain, "taken", int), column(plain, "live", bool)
         if not len(shards) == len(taken) == len(live):
             raise ProtocolError("The ledger's columns differ in length.")
-        for shard, used in zip(shards, taken, strict=True):
-            if used > shard.windows(seq_len):
-                raise ProtocolError(f"The ledger's entry for {shard.name!r:.300} is impossible.")
+        for place in np.flatnonzero(np.array(taken, np.int64) > shards.windows(seq_len)).tolist():
+            raise ProtocolError(
+                f"The ledger's entry for {shards[place].name!r:.300} is impossible."
+            )
         carry = _pairs(plain, "carry_shard", "carry_window", int)
         if any(at >= len(shards) or window >= shards[at].windows(seq_len) for at, window in carry):
             raise ProtocolError("The ledger carries a window that no shard has.")
@@ -72,41 +83,12 @@ class Ledger:
             _pairs(plain, "renamed_shard", "renamed_from", str) if "renamed_shard" in plain else []
         )
         earlier = messages.optional(plain, "earlier", dict)
-        return cls(
-            shards, taken, live, carry, dict(renamed), _shards_in(earlier) if earlier else ()
-        )
+        return cls(shards, taken, live, carry, dict(renamed), shards_in(earlier) if earlier else ())
 
 
-def names_in(plain: dict[str, Any] | None) -> list[str]:
-    """The names of a ledger's shards, without the cost of reading the rest."""
-    return _column(plain, "name", str) if plain else []
-
-
-def _columns_of(shards: Sequence[Shard]) -> dict[str, list[Any]]:
-    return {name: list(map(attrgetter(name), shards)) for name in Shard._fields}
-
-
-def _shards_in(plain: dict[str, Any]) -> list[Shard]:
-    columns = {name: _column(plain, name, kind) for name, kind in _SHARD_COLUMNS.items()}
-    if len(set(map(len, columns.values()))) > 1:
-        raise ProtocolError("The ledger's columns differ in length.")
-    if not TOKEN_BYTES.keys() >= set(columns["dtype"]):
-        raise ProtocolError("The ledger has a shard of an impossible dtype.")
-    return list(map(Shard, *columns.values()))
-
-
-def _pairs(plain: dict[str, Any], places: str, values: str, kind: type) -> list[tuple[int, Any]]:
-    columns = _column(plain, places, int), _column(plain, values, kind)
+def _pairs(plain: PagedLedger, places: str, values: str, kind: type) -> list[tuple[int, Any]]:
+    columns = column(plain, places, int), column(plain, values, kind)
     try:
         return list(zip(*columns, strict=True))
     except ValueError:
         raise ProtocolError("The ledger's columns differ in length.") from None
-
-
-def _column(plain: dict[str, Any], name: str, kind: type) -> list[Any]:
-    values = messages.field(plain, name, list)
-    if set(map(type, values)) - {kind}:
-        raise ProtocolError(f"The ledger's column '{name}' must hold only {kind.__name__}.")
-    if kind is int and values and not 0 <= min(values) <= max(values) < 1 << 44:
-        raise ProtocolError(f"The ledger's column '{name}' holds a number that is out of range.")
-    return values

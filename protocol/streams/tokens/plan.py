@@ -9,46 +9,53 @@ was taken. A cursor's `offset` counts the round's slots that were dealt, the car
 import bisect
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from functools import partial
 
 import numpy as np
 
-from shardfeed.protocol.streams.shuffle import Ints, derive_key, permutation, permute
+from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.interface import Shared, unshared
+from shardfeed.protocol.streams.shuffle import Ints, derive_key, derive_keys, permutation, permute
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 
 _BLOCK_SLOTS = 65_536
+_ALL = Share()
 
 
 class RoundPlan:
+    """A block's slots are worked out once for all ranks. Each finds the windows of its own alone."""
+
     def __init__(self, settings: TokenSettings, epoch: int, round_: int, ledger: Ledger) -> None:
-        self._ledger = ledger
+        self._ledger, self._batch_size = ledger, settings.batch_size
         self._epoch_key = ("tokens", settings.seed, epoch)
         self._round = round_
-        windows = [shard.windows(settings.seq_len) for shard in ledger.shards]
-        left = [
-            total - taken if live else 0
-            for total, taken, live in zip(windows, ledger.taken, ledger.live, strict=True)
-        ]
-        drawn = min(settings.refresh_windows, sum(left))
-        self.slots = len(ledger.carry) + drawn
-        self.ends_epoch = drawn == sum(left)
-        self._windows = np.array(windows, np.int64)
+        self._windows = ledger.table.windows(settings.seq_len)
         self._taken = np.array(ledger.taken, np.int64)
-        self._quotas = _apportion(left, drawn, self._key("quotas"))
+        self._carry = np.array(ledger.carry, np.int64).reshape(-1, 2)
+        left = (self._windows - self._taken) * np.array(ledger.live, bool)
+        total = sum(left.tolist())
+        drawn = min(settings.refresh_windows, total)
+        self.slots = len(ledger.carry) + drawn
+        self.ends_epoch = drawn == total
+        self._quotas = _apportion(left, total, drawn, self._key("quotas"))
         self._blocks = max(1, -(-drawn // _BLOCK_SLOTS))
         # Without a phase of its own, each small quota would fall in the last block.
         self._phases = np.arange(len(left), dtype=np.int64) % self._blocks
 
-    def draws(self, offset: int) -> Iterator[Ints]:
-        """The round's slots from `offset` on, in pieces: rows of a shard's place and a window."""
-        carry = self._ledger.carry
-        if offset < len(carry):
-            yield np.array(carry[offset:], np.int64)
-        first, skip = self._seek(offset)
+    def draws(self, offset: int, share: Share = _ALL, shared: Shared = unshared) -> Iterator[Ints]:
+        """A rank's slots from `offset` on, in pieces: rows of a shard's place and a window.
+
+        Steps begin at `offset`, and the last may not be whole.
+        """
+        carry = self._carry[offset:]
+        yield self._own(carry, 0, share)
+        dealt = len(carry)
+        first, skip = shared(("seek", offset), lambda: self._seek(offset))
         for block in range(first, self._blocks):
-            yield self._block(block)[skip:]
-            skip = 0
+            slots = shared(("block", block), partial(self._block, block))[skip:]
+            yield self._with_windows(self._own(slots, dealt, share))
+            dealt, skip = dealt + len(slots), 0
 
     def wanted(self, offset: int) -> list[int]:
         """The places of the shards that the round still reads from `offset` on."""
@@ -60,14 +67,24 @@ class RoundPlan:
         taken = self._taken + self._drawn_by(offset)
         return replace(self._ledger, taken=taken.tolist(), carry=self._ledger.carry[offset:])
 
-    def completed(self, offset: int) -> Ledger:
+    def completed(self, offset: int, shared: Shared = unshared) -> Ledger:
         """The ledger at the round's end, with the slots from `offset` on carried over."""
-        rest = self.draws(offset) if offset < self.slots else ()
+        rest = self.draws(offset, _ALL, shared) if offset < self.slots else ()
         carry = [(place, window) for piece in rest for place, window in piece.tolist()]
         return replace(self._ledger, taken=(self._taken + self._quotas).tolist(), carry=carry)
 
     def _key(self, purpose: str, block: int = 0) -> int:
         return derive_key(*self._epoch_key, purpose, self._round, block)
+
+    def _own(self, slots: Ints, dealt: int, share: Share) -> Ints:
+        """A rank's part of slots that follow `dealt` others."""
+        if share.world_size == 1:
+            return slots
+        size = self._batch_size
+        stride = size * share.world_size
+        firsts = np.arange(share.rank * size - dealt % stride, len(slots), stride)
+        own = (firsts[:, None] + np.arange(size)).ravel()
+        return slots.take(own[(own >= 0) & (own < len(slots))], axis=0)
 
     def _before(self, block: int) -> Ints:
         """How much of each quota the blocks before this one hold."""
@@ -90,24 +107,28 @@ class RoundPlan:
         return places[permutation(len(places), self._key("mix", block))] if len(places) else places
 
     def _block(self, block: int) -> Ints:
+        """For each slot, a shard's place and which of that shard's draws it is."""
         places = self._shuffled_places(block)
         counts = np.bincount(places, minlength=len(self._quotas))
         by_shard = np.argsort(places.astype(np.min_scalar_type(len(counts))), kind="stable")
         first_draw = self._taken + self._before(block) - (np.cumsum(counts) - counts)
         draws = np.empty_like(places)
         draws[by_shard] = np.arange(len(places)) + np.repeat(first_draw, counts)
-        keys = np.zeros(len(counts), np.uint64)
-        for place in np.flatnonzero(counts).tolist():
-            name = self._ledger.first_names.get(place) or self._ledger.shards[place].name
-            keys[place] = derive_key(*self._epoch_key, "shard", name)
-        return np.stack([places, permute(draws, self._windows[places], keys[places])], axis=1)
+        return np.stack([places, draws], axis=1)
+
+    def _with_windows(self, slots: Ints) -> Ints:
+        places, draws = slots.T
+        distinct, which = np.unique(places, return_inverse=True)
+        renamed, shards = self._ledger.first_names, self._ledger.shards
+        names = [renamed.get(place) or shards[place].name for place in distinct.tolist()]
+        keys = derive_keys((*self._epoch_key, "shard"), names)[which]
+        return np.stack([places, permute(draws, self._windows[places], keys)], axis=1)
 
 
-def _apportion(left: list[int], drawn: int, key: int) -> Ints:
-    """Whole quotas that add up to `drawn`, each within one of its exact share and right on average.
-
-    The products pass 64 bits on a large corpus, so this is done in Python's integers.
-    """
-    total = sum(left) or 1
-    edges = [(edge * drawn + key % total) // total for edge in accumulate(left, initial=0)]
-    return np.array([stop - start for start, stop in pairwise(edges)], np.int64)
+def _apportion(left: Ints, total: int, drawn: int, key: int) -> Ints:
+    """Whole quotas that add up to `drawn`, each within one of its exact share and right on average."""
+    total = total or 1
+    # The products pass 64 bits on a large corpus. Python's integers then take over.
+    integer = np.int64 if total * (drawn + 1) < 1 << 63 else object
+    edges = np.cumsum(np.concatenate([[0], left]).astype(integer))
+    return np.array(np.diff((edges * drawn + key % total) // total), np.int64)

@@ -1,15 +1,18 @@
 """Token batches, read from the shards in place by a round's plan."""
 
-import os
 from collections.abc import Iterator
-from itertools import pairwise
+from functools import partial
+from itertools import groupby, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import RejectedInputError, StateError, UsageError
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.interface import Shared, unshared
+from shardfeed.protocol.streams.read_ahead import is_cold, one_ahead
 from shardfeed.protocol.streams.shuffle import Ints
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
@@ -17,12 +20,10 @@ from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import TOKEN_BYTES, Shard, ShardFolder, shard_lost
 
 # Several steps are read together, so that one open and one check of a shard serve many windows.
-_READ_AHEAD_TOKENS = 1 << 19
-_READ_AHEAD_WINDOWS = 512
-
-
-def next_round(cursor: Cursor, step: int, ledger: Ledger) -> Cursor:
-    return Cursor(cursor.epoch, cursor.round + 1, step, ledger=ledger.to_plain())
+_GROUP_WINDOWS, _GROUP_TOKENS = 512, 1 << 19
+_JOB_TOKENS = 1 << 25
+"""The groups of all ranks together, since a feeder holds one for each."""
+_WINDOWS_A_SAMPLE = 64
 
 
 def too_few_windows(
@@ -42,18 +43,25 @@ def too_few_windows(
 
 
 class TokenReader:
-    def __init__(self, settings: TokenSettings, folder: ShardFolder, ledger: Ledger) -> None:
-        self._settings = settings
-        self._folder = folder
-        self._ledger = ledger
+    def __init__(
+        self,
+        settings: TokenSettings,
+        folder: ShardFolder,
+        ledger: Ledger,
+        shared: Shared = unshared,
+    ) -> None:
+        self._settings, self._folder, self._ledger = settings, folder, ledger
+        self._shared = shared
         self.sources: tuple[str, ...] = ()
         self.is_quick = False  # the shards may be on a slow or hung volume
 
     def steps(self, cursor: Cursor, share: Share) -> Iterator[Step]:
-        plan = RoundPlan(self._settings, cursor.epoch, cursor.round, self._ledger)
+        settings, size = self._settings, self._settings.batch_size
+        plan = self._shared(
+            "plan", partial(RoundPlan, settings, cursor.epoch, cursor.round, self._ledger)
+        )
         if cursor.offset > plan.slots:
             raise StateError("The cursor lies past its round's end. Use a state from state_dict().")
-        size = self._settings.batch_size
         stride = size * share.world_size
         whole_steps = (plan.slots - cursor.offset) // stride
         end = cursor.offset + whole_steps * stride
@@ -61,65 +69,97 @@ class TokenReader:
             yield Step({}, 0.0, 0, end, self._following(plan, cursor, 0, end, stride))
             return
         offset = cursor.offset
-        for draws in self._own_draws(plan, offset, share):
-            for batch in self._read(draws).reshape(-1, size, self._settings.seq_len + 1):
+        groups = self._groups(plan.draws(offset, share, self._shared), whole_steps * size, share)
+        for draws in one_ahead(groups, self._announce):
+            for batch in self._read(draws).reshape(-1, size, settings.seq_len + 1):
                 offset += stride
                 last = offset == end
                 following = (
                     self._following(plan, cursor, whole_steps, end, stride) if last else None
                 )
                 # A copy, so that a batch that is kept does not keep all that was read with it.
-                yield Step({"tokens": batch.copy()}, 1.0, 0, offset, following)
+                yield Step({"tokens": batch.astype(np.int32)}, 1.0, 0, offset, following)
 
     def _following(
         self, plan: RoundPlan, cursor: Cursor, steps: int, end: int, stride: int
     ) -> Cursor:
-        if not plan.ends_epoch:
-            return next_round(cursor, cursor.step + steps, plan.completed(end))
-        if cursor.step + steps == 0:
+        def ledger_after() -> PagedLedger:
+            if plan.ends_epoch:
+                return self._ledger.for_next_epoch().paged()
+            return plan.completed(end, self._shared).paged()
+
+        if plan.ends_epoch and cursor.step + steps == 0:
             raise too_few_windows(self._settings, plan.slots, stride, may_be_pinned=True)
-        return cursor.next_epoch(self._ledger.for_next_epoch().to_plain())
+        ledger = self._shared(("after", end), ledger_after)
+        if plan.ends_epoch:
+            return cursor.next_epoch(ledger)
+        return Cursor(cursor.epoch, cursor.round + 1, cursor.step + steps, ledger=ledger)
 
-    def _own_draws(self, plan: RoundPlan, offset: int, share: Share) -> Iterator[Ints]:
-        """This rank's slots, a few whole steps at a time."""
-        size = self._settings.batch_size
-        stride = size * share.world_size
-        ahead = min(_READ_AHEAD_WINDOWS, _READ_AHEAD_TOKENS // self._settings.seq_len)
-        together = max(1, ahead // size)
-        rest = np.empty((0, 2), np.int64)
-        for piece in plan.draws(offset):
-            slots = np.concatenate([rest, piece])
-            whole = len(slots) // stride * stride
-            own = slots[:whole].reshape(-1, share.world_size, size, 2)[:, share.rank]
-            rest = slots[whole:]
-            for first in range(0, len(own), together):
-                yield own[first : first + together].reshape(-1, 2)
+    def _groups(self, pieces: Iterator[Ints], total: int, share: Share) -> Iterator[Ints]:
+        """The first `total` slots, a few whole batches at a time."""
+        size, tokens = (
+            self._settings.batch_size,
+            min(_GROUP_TOKENS, _JOB_TOKENS // share.world_size),
+        )
+        together = max(1, min(_GROUP_WINDOWS, tokens // self._settings.seq_len) // size) * size
+        slots = np.empty((0, 2), np.int64)
+        while total:
+            wanted = min(together, total)
+            while len(slots) < wanted:
+                slots = np.concatenate([slots, next(pieces)])
+            yield slots[:wanted]
+            slots, total = slots[wanted:], total - wanted
 
-    def _read(self, draws: Ints) -> NDArray[np.int32]:
-        rows = np.empty((len(draws), self._settings.seq_len + 1), np.int32)
+    def _announce(self, draws: Ints) -> None:
+        def touch(draw: list[int]) -> None:
+            shard = self._ledger.shards[draw[0]]
+            self._folder.touch(shard, self._spans(shard, draw[1:])[0][0])
+
+        if is_cold(touch, draws[::_WINDOWS_A_SAMPLE].tolist()):
+            for shard, windows in self._by_shard(draws[np.lexsort(draws.T[::-1])]):
+                self._folder.will_read(shard, *self._spans(shard, windows))
+
+    def _read(self, draws: Ints) -> NDArray[np.integer]:
+        """The windows in the order of `draws`, in a type that holds every shard's ids."""
         order = np.argsort(draws[:, 0], kind="stable")
-        places, windows = draws[order].T
-        edges = [0, *(np.flatnonzero(np.diff(places)) + 1).tolist(), len(places)]
-        for start, stop in pairwise(edges):
-            shard = self._ledger.shards[places.item(start)]
-            rows[order[start:stop]] = self._windows_of(shard, windows[start:stop].tolist())
+        runs = [
+            self._windows_of(list(shards), dtype)
+            for dtype, shards in groupby(self._by_shard(draws[order]), lambda one: one[0].dtype)
+        ]
+        rows = runs[0] if len(runs) == 1 else np.concatenate(runs, dtype=np.int32, casting="unsafe")
+        return rows.take(np.argsort(order), axis=0)
+
+    def _by_shard(self, draws: Ints) -> Iterator[tuple[Shard, list[int]]]:
+        """Each shard's windows, from draws that are sorted by shard."""
+        places, windows = draws.T.tolist()
+        edges = [0, *(np.flatnonzero(np.diff(draws[:, 0])) + 1).tolist(), len(places)]
+        shards = self._ledger.shards
+        return ((shards[places[start]], windows[start:stop]) for start, stop in pairwise(edges))
+
+    def _spans(self, shard: Shard, windows: list[int]) -> tuple[list[int], int]:
+        """The windows' offsets in the file, and the length of each."""
+        width = TOKEN_BYTES[shard.dtype]
+        first, stride = shard.start + shard.held_out * width, self._settings.seq_len * width
+        return [first + window * stride for window in windows], stride + width
+
+    def _windows_of(self, wanted: list[tuple[Shard, list[int]]], dtype: str) -> NDArray[np.integer]:
+        pieces: list[bytes] = []
+        for shard, windows in wanted:
+            offsets, length = self._spans(shard, windows)
+            read = self._folder.read(shard, offsets, length)
+            if min(map(len, read)) < length:
+                raise shard_lost(shard, "is shorter than it was")
+            pieces += read
+        rows: NDArray[np.integer] = np.frombuffer(b"".join(pieces), dtype).reshape(len(pieces), -1)
+        if rows.itemsize > 2 or rows.dtype.kind == "i":
+            _require_ids(rows, [shard for shard, windows in wanted for _ in windows])
         return rows
 
-    def _windows_of(self, shard: Shard, windows: list[int]) -> NDArray[np.integer]:
-        seq_len, width = self._settings.seq_len, TOKEN_BYTES[shard.dtype]
-        first, stride, length = shard.start + shard.held_out * width, seq_len * width, seq_len + 1
-        with self._folder.open(shard) as descriptor:
-            data = b"".join(
-                [os.pread(descriptor, length * width, first + at * stride) for at in windows]
+
+def _require_ids(rows: NDArray[np.integer], owners: list[Shard]) -> None:
+    for place in (rows.argmin(), rows.argmax()):
+        if not 0 <= (value := rows.item(place)) < 1 << 31:
+            raise RejectedInputError(
+                f"The shard {owners[place // rows.shape[1]].name} holds {value}, which is "
+                "not a token id. Check shards.dtype, or write the shard again."
             )
-        if len(data) != len(windows) * length * width:
-            raise shard_lost(shard, "is shorter than it was")
-        tokens: NDArray[np.integer] = np.frombuffer(data, shard.dtype)
-        if width > 2 or tokens.dtype.kind == "i":
-            low, high = int(tokens.min()), int(tokens.max())
-            if low < 0 or high >= 1 << 31:
-                raise RejectedInputError(
-                    f"The shard {shard.name} holds {low if low < 0 else high}, which is "
-                    "not a token id. Check shards.dtype, or write the shard again."
-                )
-        return tokens.reshape(-1, length)

@@ -5,12 +5,13 @@ import functools
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from shardfeed.protocol.errors import NotReadyError, ShardChangedError
 from shardfeed.protocol.stamp import Stamp, stamp_of
+from shardfeed.protocol.streams.read_ahead import will_read
 
 TOKEN_BYTES = {
     f"{order}{kind}{size}": size
@@ -57,14 +58,18 @@ def sampled_digest(descriptor: int, start: int, length: int) -> str:
 
     The header is left out: its token count changes when a shard grows.
     """
-    digest = hashlib.sha256()
-    if length <= WHOLLY_SAMPLED_BYTES:
-        digest.update(os.pread(descriptor, length, start))
-    else:
-        for block in range(_SAMPLED_BLOCKS):
-            offset = (length - _BLOCK_BYTES) * block // (_SAMPLED_BLOCKS - 1)
-            digest.update(os.pread(descriptor, _BLOCK_BYTES, start + offset))
+    digest, (offsets, size) = hashlib.sha256(), _sampled_blocks(start, length)
+    for offset in offsets:
+        digest.update(os.pread(descriptor, size, offset))
     return digest.hexdigest()[:24]
+
+
+def _sampled_blocks(start: int, length: int) -> tuple[list[int], int]:
+    """Their offsets, and the size of each."""
+    if length <= WHOLLY_SAMPLED_BYTES:
+        return [start], length
+    spread, gaps = length - _BLOCK_BYTES, _SAMPLED_BLOCKS - 1
+    return [start + spread * block // gaps for block in range(_SAMPLED_BLOCKS)], _BLOCK_BYTES
 
 
 class ShardFolder:
@@ -74,20 +79,17 @@ class ShardFolder:
         self.path = path
         self._verified: dict[Shard, Stamp] = {}
 
-    @contextmanager
-    def open(self, shard: Shard) -> Iterator[int]:
-        """A descriptor of a file that holds `shard`, checked before and after it is read."""
+    def read(self, shard: Shard, offsets: Iterable[int], length: int) -> list[bytes]:
+        """`length` bytes at each offset, from a file that holds `shard` before and after."""
         try:
-            # Without O_NONBLOCK, a named pipe in the shard's place would block for ever.
-            descriptor = os.open(f"{self.path}/{shard.name}", os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = self._open(shard)
             try:
                 self._verify(shard, descriptor)
-                yield descriptor
+                pieces = [os.pread(descriptor, length, offset) for offset in offsets]
                 self._verify(shard, descriptor)
+                return pieces
             finally:
                 os.close(descriptor)
-        except NotReadyError:
-            raise
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR):
                 raise shard_lost(shard, "is missing") from None
@@ -96,19 +98,45 @@ class ShardFolder:
                 "Check its permissions and its volume."
             ) from None
 
+    def touch(self, shard: Shard, offset: int) -> None:
+        """Read one byte, unchecked."""
+        descriptor = self._open(shard)
+        try:
+            os.pread(descriptor, 1, offset)
+        finally:
+            os.close(descriptor)
+
+    def will_read(self, shard: Shard, offsets: Iterable[int], length: int) -> None:
+        """Have the kernel fetch all that such a `read` needs."""
+        with suppress(OSError):
+            descriptor = self._open(shard)
+            try:
+                if shard not in self._verified:
+                    size = shard.tokens * TOKEN_BYTES[shard.dtype]
+                    will_read(descriptor, *_sampled_blocks(shard.start, size))
+                will_read(descriptor, offsets, length)
+            finally:
+                os.close(descriptor)
+
     def holds(self, shard: Shard) -> bool:
         try:
-            with self.open(shard):
-                return True
+            self.read(shard, (), 0)
         except ShardChangedError:
             return False
+        return True
 
     def has_grown(self, before: Shard, now: Shard) -> bool:
         if now.tokens <= before.tokens or (now.dtype, now.start) != (before.dtype, before.start):
             return False
         # Only the file that the snapshot describes may answer, or ranks could get different answers.
-        with self.open(now):
-            return self.holds(before._replace(name=now.name))
+        self.read(now, (), 0)
+        has_grown = self.holds(before._replace(name=now.name))
+        self.read(now, (), 0)
+        return has_grown
+
+    def _open(self, shard: Shard) -> int:
+        # Without O_NONBLOCK, a named pipe in the shard's place would block for ever.
+        return os.open(f"{self.path}/{shard.name}", os.O_RDONLY | os.O_NONBLOCK)
 
     def _verify(self, shard: Shard, descriptor: int) -> None:
         status = os.fstat(descriptor)

@@ -9,6 +9,7 @@ from shardfeed.protocol.streams.interface import (
     Pin,
     Segment,
     SegmentWanted,
+    Shared,
     SnapshotWanted,
     StreamKind,
 )
@@ -36,10 +37,10 @@ def start_segment(settings: ValidationSettings, wanted: SegmentWanted, host: Hos
 
 
 def open_reader(
-    settings: ValidationSettings, cursor: Cursor, location: Location
+    settings: ValidationSettings, cursor: Cursor, location: Location, shared: Shared
 ) -> ValidationReader:
     manifest = Manifest.parse(read_object(location["store"], location["manifest"]))
-    return ValidationReader(settings, location["store"], manifest)
+    return ValidationReader(settings, location["store"], manifest, shared)
 
 
 def _newest_corpus(host: Host) -> str | None:

@@ -4,7 +4,11 @@ Batches keep their shape to the end: a row that is not needed repeats a real one
 all false.
 """
 
-from collections.abc import Iterator
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,33 +18,51 @@ from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.messages import Arrays
 from shardfeed.protocol.objects import read_object
 from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.interface import Shared
+from shardfeed.protocol.streams.read_ahead import is_cold, one_ahead, will_read
 from shardfeed.protocol.streams.validation.manifest import Manifest
 from shardfeed.protocol.streams.validation.piece import tokens_in
-from shardfeed.protocol.streams.validation.plan import PassPlan, Row
+from shardfeed.protocol.streams.validation.plan import Dealt, PassPlan, Row
 from shardfeed.protocol.streams.validation.settings import ValidationSettings
+
+_GROUP_STEPS = 16
 
 
 class ValidationReader:
-    def __init__(self, settings: ValidationSettings, store_dir: str, manifest: Manifest) -> None:
+    def __init__(
+        self, settings: ValidationSettings, store_dir: str, manifest: Manifest, shared: Shared
+    ) -> None:
         self._settings, self._store_dir, self._manifest = settings, store_dir, manifest
+        self._shared = shared
+        self._plan = PassPlan(settings, [source.end - source.start for source in manifest.sources])
         self.sources = tuple(source.name for source in manifest.sources)
         self.is_quick = False  # a piece is read whole, and may be large
-        self._loaded: dict[int, NDArray[Any]] = {}
-        """The tokens of the source that was read last."""
 
     def steps(self, cursor: Cursor, share: Share) -> Iterator[Step]:
-        sizes = [source.end - source.start for source in self._manifest.sources]
-        for rows, weight, offset, last in PassPlan(self._settings, sizes).deal(
-            cursor.offset, share
-        ):
-            yield Step(self._batch(rows), weight, 0, offset, cursor.next_epoch() if last else None)
+        dealt = self._plan.deal(cursor.offset, share)
+        groups = iter(lambda: list(islice(dealt, _GROUP_STEPS)), [])
+        announced: set[int] = set()
+        tokens_of = functools.lru_cache(1)(self._tokens_of)
+        for group in one_ahead(groups, functools.partial(self._announce, announced)):
+            for rows, weight, offset, last in group:
+                following = cursor.next_epoch() if last else None
+                yield Step(self._batch(rows, tokens_of), weight, 0, offset, following)
 
-    def _batch(self, rows: list[Row]) -> Arrays:
+    def _announce(self, announced: set[int], group: list[Dealt]) -> None:
+        new = sorted({row.source for one in group for row in one.rows} - announced)
+        announced.update(new)
+        paths = [f"{self._store_dir}/{self._manifest.sources[source].piece}" for source in new]
+        if is_cold(_touch, paths[:1]):
+            for path in paths:
+                with suppress(OSError), open(path, "rb", buffering=0) as file:
+                    will_read(file.fileno(), [0], os.fstat(file.fileno()).st_size)
+
+    def _batch(self, rows: list[Row], tokens_of: Callable[[int], NDArray[Any]]) -> Arrays:
         size, seq_len = self._settings.batch_size, self._settings.seq_len
         rows = rows + [rows[-1]._replace(targets=0)] * (size - len(rows))
         tokens = np.full((size, seq_len + 1), self._manifest.encoding.separator, np.int32)
         for place, row in enumerate(rows):
-            window = self._tokens_of(row.source)[row.start : row.start + seq_len + 1]
+            window = tokens_of(row.source)[row.start : row.start + seq_len + 1]
             tokens[place, : len(window)] = window
         targets = np.array([row.targets for row in rows])
         return {
@@ -50,8 +72,14 @@ class ValidationReader:
         }
 
     def _tokens_of(self, source: int) -> NDArray[Any]:
-        if source not in self._loaded:
+        def read() -> NDArray[Any]:
             piece = read_object(self._store_dir, self._manifest.sources[source].piece)
             dtype = np.dtype(self._manifest.encoding.dtype).newbyteorder("<")
-            self._loaded = {source: np.frombuffer(tokens_in(piece), dtype)}
-        return self._loaded[source]
+            return np.frombuffer(tokens_in(piece), dtype)
+
+        return self._shared(source, read)
+
+
+def _touch(path: str) -> None:
+    with open(path, "rb", buffering=0) as file:
+        file.read(1)

@@ -1,0 +1,47 @@
+"""Sending a `subscribe`, with no more of its ledger than the daemon lacks."""
+
+import random
+
+from shardfeed.clients.transport.channel import Channel
+from shardfeed.protocol.errors import ProtocolError, VersionMismatchError
+from shardfeed.protocol.messages import MAX_REQUEST_BYTES, MAX_WHOLE_LEDGER_BYTES, Header, texts
+from shardfeed.protocol.requests import Opened, SubscribeRequest
+
+_PAGES_A_REQUEST = 16
+_random = random.SystemRandom()  # the trainer's own generator must not be moved on
+
+
+def subscribe(channel: Channel, request: SubscribeRequest) -> Opened:
+    """One attempt."""
+    pages = request.cursor.pages
+    try:
+        header = _ask(channel, request.to_header(left_out=pages))
+    except ProtocolError as refusal:
+        if not pages or isinstance(refusal, VersionMismatchError):
+            raise
+        return _subscribe_whole(channel, request)
+    unsent = set(pages)
+    while missing := set(texts(header, "missing")):
+        if not missing <= unsent:
+            raise ProtocolError(
+                "The daemon asks for a page that it was sent, or that there is not."
+            )
+        # Ranks that resume together each send other pages, and so share the work.
+        chosen = set(_random.sample(list(missing), min(len(missing), _PAGES_A_REQUEST)))
+        unsent -= chosen
+        header = _ask(channel, request.to_header(left_out=pages.keys() - chosen))
+    return Opened.from_header(header, pages)
+
+
+def _subscribe_whole(channel: Channel, request: SubscribeRequest) -> Opened:
+    """For the first release, which refuses an outline."""
+    if request.cursor.ledger and request.cursor.ledger.nbytes > MAX_WHOLE_LEDGER_BYTES:
+        raise VersionMismatchError(
+            f"This stream's list of shards passes the limit of {MAX_REQUEST_BYTES >> 20} MiB that "
+            f"the daemon at {channel.endpoint} has. Upgrade shardfeed on its host."
+        )
+    return Opened.from_header(_ask(channel, request.to_header()), request.cursor.pages)
+
+
+def _ask(channel: Channel, body: Header) -> Header:
+    return channel.request("subscribe", body, "opened")[0]

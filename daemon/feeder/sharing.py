@@ -1,0 +1,55 @@
+"""Work that many ranks need, done once. All but the first to ask wait for its result.
+
+A result is found again for as long as something holds it. Subscriptions are what holds results, so
+a feeder keeps those of the rounds that are being read, and none once its trainers have left.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
+
+T = TypeVar("T")
+_LEAST_BYTES = 1 << 20
+
+
+class Result(Generic[T]):
+    value: T
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+
+class SharedWork:
+    def __init__(self) -> None:
+        self._results: WeakValueDictionary[Hashable, Result[Any]] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def result(self, key: Hashable, make: Callable[[], T]) -> Result[T]:
+        """If `make` raises, the next that waits has its own try."""
+        with self._lock:
+            result = self._results.setdefault(key, Result())
+        with result.lock:
+            if not hasattr(result, "value"):
+                result.value = make()
+        return result
+
+
+class RecentWork:
+    """Holds the results that were used last, for ranks that come a little later than the first."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._work, self._lock, self._room = SharedWork(), threading.Lock(), most_bytes
+        self._held: OrderedDict[Result[Any], int] = OrderedDict()
+
+    def __call__(self, key: Hashable, make: Callable[[], T]) -> T:
+        result = self._work.result(key, make)
+        with self._lock:
+            if result not in self._held:
+                self._held[result] = max(_LEAST_BYTES, getattr(result.value, "nbytes", 0))
+                self._room -= self._held[result]
+            self._held.move_to_end(result)
+            while self._room < 0 and len(self._held) > 1:
+                self._room += self._held.popitem(last=False)[1]
+        return result.value
