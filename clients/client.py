@@ -43,7 +43,8 @@ class Client:
     `target` is a data root, "tcp://host:port", "ipc://path", or a list of replicas. It defaults
     to $SHARDFEED_ENDPOINT, else "data". `timeout` bounds each wait for the daemon, in seconds.
     The keys are paths of CURVE key files. With `shortcut`, a trainer on the daemon's host reads
-    the daemon's files itself where it may.
+    the daemon's files itself where it may. With `spread`, each rank reads from the replica that
+    its rank chooses, and not all from the first.
     """
 
     def __init__(
@@ -54,15 +55,15 @@ class Client:
         server_key: PathLike | None = None,
         secret_key: PathLike | None = None,
         shortcut: bool = True,
+        spread: bool = False,
     ) -> None:
         timeout = math.inf if timeout is None else timeout
         if not isinstance(timeout, int | float) or not timeout >= 0:
             raise UsageError(f"timeout must be a number of seconds, or None; not {timeout!r:.60}.")
         endpoints = parse_target(target)
         remote = any(endpoint.path is None for endpoint in endpoints)
-        self._route = Route(
-            endpoints, CurveKeys.find(server_key, secret_key) if remote else None, timeout
-        )
+        keys = CurveKeys.find(server_key, secret_key) if remote else None
+        self._route = Route(endpoints, keys, timeout, bool(spread) and len(endpoints) > 1)
         self._shortcut = bool(shortcut)
         self._validation_marks: dict[str, str] = {}
         self._closers: set[weakref.WeakMethod[Callable[[], None]]] = set()

@@ -14,7 +14,7 @@ from shardfeed.clients.stream import Stream
 from shardfeed.protocol.errors import StreamExhaustedError, UsageError
 from shardfeed.protocol.state import read_state
 
-_CLIENT_KEYWORDS = ("target", "timeout", "server_key", "secret_key", "shortcut")
+_CLIENT_KEYWORDS = ("target", "timeout", "server_key", "secret_key", "shortcut", "spread")
 _streams: weakref.WeakKeyDictionary[Any, Stream] = weakref.WeakKeyDictionary()
 
 

@@ -45,10 +45,12 @@ class Opener:
         recover = position.may_recover and cursor.snapshot is not None and self._kind.can_end_early
         if recover:
             self._turn_to_first_endpoint()
+        else:
+            self._channel.prefer_own_replica()
         self._reporter.waiting_at(cursor)
-        shortcut = shortcut and self._channel.endpoint.path is not None
-        opened = self._subscribe(cursor, snapshot, recover=recover, shortcut=shortcut)
-        if opened.shortcut is not None and not shortcut:
+        asked = shortcut and self._channel.endpoint.path is not None
+        opened = self._subscribe(cursor, snapshot, recover=recover, shortcut=asked)
+        if opened.shortcut is not None and not asked:
             raise ProtocolError("The daemon offers a shortcut that was not asked for.")
         self._require("setting", self._settings.added(), opened.applied)
         if not self._kind.features <= set(opened.features) or cursor.features:
@@ -60,6 +62,8 @@ class Opener:
             position.may_recover = False
         position.mark = position.mark or opened.mark
         self._daemon_reviews = bool(opened.features)
+        if recover and not opened.ends_early and self._channel.prefer_own_replica():
+            return self.open(shortcut=shortcut)
         return opened
 
     def review(self, last: Cursor) -> None:

@@ -43,7 +43,7 @@ class Stream:
         self._settings, self._options = settings, options
         self._position = Position(options)
         self._states = StateWriter(settings, options.run)
-        self._channel = Channel(route)
+        self._channel = Channel(route, options.share.rank)
         self._reporter = Reporter(self._channel, settings.kind, options)
         self._opener = Opener(self._channel, self._reporter, settings, options, self._position)
         self._feed: Feed | None = None

@@ -1,8 +1,10 @@
 """Asking until some daemon answers. `Failover` decides whom to ask, and for how long.
 
 Invariants:
-- There is at most one connection. It is to the endpoint that `Failover` names, and belongs to
-  this process. One that may hold half a message is never used again.
+- One connection is in use. It is to the endpoint that `Failover` names, and belongs to this
+  process. One that may hold half a message is never used again.
+- Under `spread`, the connection to a replica is set aside while the first endpoint is asked, since
+  a feeder forgets a stream's table of shards when its ranks have all left.
 - Each request has a higher id than the last. Only messages under that id are returned, so what a
   daemon still sends for an earlier request is dropped.
 - Every request can be repeated, so `retry` recovers from any failure by calling its attempt again.
@@ -21,6 +23,7 @@ from shardfeed.clients.transport.connection import Connection, ConnectionLostErr
 from shardfeed.clients.transport.endpoints import Endpoint, Route
 from shardfeed.clients.transport.failover import PASSING_FAILURES, Failover
 from shardfeed.clients.transport.guard import Guard
+from shardfeed.clients.transport.spread import Spread
 from shardfeed.clients.transport.waiting import SLICE_SECONDS, Transfer, WaitClock
 from shardfeed.protocol.errors import NotReadyError, ShardfeedError
 from shardfeed.protocol.messages import Arrays, Header, encode, error_in
@@ -30,12 +33,14 @@ SILENCE_SECONDS = 2.5
 
 
 class Channel:
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, rank: int = 0) -> None:
         self._route = route
         self.guard = Guard()
         self._clock = WaitClock()
-        self._failover = Failover(route, self._clock.waited)
+        spread = Spread(rank, len(route.endpoints)) if route.spread else None
+        self._failover = Failover(route, self._clock.waited, spread)
         self._connection: Connection | None = None
+        self._set_aside: Connection | None = None
         self._request_id = 0
 
     @property
@@ -51,15 +56,32 @@ class Channel:
         return self._connection is not None and self._connection.pid != os.getpid()
 
     def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection = None
+        self._keep_only(None)
+
+    def _keep_only(self, kept: Connection | None) -> None:
+        for connection in (self._connection, self._set_aside):
+            if connection and connection is not kept:
+                connection.close()
+        self._connection, self._set_aside = kept, None
 
     def use_first_endpoint(self) -> None:
         """For a pin, which no other endpoint may make. It holds until a request is answered."""
         if self._failover.index:
-            self.close()
+            self._keep_only(self._connection if self._route.spread else None)
+            self._connection, self._set_aside = None, self._connection
         self._failover.use_first()
+
+    def prefer_own_replica(self) -> bool:
+        """For reads under `spread`. Whether that is another endpoint than the last."""
+        index, aside = self._failover.index, self._set_aside
+        self._failover.prefer_own()
+        if self._failover.index == index:
+            self._keep_only(self._connection)
+            return False
+        self._keep_only(aside if aside and aside.endpoint == self.endpoint else None)
+        if not self.forked:
+            self.drain()
+        return True
 
     def prefer_first_endpoint(self) -> None:
         """For the newest snapshot, which a replica may be late to get."""

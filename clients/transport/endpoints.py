@@ -78,6 +78,8 @@ class Route:
     endpoints: list[Endpoint]
     keys: CurveKeys | None
     timeout: float
+    spread: bool = False
+    """Whether a stream reads from the replica that its rank chooses."""
 
 
 def checked_path(argument: str, path: object) -> str:

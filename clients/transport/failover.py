@@ -11,7 +11,8 @@ Invariants:
   fails. What other endpoints said does not count for it.
 - An attempt that called `prefer_first` goes there too, unless that endpoint was lost or refused in
   this wait, or has not been ready for half of it.
-- A wait gives at most one warning: after a second, or at once if the daemon that last answered is lost.
+- An attempt that called `prefer_own` goes where `Spread` says, of those that have not failed in this wait.
+- A wait gives at most one warning: after a second, or at once if a daemon that was in use is lost.
 """
 
 import time
@@ -20,6 +21,7 @@ from typing import NamedTuple
 
 from shardfeed.clients.transport.connection import ConnectionLostError, HandshakeDroppedError
 from shardfeed.clients.transport.endpoints import Endpoint, Route
+from shardfeed.clients.transport.spread import Spread
 from shardfeed.protocol import errors
 
 _WARN_AFTER_SECONDS = 1.0
@@ -38,8 +40,13 @@ class NextAttempt(NamedTuple):
 
 
 class Failover:
-    def __init__(self, route: Route, clock: Callable[[], float] = time.monotonic) -> None:
-        self._route, self._clock = route, clock
+    def __init__(
+        self,
+        route: Route,
+        clock: Callable[[], float] = time.monotonic,
+        spread: Spread | None = None,
+    ) -> None:
+        self._route, self._clock, self._spread = route, clock, spread
         self.index = 0
         """Of the endpoint that the next attempt goes to."""
         self._first_only = False
@@ -68,8 +75,14 @@ class Failover:
         if failure is None or is_coming:
             self.index = 0
 
+    def prefer_own(self) -> None:
+        if self._spread and (own := self._spread.choose(self._failures)) is not None:
+            self.index = own
+
     def answered(self) -> None:
         self._first_only, self._last_answered = False, self.index
+        if self._spread:
+            self._spread.answered(self.index)
 
     def failed(self, failure: Exception) -> NextAttempt:
         """Record that an attempt failed. Raises if the wait ends here."""
@@ -88,9 +101,10 @@ class Failover:
         if left <= 0:
             raise self._timed_out() from None
         waited, warning = self._clock() - self._began, None
-        if not self._warned and (
-            waited > _WARN_AFTER_SECONDS or (lost and index == self._last_answered)
-        ):
+        is_news = lost and (
+            self._spread.lost(index) if self._spread else index == self._last_answered
+        )
+        if not self._warned and (waited > _WARN_AFTER_SECONDS or is_news):
             self._warned = True
             warning = f"waiting up to {self._route.timeout:g} s. {self._describe(index)}"
         return NextAttempt(moves_on, min(left, 0.25, 0.005 + waited / 40), warning)

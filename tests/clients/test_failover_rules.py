@@ -1,10 +1,13 @@
 """Whom a client asks and when it gives up, with no socket and a clock that the test moves."""
 
+from collections import Counter
+
 import pytest
 
 from shardfeed.clients.transport.connection import ConnectionLostError, HandshakeDroppedError
 from shardfeed.clients.transport.endpoints import Route, parse_target
 from shardfeed.clients.transport.failover import Failover
+from shardfeed.clients.transport.spread import Spread
 from shardfeed.protocol import errors
 
 LOST = ConnectionLostError("refuses connections")
@@ -141,3 +144,27 @@ def test_the_first_endpoint_is_preferred_while_it_may_yet_answer(clock, failure,
     failover.begin_wait()
     failover.prefer_first()
     assert failover.index == 0
+
+
+def test_ranks_are_spread_evenly_also_when_a_replica_fails(clock):
+    spreads = [Spread(rank, 3, clock) for rank in range(12)]
+    assert [spread.choose(()) for spread in spreads] == [0, 1, 2] * 4
+    assert Counter(spread.choose({1}) for spread in spreads) == {0: 6, 2: 6}
+
+
+def test_a_rank_keeps_off_its_lost_replica_for_a_minute(clock):
+    route = Route(parse_target(["tcp://127.0.0.1:1", "tcp://127.0.0.1:2"]), None, timeout=60)
+    failover = Failover(route, clock, Spread(1, 2, clock))
+
+    def next_segment(seconds):
+        clock.advance(seconds)
+        failover.begin_wait()
+        failover.use_first()
+        failover.answered()
+        failover.prefer_own()
+        return failover.index
+
+    assert next_segment(0) == 1
+    assert "127.0.0.1:2" in failover.failed(LOST).warning
+    assert (next_segment(59), next_segment(2)) == (0, 1)
+    assert failover.failed(LOST).warning is None

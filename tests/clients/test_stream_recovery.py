@@ -200,3 +200,12 @@ def test_a_shortcut_that_fails_halfway_goes_on_over_the_socket(scripted, local, 
     os.utime(file, (1, 1))
     assert taken(stream) == [1, 2, 3]
     assert [request["shortcut"] for request in daemon.asked("subscribe")] == [True, False]
+
+
+def test_a_spread_rank_keeps_its_connection_while_it_asks_for_pins(scripted):
+    first, own = scripted(Epochs()), scripted(Epochs())
+    client = Client([first.endpoint, own.endpoint], spread=True)
+    assert len(list(client.calibration("v6", 100, epochs=3, rank=1, world_size=2, run="r"))) == 12
+    assert [request["type"] for request in first.requests] == ["resolve"] * 3
+    assert len(own.requests) == 3
+    assert len({request["connection"] for request in own.requests}) == 1

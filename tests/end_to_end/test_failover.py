@@ -1,4 +1,3 @@
-import shutil
 import signal
 import subprocess
 import sys
@@ -8,8 +7,8 @@ import pytest
 
 from shardfeed import Client, UnreachableError
 from tests.support.batches import digests
-from tests.support.daemon import free_port, until
-from tests.support.root import Root
+from tests.support.daemon import until
+from tests.support.replicas import replica_of
 
 
 @pytest.fixture
@@ -27,16 +26,6 @@ def streams(client, **more):
         client.tokens(8, 2, refresh_windows=50, prefetch=2, **more),
         client.validation(8, 2, prefetch=2, **more),
     ]
-
-
-def replica_of(root, serve):
-    replica, endpoint = Root(root.path.with_name("replica")), f"tcp://127.0.0.1:{free_port()}"
-    shutil.copytree(root, replica, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
-    replica.configure(
-        server={"bind": endpoint}, shards={"dtype": "uint32"}, val={"docs_per_source": 4}
-    )
-    serve(replica)
-    return endpoint
 
 
 @pytest.mark.parametrize("way", ["shortcut", "socket", "tcp"])
@@ -68,7 +57,7 @@ def test_batches_that_were_queued_when_the_daemon_died_are_read_whole(stocked, t
 
 def test_a_stream_moves_to_a_replica(stocked, tcp, serve):
     daemon = serve(stocked)
-    client = Client([tcp, replica_of(stocked, serve)])
+    client = Client([tcp, replica_of(stocked, serve).endpoint])
     expected, moving = list(map(digests, streams(client))), streams(client)
     starts = [digests(islice(stream, 3)) for stream in moving]
     daemon.kill()
@@ -79,7 +68,7 @@ def test_a_stream_moves_to_a_replica(stocked, tcp, serve):
 
 def test_only_the_first_endpoint_pins(stocked, tcp, serve):
     daemon = serve(stocked)
-    replicas = [tcp, replica_of(stocked, serve)]
+    replicas = [tcp, replica_of(stocked, serve).endpoint]
     expected = digests(streams(Client(tcp))[0])
     stream = streams(Client(replicas, timeout=3), run="job")[0]
     seen = digests(islice(stream, 3))

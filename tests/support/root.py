@@ -54,7 +54,7 @@ class Root:
     def __init__(self, path):
         self.path = Path(path)
         (self.path / "tokenized").mkdir(parents=True, exist_ok=True)
-        self._config = {}
+        self.sections = {}
 
     def __fspath__(self):
         return str(self.path)
@@ -66,10 +66,10 @@ class Root:
 
     def configure(self, **sections):
         for name, keys in sections.items():
-            self._config.setdefault(name, {}).update(keys)
+            self.sections.setdefault(name, {}).update(keys)
         lines = [
             f"{name}.{key} = {json.dumps(value, ensure_ascii=False)}\n"
-            for name, keys in self._config.items()
+            for name, keys in self.sections.items()
             for key, value in keys.items()
         ]
         self.land("shardfeed.toml", "".join(lines).encode())

@@ -1,0 +1,80 @@
+"""`spread=True`: ranks read from different replicas, and get the batches that one daemon gives."""
+
+from itertools import islice
+
+import pytest
+
+from shardfeed import Client
+from tests.support.batches import digests
+from tests.support.daemon import until
+from tests.support.replicas import replica_of
+
+KINDS = {
+    "calibration": lambda client, **more: client.calibration("v6", 300, epochs=2, **more),
+    "tokens": lambda client, **more: client.tokens(8, 2, refresh_windows=50, **more),
+    "validation": lambda client, **more: client.validation(8, 2, **more),
+}
+
+
+@pytest.fixture
+def hosts(root, tcp, serve):
+    root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 4})
+    root.calibration()
+    for number in range(2):
+        root.numbered_shard(f"{number}.bin", number, 1800)
+    first = serve(root)
+    first.endpoint = tcp
+    return first, replica_of(root, serve)
+
+
+def second_rank(daemons, kind="tokens", run="job", spread=True):
+    client = Client([daemon.endpoint for daemon in daemons], spread=spread)
+    return KINDS[kind](client, rank=1, world_size=2, run=run, prefetch=2)
+
+
+def served(daemon):
+    return daemon.status()["served"]["samples"]
+
+
+def rows(batches):
+    return sum(len(next(iter(batch.values()))) for batch in batches)
+
+
+def test_the_second_rank_reads_from_the_second_replica_and_pins_at_the_first(hosts):
+    first, replica = hosts
+    spread = [list(second_rank(hosts, kind)) for kind in KINDS]
+    until(lambda: served(replica) == sum(map(rows, spread)))
+    assert served(first) == 0
+    assert not (replica.root / ".shardfeed" / "pins").exists()
+    plain = [digests(second_rank(hosts, kind, spread=False)) for kind in KINDS]
+    assert list(map(digests, spread)) == plain
+    until(lambda: served(first) == served(replica))
+
+
+def test_a_rank_whose_replica_dies_moves_to_another_with_one_warning(hosts, caplog):
+    expected, stream = digests(second_rank(hosts[:1])), second_rank(hosts)
+    start = digests(islice(stream, 3))
+    hosts[1].kill()
+    assert start + digests(stream) == expected
+    assert [hosts[1].endpoint in record.message for record in caplog.records] == [True]
+
+
+def test_a_replica_that_lags_is_left_out_until_it_has_the_pinned_data(hosts):
+    first, replica = hosts
+    first.root.numbered_shard("2.bin", 2, 1800)
+    until(lambda: first.corpus()["shards"] == 3)
+    stream = second_rank(hosts)
+    start = digests(islice(stream, 3))
+    replica.root.numbered_shard("2.bin", 2, 1800)
+    until(lambda: replica.corpus()["shards"] == 3)
+    assert start + digests(stream) == digests(second_rank(hosts[:1]))
+    until(lambda: served(replica))
+
+
+def test_a_state_from_another_run_is_judged_by_the_first_and_read_from_the_replica(hosts):
+    before = second_rank(hosts[:1])
+    next(before)
+    resumed = second_rank(hosts, run="another")
+    resumed.load_state_dict(before.state_dict())
+    assert digests(islice(resumed, 3)) == digests(islice(before, 3))
+    until(lambda: served(hosts[1]) >= 3 * 2)
