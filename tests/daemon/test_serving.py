@@ -2,24 +2,28 @@
 
 import pytest
 
-from shardfeed import NotReadyError
-from shardfeed.daemon.feeder.control import FeederConfig, FindNewest, Objects
-from shardfeed.daemon.feeder.host import DaemonHost
-from shardfeed.daemon.feeder.router import MAX_TURN_BYTES
-from shardfeed.daemon.feeder.sharing import SharedWork
-from shardfeed.daemon.feeder.subscription import Subscription
+from shardfeed import NotReadyError, RejectedInputError, VersionMismatchError
+from shardfeed.daemon.feeder import subscription as subscription_module
+from shardfeed.daemon.feeder.control import FindNewest, Objects
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
+from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.retention.audit import AuditJob
 from shardfeed.daemon.jobs.retention.expiry import ExpiryJob
+from shardfeed.daemon.jobs.shards import job as shards_job
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.daemon.supervisor.resolver import Resolver
-from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.messages import MAX_CREDIT
-from shardfeed.protocol.requests import SubscribeRequest
 from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.calibration.plan import EpochPlan
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.tokens import kind as tokens
+from shardfeed.protocol.streams.tokens.plan import RoundPlan
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from tests.support.root import documents
+from tests.support.subscribing import Subscriptions, batches_of
+
+CALIBRATION, TOKENS = CalibrationSettings(("v6",), 64, 0, 1000, 1), TokenSettings(8, 2, 0, 1000)
 
 
 def test_a_run_that_starts_with_the_daemon_does_not_pin_an_outdated_val(root, start_jobs):
@@ -60,15 +64,53 @@ def test_boundless_credit_gets_a_bounded_number_of_batches(root, start_jobs):
     root.calibration(samples=3 * MAX_CREDIT)
     jobs = start_jobs(CalibrationJob)
     jobs.refresh()
-    settings = CalibrationSettings(("v6",), 64, 0, 64, 1)
-    config = FeederConfig((), None, jobs.context.config.state_dir, root.path, ())
-    host = DaemonHost(config, Resolver(jobs.context).answer, SharedWork(), settings, None)
-    request = SubscribeRequest(
-        settings, Share(), Cursor(), host.newest(), 10**9, False, False, frozenset()
-    )
-    subscription, replies = Subscription(1, request, host, {}, None), []
-    while subscription.has_work:
-        replies += subscription.take_turn(MAX_TURN_BYTES)
-    assert len([reply for reply in replies if reply.samples]) == MAX_CREDIT
+    subscription = Subscriptions(jobs).open(CALIBRATION, credit=10**9)
+    assert len(batches_of(subscription)) == MAX_CREDIT
     subscription.grant(10**9)
     assert subscription.has_work
+
+
+@pytest.fixture
+def stocked(root, start_jobs):
+    root.configure(shards={"dtype": "uint32"}, val={"sources": []})
+    root.calibration()
+    root.numbered_shard("a.bin", 0, 9000)
+    jobs = start_jobs(CalibrationJob, ShardsJob, ValJob, CorpusJob)
+    jobs.refresh()
+    return jobs
+
+
+@pytest.mark.parametrize(
+    ("settings", "owner", "work"),
+    [
+        (TOKENS, tokens, "join"),
+        (TOKENS, RoundPlan, "__init__"),
+        (TOKENS, RoundPlan, "_block"),
+        (CALIBRATION, EpochPlan, "_window"),
+    ],
+)
+def test_a_segment_is_planned_once_for_all_ranks(stocked, monkeypatch, settings, owner, work):
+    calls, real = [], getattr(owner, work)
+    monkeypatch.setattr(owner, work, lambda *given: calls.append(work) or real(*given))
+    feeder = Subscriptions(stocked)
+    ranks = [feeder.open(settings, Share(rank, 16)) for rank in range(16)]
+    assert [len(batches_of(rank)) for rank in ranks] == [1] * 16
+    assert calls == [work]
+
+
+def test_a_client_that_cannot_send_the_ledger_back_is_refused_at_once(stocked, monkeypatch):
+    monkeypatch.setattr(subscription_module, "MAX_WHOLE_LEDGER_BYTES", 10)
+    assert batches_of(Subscriptions(stocked).open(TOKENS))
+    with pytest.raises(VersionMismatchError, match=r"limit of 32 MiB.*Upgrade shardfeed"):
+        batches_of(Subscriptions(stocked).open(TOKENS, compact=False))
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_SHARDS", 1), ("MAX_NAMES_BYTES", 9)])
+def test_a_root_past_a_limit_is_refused_by_its_name(root, start_jobs, monkeypatch, limit, value):
+    monkeypatch.setattr(shards_job, limit, value)
+    root.shard("a.bin", documents(1))
+    root.shard("b.bin", documents(2))
+    jobs = start_jobs(ShardsJob, CorpusJob)
+    jobs.refresh()
+    with pytest.raises(RejectedInputError, match=f"the limit is {value}. .*two roots"):
+        Subscriptions(jobs).open(TOKENS)

@@ -2,7 +2,13 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed.protocol.streams.shuffle import coin_flips, derive_key, permutation, permute
+from shardfeed.protocol.streams.shuffle import (
+    coin_flips,
+    derive_key,
+    derive_keys,
+    permutation,
+    permute,
+)
 
 keys = st.integers(0, 2**64 - 1)
 
@@ -42,3 +48,8 @@ def test_coin_flips_are_fair_and_independent():
     first, second = (coin_flips(np.arange(100_000), derive_key(epoch)) for epoch in range(2))
     for flips in (first, first == second, first[1:] == first[:-1]):
         assert abs(flips.mean() - 0.5) < 0.01
+
+
+@given(st.lists(st.text(st.characters())))
+def test_many_keys_at_once_are_the_keys_one_by_one(names):
+    assert derive_keys(("a", 1), names).tolist() == [derive_key("a", 1, name) for name in names]

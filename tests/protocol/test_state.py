@@ -5,6 +5,7 @@ import pytest
 
 from shardfeed import StateError
 from shardfeed.protocol.cursor import Cursor
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.state import StateWriter, load_state
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -50,3 +51,13 @@ def test_other_settings_are_named(settings, named):
 def test_a_damaged_or_newer_state_is_refused(state, cause):
     with pytest.raises(StateError, match=cause):
         load_state(state, SETTINGS)
+
+
+def test_a_writer_that_has_seen_other_ledgers_writes_what_a_new_one_does():
+    writer = StateWriter(SETTINGS, "job")
+    for plain in ({"z": ["é\udc80"], "a": [1]}, {"z": ["é\udc80"], "a": [2]}, {"a": [2]}, {}, None):
+        cursor = CURSOR._replace(ledger=None if plain is None else PagedLedger.of(plain))
+        state = writer.dump(cursor)
+        assert state == StateWriter(SETTINGS, "job").dump(cursor)
+        assert json.loads(state["cursor"]["ledger"]) == {"ledger": plain, "settings": {}}
+        assert load_state(state, SETTINGS).cursor == cursor

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.tokens.joining import join
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
@@ -113,3 +114,22 @@ def test_the_order_never_changes():
     ledger, _ = joined(Ledger(), [shard(n, 10**n + 5, n) for n in range(2, 10)])
     order = slots(plan_of(ledger, 100_000, round_=2, seed=7))
     assert hashlib.sha256(repr(order).encode()).hexdigest()[:16] == "854e5242091d8cd3"
+
+
+@pytest.mark.parametrize(("world_size", "batch_size"), [(2, 1), (3, 5), (512, 8)])
+@pytest.mark.parametrize("offset", [0, 2, 65_000])
+def test_a_rank_finds_its_own_slots_and_no_others(world_size, batch_size, offset):
+    ledger, _ = joined(Ledger(), [shard(n, 100_001 * n + 9) for n in range(4)])
+    ledger = replace(ledger, carry=[(3, 0), (2, 1), (1, 2)])
+    plan = RoundPlan(TokenSettings(SEQ_LEN, batch_size, 0, 10**9), 0, 0, ledger)
+    whole = np.concatenate(list(plan.draws(offset)))
+    owners = np.arange(len(whole)) // batch_size % world_size
+    for rank in (0, 1, world_size - 1):
+        own = np.concatenate(list(plan.draws(offset, Share(rank, world_size))))
+        np.testing.assert_array_equal(own, whole[owners == rank])
+
+
+def test_quotas_are_exact_where_their_products_pass_64_bits():
+    ledger, _ = joined(Ledger(), [shard(n, (n << 40) * SEQ_LEN + 1) for n in (1, 3)])
+    plan = plan_of(ledger, 2**36)
+    assert plan.completed(plan.slots).taken == [2**34, 3 * 2**34]

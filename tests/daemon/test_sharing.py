@@ -1,0 +1,49 @@
+"""A feeder does once what many ranks need, and keeps no more of it than they use."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from shardfeed.daemon.feeder.sharing import RecentWork, SharedWork
+
+
+def test_ranks_that_ask_together_wait_for_the_first():
+    work, all_asking, made = SharedWork(), threading.Semaphore(0), []
+
+    def make():
+        made.append(object())
+        for _ in range(8):
+            all_asking.acquire(timeout=1)
+        return made[-1]
+
+    def ask(_):
+        all_asking.release()
+        return work.result("plan", make)
+
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(ask, range(8)))
+    assert [result.value for result in results] == made * 8
+
+
+def test_a_result_lasts_only_while_it_is_held():
+    work = SharedWork()
+    held = work.result("plan", lambda: 1)
+    assert work.result("plan", lambda: 2).value == 1
+    del held
+    assert work.result("plan", lambda: 3).value == 3
+
+
+def test_a_failure_is_not_shared():
+    work = SharedWork()
+    with pytest.raises(ZeroDivisionError):
+        work.result("plan", lambda: 1 / 0)
+    assert work.result("plan", lambda: 2).value == 2
+
+
+def test_past_its_bytes_the_result_that_was_used_longest_ago_goes():
+    recent, made = RecentWork(5 << 20), []
+    for key in "abacab":
+        recent(key, lambda key=key: made.append(key) or np.empty(2 << 20, np.uint8))
+    assert made == list("abcb")
