@@ -3,57 +3,71 @@
 import argparse
 import os
 import tempfile
+import time
 from pathlib import Path
 
-from tests.benchmarks import calibration, scaling, shards
+from tests.benchmarks import (
+    calibration,
+    chart,
+    corpus,
+    landing,
+    scaling,
+    sharing,
+    wait,
+)
 
 PARTS = {
     "calibration": calibration.run,
-    "landing": shards.landing,
-    "tokens": shards.tokens,
-    "corpus": shards.corpus,
+    "landing": landing.run,
+    "wait": wait.run,
+    "sharing": sharing.run,
+    "corpus": corpus.run,
     "scaling": scaling.run,
 }
+"""Each takes an empty folder and the options, and may return panels for the chart."""
+ON_REQUEST = "sharing", "corpus", "scaling"
+CHARTED = "calibration", "cold-calibration", "tokens"
 
 
-def draw(rates, path):
-    from matplotlib.figure import Figure
-
-    ours = {
-        "same host": "shardfeed, same host",
-        "TCP": "shardfeed, TCP",
-        "CURVE": "shardfeed, CURVE",
-    }
-    limits = {"plain copy": "limit: plain copy", "bare ZeroMQ": "limit: bare ZeroMQ"}
-    names = sorted(rates, key=rates.get)
-    colours = ["#1f6fb2" if n in ours else "#c9ced4" if n in limits else "#6b7580" for n in names]
-    figure = Figure(figsize=(7, 3), layout="constrained")
-    axes = figure.subplots()
-    labels = [{**ours, **limits}.get(name, name) for name in names]
-    bars = axes.barh(labels, [rates[name] / 1000 for name in names], color=colours)
-    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-    axes.set_xlabel("Thousands of samples a second")
-    axes.margins(x=0.1)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+def parse_options():
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--only",
+        nargs="+",
+        choices=PARTS,
+        default=[name for name in PARTS if name not in ON_REQUEST],
+        metavar="PART",
+        help=f"of {', '.join(PARTS)}; by default, all but {', '.join(ON_REQUEST)}",
+    )
+    add("--originals", type=os.path.abspath, help="the folder of the original scripts")
+    add("--samples", type=int, default=200_000, help="in a calibration set")
+    add("--shards", type=int, default=16, help="of 200 MB each, in the part tokens")
+    add(
+        "--ranks",
+        type=int,
+        default=512,
+        choices=[2**n for n in range(4, 13)],
+        help="in a large job",
+    )
+    add("--runs", type=int, default=3, help="the turns behind each median")
+    add("--chart", help="draw the rates into this image")
+    options = parser.parse_args()
+    if options.chart and not set(CHARTED) & set(options.only):
+        parser.error(f"--chart needs one of the parts {', '.join(CHARTED)}")
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument(
-        "--originals", type=os.path.abspath, help="the folder of the original scripts"
-    )
-    parser.add_argument("--samples", type=int, default=200_000)
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--chart", help="draw the calibration rates into this image")
-    options = parser.parse_args()
+    options, panels = parse_options(), {}
     for name in options.only:
         print(f"== {name}", flush=True)
+        started = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="shardfeed-benchmark-") as folder:
-            rates = PARTS[name](Path(folder), options)
-        if name == "calibration" and options.chart:
-            draw(rates, options.chart)
+            panels |= PARTS[name](Path(folder), options) or {}
+        print(f"  {name} took {time.monotonic() - started:.0f} s", flush=True)
+    if options.chart:
+        chart.draw(panels, options.chart)
 
 
 main()

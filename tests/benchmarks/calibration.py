@@ -1,4 +1,4 @@
-"""Calibration batches: against the original loader, grain, and the limits."""
+"""Warm calibration batches: against the original loader, the released commit, grain and the limits."""
 
 import os
 import shutil
@@ -6,91 +6,107 @@ import time
 
 import numpy as np
 
-from shardfeed import Client
-from shardfeed.protocol.stamp import stamp_at
-from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
 from tests.benchmarks import limits
-from tests.benchmarks.consumer import BATCH_TOKENS
-from tests.benchmarks.measuring import consume, medians, show, total_rate
-from tests.benchmarks.workloads import write_set
-from tests.support.daemon import Daemon, free_port, shardfeed
+from tests.benchmarks.measuring import consume, medians, show
+from tests.benchmarks.page_cache import make_warm
+from tests.benchmarks.ways import OURS, both_daemons, ways_to
+from tests.benchmarks.workloads import DIM, bind_tcp, write_set
+from tests.support.daemon import Daemon, shardfeed
 from tests.support.root import Root
 
-STEP_SECONDS = 0.05
+AGAINST_ORIGINAL = {"same host": 16, "TCP": 7}
 
 
 def run(folder, options):
+    _at_size(folder / "half", options.samples // 2, options)
+    return {"Calibration samples, warm": _at_size(folder / "whole", options.samples, options)}
+
+
+def _at_size(folder, samples, options):
+    print(f"  {samples:,} samples", flush=True)
     root = Root(folder / "data")  # the original loader reads ./data
-    write_set(root, options.samples)
-    tcp, curve_port = f"tcp://127.0.0.1:{free_port()}", free_port()
-    root.configure(server={"bind": [tcp]})
-    cold = medians(options.runs, first=lambda: _from_raw_files(root))["first"]
-    with Daemon(root) as daemon:
-        snapshot = root.stored("calibration")[0]
-        _export_for_grain(snapshot, folder)
-        like = consume("shardfeed", root)
+    write_set(root, samples)
+    ways = ways_to(root)
+    from_raw = medians(options.runs, first=lambda: _from_raw_files(root))["first"]
+    with both_daemons(ways) as daemon:
         measures = {
-            "same host": lambda: consume("shardfeed", root),
-            "TCP": lambda: consume("shardfeed", tcp),
-            "grain": lambda: consume("grain", folder),
-            "plain copy": lambda: {"rate": limits.copy_rate(snapshot, like)},
-            "bare ZeroMQ": lambda: {"rate": limits.zeromq_rate(like)},
+            name: _warmed(way.root.stored("calibration"), way.consume) for name, way in ways.items()
         }
-        if options.originals:
-            measures["original"] = lambda: consume("original", root, originals=options.originals)
-        results = medians(options.runs, **measures)
-        _show_rates(results, cold)
-        for way, target in (("same host", root), ("TCP", tcp)):
-            rates = medians(
-                options.runs,
-                one=lambda target=target: total_rate(1, target, 8),
-                eight=lambda target=target: total_rate(8, target, 2),
-            )
-            detail = f"{rates['eight']:,.0f} against {rates['one']:,.0f}"
-            show(
-                f"Eight trainers / one, {way}", rates["eight"] / rates["one"], detail, at_least=0.9
-            )
-        for seed, (way, target) in enumerate((("same host", root), ("TCP", tcp)), 1):
-            wait = _longest_wait(daemon, target, options.samples, seed)
-            detail = f"{wait * 1000:.1f} ms"
-            show(f"Longest wait / one step, {way}", wait / STEP_SECONDS, detail, at_most=1)
-        results["CURVE"] = _over_curve(daemon, f"tcp://127.0.0.1:{curve_port}", options.runs)
-        rate = results["CURVE"]["rate"]
-        show("Rate with CURVE / plain TCP", rate / results["TCP"]["rate"], f"{rate:,.0f} samples/s")
-    return {name: result["rate"] for name, result in results.items()}
+        results = medians(options.runs, **measures, **_others(root, options.originals))
+        results["CURVE"] = _over_curve(daemon, options.runs)
+    shutil.rmtree(folder)
+
+    rates = {name: result["rate"] for name, result in results.items()}
+    for name, rate in rates.items():
+        print(f"  {name}: {rate:,.0f} samples/s")
+    if options.originals:
+        _show_against_original(results, from_raw)
+    for way in OURS:
+        _show_against_released(way, results[way], results[f"released, {way}"])
+    show("Real tokens / (batches x batch_tokens)", results["same host"]["fill"], at_least=0.97)
+    for ours, other in (
+        ("same host", "grain"),
+        ("same host", "plain copy"),
+        ("TCP", "bare ZeroMQ"),
+        ("CURVE", "TCP"),
+    ):
+        show(f"Rate, {ours} / {other}", rates[ours] / rates[other])
+    return rates
 
 
-def _show_rates(results, cold):
-    for name, result in results.items():
-        print(f"  {name}: {result['rate']:,.0f} samples/s")
-    local, tcp = results["same host"], results["TCP"]
-    if original := results.get("original"):
-        show("Rate, same host / original", local["rate"] / original["rate"], at_least=12)
-        show("Rate, TCP / original", tcp["rate"] / original["rate"], at_least=7)
-        for name, ours, target in (
-            ("daemon running", local["first_batch"], 15),
-            ("raw files", cold, 2),
-        ):
-            detail = f"{ours:.2f} s against {original['first_batch']:.2f} s"
-            show(
-                f"First batch sooner, {name}",
-                original["first_batch"] / ours,
-                detail,
-                at_least=target,
-            )
-        for way, ours in (("same host", local), ("TCP", tcp)):
-            detail = f"{ours['memory'] / 1e6:.0f} MB against {original['memory'] / 1e6:.0f} MB"
-            show(
-                f"Private memory less, {way}",
-                original["memory"] / ours["memory"],
-                detail,
-                at_least=15,
-            )
-    detail = f"the original: {original['fill']:.3f}" if original else ""
-    show("Real tokens / (batches x batch_tokens)", local["fill"], detail, at_least=0.97)
-    show("Rate, same host / grain", local["rate"] / results["grain"]["rate"])
-    show("Rate, same host / plain copy", local["rate"] / results["plain copy"]["rate"])
-    show("Rate, TCP / bare ZeroMQ", tcp["rate"] / results["bare ZeroMQ"]["rate"])
+def _warmed(files, measure):
+    def turn():
+        make_warm(files)
+        return measure()
+
+    return turn
+
+
+def _others(root, originals):
+    arrays = root.path.parent / "grain"
+    _export_for_grain(root, arrays)
+    copied = arrays / "queries.npy"
+    like = consume("shardfeed", root)
+    measures = {
+        "grain": _warmed(list(arrays.iterdir()), lambda: consume("grain", arrays)),
+        "plain copy": _warmed([copied], lambda: {"rate": limits.copy_rate(copied, like)}),
+        "bare ZeroMQ": lambda: {"rate": limits.zeromq_rate(like)},
+    }
+    if originals:
+        inputs = list(root.path.glob("*v6*"))
+        measures["original"] = _warmed(
+            inputs, lambda: consume("original", root, originals=originals)
+        )
+    return measures
+
+
+def _show_against_original(results, from_raw):
+    original = results["original"]
+    for way, target in AGAINST_ORIGINAL.items():
+        show(f"Rate, {way} / original", results[way]["rate"] / original["rate"], at_least=target)
+    theirs = original["first_batch"]
+    for start, ours, target in (
+        ("daemon running", results["same host"]["first_batch"], 15),
+        ("raw files", from_raw, 2),
+    ):
+        detail = f"{ours:.2f} s against {theirs:.2f} s"
+        show(f"First batch sooner than original, {start}", theirs / ours, detail, at_least=target)
+    for way in OURS:
+        ours, theirs = results[way]["memory"], original["memory"]
+        detail = f"{ours / 1e6:.0f} MB against {theirs / 1e6:.0f} MB"
+        show(f"Private memory less than original, {way}", theirs / ours, detail, at_least=15)
+    show("The original's real tokens / (batches x batch_tokens)", original["fill"])
+
+
+def _show_against_released(way, ours, theirs):
+    for name, field, scale, unit, target in (
+        ("Rate", "rate", 1e-3, "thousand samples/s", {"at_least": 1}),
+        ("Trainer's private memory", "memory", 1e-6, "MB", {"at_most": 1}),
+        ("Time to the first batch", "first_batch", 1e3, "ms", {"at_most": 1}),
+        ("Use of the budget", "fill", 100, "%", {"at_least": 1}),
+    ):
+        detail = f"{ours[field] * scale:,.1f} against {theirs[field] * scale:,.1f} {unit}"
+        show(f"{name} / released, {way}", ours[field] / theirs[field], detail, **target)
 
 
 def _from_raw_files(root):
@@ -103,44 +119,20 @@ def _from_raw_files(root):
         daemon.stop()
 
 
-def _export_for_grain(snapshot, folder):
-    file = CalibrationFile(str(snapshot), stamp_at(snapshot))
-    queries, documents = np.split(file.embeddings, 2)
-    arrays = {
-        "tokens": file.tokens,
-        "starts": file.starts,
-        "queries": queries,
-        "documents": documents,
-    }
-    for name, array in arrays.items():
-        np.save(folder / name, array)
+def _export_for_grain(root, folder):
+    """The set as plain arrays, with the embeddings already cut and at unit length, as ours are."""
+    folder.mkdir()
+    with open(root / "v6_tokenize.txt") as text:
+        lines = [np.fromstring(line, np.int32, sep=" ")[1:] for line in text]
+    np.save(folder / "tokens", np.concatenate(lines))
+    np.save(folder / "starts", np.cumsum([0, *map(len, lines)]))
+    for name, role in (("queries", "q"), ("documents", "d")):
+        rows = np.load(root / f"cal_v6_{role}.npz")["embeddings"][:, :DIM]
+        np.save(folder / name, rows / np.linalg.norm(rows, axis=1, keepdims=True))
     os.sync()
 
 
-def _longest_wait(daemon, target, samples, seed):
-    """Take paced steps while the set is rebuilt, until an epoch on the new snapshot has begun.
-
-    The trainer is one rank of 64, so that epochs end often, and it pins each of them.
-    """
-    write_set(Root(daemon.root / "next"), samples, seed=seed)
-    stream = Client(target).calibration(
-        "v6", BATCH_TOKENS, epochs=None, rank=0, world_size=64, run=f"pace-{seed}"
-    )
-    first = next(stream).info
-    for file in (daemon.root / "next").glob("*v6*"):
-        os.replace(file, daemon.root / file.name)
-    longest, steps_on_new = 0, 0
-    while steps_on_new < 40:
-        time.sleep(STEP_SECONDS)
-        asked = time.perf_counter()
-        batch = next(stream)
-        longest = max(longest, time.perf_counter() - asked)
-        steps_on_new += batch.info.snapshot != first.snapshot
-    stream.close()
-    return longest
-
-
-def _over_curve(daemon, endpoint, runs):
+def _over_curve(daemon, runs):
     root = daemon.root
     for name in ("server", "allowed/client"):
         shardfeed("keygen", root / name)
@@ -149,10 +141,11 @@ def _over_curve(daemon, endpoint, runs):
         "allowed_keys": "allowed",
         "curve_on_loopback": True,
     }
-    root.configure(server={"bind": [endpoint], **server})
+    endpoint = bind_tcp(root.configure(server=server))
     daemon.reload()
     keys = {
         "server_key": str(root / "server.key"),
         "secret_key": str(root / "allowed/client.key_secret"),
     }
-    return medians(runs, curve=lambda: consume("shardfeed", endpoint, keys=keys))["curve"]
+    turn = _warmed(root.stored("calibration"), lambda: consume("shardfeed", endpoint, keys=keys))
+    return medians(runs, curve=turn)["curve"]

@@ -3,6 +3,7 @@
 Nothing heavy is imported before the loader is chosen, since imports count towards the first batch.
 """
 
+import io
 import json
 import os
 import sys
@@ -21,6 +22,7 @@ def shardfeed_batches(job):
 def original_batches(job):
     sys.path.insert(0, job["originals"])
     os.chdir(os.path.dirname(job["target"]))
+    sys.stdout = io.StringIO()  # it prints its progress
     from cali_data_loader_eos import get_cali_stream
 
     stream = get_cali_stream("v6", BATCH_TOKENS)
@@ -81,7 +83,7 @@ def main(job):
     next(batches)
     first_batch = time.time()
     if job.get("together"):
-        print("ready", flush=True)
+        print(json.dumps("ready"), flush=True)
         sys.stdin.readline()
     samples = real_tokens = count = size = memory = checksum = 0
     started = time.time()
@@ -105,7 +107,7 @@ def main(job):
         "batches": count,
         "bytes": size,
     }
-    print(json.dumps(result), flush=True)
+    print(json.dumps(result), file=sys.__stdout__, flush=True)
     os._exit(0)  # mlx-data's threads can hang at exit
 
 

@@ -1,47 +1,81 @@
-"""Running consumers, and printing figures beside their targets."""
+"""Running contenders, and printing figures beside their targets."""
 
+import atexit
+import functools
 import json
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from pathlib import Path
 
-CONSUMER = [sys.executable, "-P", str(Path(__file__).with_name("consumer.py"))]
+import psutil
+
+from tests.support.released import REPOSITORY, install_release
 
 
-def consume(loader, target, since=None, **job):
+@functools.cache
+def released():
+    """The released commit, installed at its first use."""
+    folder = tempfile.mkdtemp(prefix="shardfeed-released-")
+    atexit.register(shutil.rmtree, folder)
+    return install_release(folder)
+
+
+def launch(module, job, python=sys.executable):
+    """Start a module of this package. It takes its job as JSON, and replies in lines of JSON."""
+    command = [python, "-m", f"tests.benchmarks.{module}", json.dumps(job, default=str)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=REPOSITORY, text=True, **pipes)
+
+
+def reply_of(process):
+    line = process.stdout.readline()
+    assert line, f"{process.args} ended with no reply"
+    return json.loads(line)
+
+
+def consume(loader, target, since=None, python=sys.executable, **job):
     """One consumer's result. `first_batch` counts from its launch, or from `since`."""
-    job = {"loader": loader, "target": str(target), "epochs": 2, **job}
     since = since or time.time()
-    output = subprocess.run([*CONSUMER, json.dumps(job)], stdout=subprocess.PIPE, check=True).stdout
-    result = json.loads(output.splitlines()[-1])
+    with launch(
+        "consumer", {"loader": loader, "target": target, "epochs": 2, **job}, python
+    ) as one:
+        result = reply_of(one)
     return {**result, "first_batch": result["first_batch"] - since}
 
 
 def total_rate(trainers, target, epochs):
     """Samples a second of several consumers that start together."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    job = {"loader": "shardfeed", "target": str(target), "epochs": epochs, "together": True}
-    processes = [
-        subprocess.Popen([*CONSUMER, json.dumps({**job, "seed": seed})], **pipes)
-        for seed in range(trainers)
-    ]
+    job = {"loader": "shardfeed", "target": target, "epochs": epochs, "together": True}
+    processes = [launch("consumer", {**job, "seed": seed}) for seed in range(trainers)]
     for process in processes:
-        process.stdout.readline()
+        reply_of(process)
     for process in processes:
         process.stdin.close()
-    results = [json.loads(process.stdout.read()) for process in processes]
+    results = [reply_of(process) for process in processes]
     for process in processes:
         process.wait()
     seconds = max(one["ended"] for one in results) - min(one["started"] for one in results)
     return sum(one["samples"] for one in results) / seconds
 
 
-def medians(runs, **measures):
-    """The median of each measure, or of each of its fields. The measures take turns."""
+def cpu_seconds(daemon):
+    """Of all its processes, those that have ended included."""
+    supervisor = psutil.Process(daemon.process.pid)
+    return sum(sum(one.cpu_times()[:4]) for one in [supervisor, *supervisor.children()])
+
+
+def turns(runs, **measures):
+    """Every result of each measure. The measures take turns."""
     rounds = [{name: measure() for name, measure in measures.items()} for _ in range(runs)]
-    return {name: _median([one[name] for one in rounds]) for name in measures}
+    return {name: [one[name] for one in rounds] for name in measures}
+
+
+def medians(runs, **measures):
+    """The median of each measure's turns, or of each of its fields."""
+    return {name: _median(values) for name, values in turns(runs, **measures).items()}
 
 
 def _median(values):

@@ -5,7 +5,13 @@ import zipfile
 
 import numpy as np
 
-from tests.support.root import BOS, SEP
+from tests.support.daemon import free_port
+from tests.support.root import BOS, SEP, Root
+
+SEQ_LEN, BATCH_SIZE = 1024, 8
+DIM = 640
+"""The width that the original loader cuts embeddings to, and shardfeed by default."""
+SPARSE_VAL = {"docs_per_source": 2, "group_by": "^(.+?)__"}
 
 
 def write_set(root, samples, width=768, seed=0):
@@ -42,3 +48,26 @@ def shard_bytes(seed, documents, mean_length=1000):
     tokens = random.integers(10, 50_000, ends[-1], np.uint16)
     tokens[ends - 1] = SEP
     return tokens.tobytes()
+
+
+def sparse_root(path, shards):
+    """Shards of 100 million tokens each, which are holes but for some documents at either end.
+
+    The head is as long as the survey's first look. Zeros there would make it doubt the separator.
+    """
+    root = Root(path).configure(val=SPARSE_VAL)
+    for number in range(shards):
+        with open(root / "tokenized" / f"part{number % 10}__{number:05}.bin", "wb") as file:
+            file.write(shard_bytes(number, 200, mean_length=100))
+            tail = shard_bytes(number, 4, mean_length=100)
+            file.seek(200_000_000 - len(tail))
+            file.write(tail)
+    os.sync()
+    return root
+
+
+def bind_tcp(root):
+    """Give the root's daemon a loopback endpoint, and return that."""
+    endpoint = f"tcp://127.0.0.1:{free_port()}"
+    root.configure(server={"bind": [endpoint]})
+    return endpoint
