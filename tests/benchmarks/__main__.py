@@ -9,15 +9,19 @@ from pathlib import Path
 from tests.benchmarks import (
     calibration,
     chart,
+    cold_calibration,
     corpus,
     landing,
     scaling,
     sharing,
+    tokens,
     wait,
 )
 
 PARTS = {
     "calibration": calibration.run,
+    "cold-calibration": cold_calibration.run,
+    "tokens": tokens.run,
     "landing": landing.run,
     "wait": wait.run,
     "sharing": sharing.run,

@@ -1,0 +1,46 @@
+"""The first calibration batches of a cold snapshot: against the released commit and the disk."""
+
+from shardfeed import Client
+from tests.benchmarks import contest
+from tests.benchmarks.consumer import BATCH_TOKENS
+from tests.benchmarks.contest import Contender
+from tests.benchmarks.loaders.bare import DISK_SETTINGS
+from tests.benchmarks.measuring import show
+from tests.benchmarks.ways import OURS, both_daemons, ways_to
+from tests.benchmarks.workloads import write_set
+from tests.support.root import Root
+
+BATCHES = 60
+
+
+def run(folder, options):
+    root = Root(folder / "current")
+    write_set(root, options.samples)
+    ways = ways_to(root)
+    with both_daemons(ways):  # they build the snapshots
+        disk = _disk(root)
+    streams = {
+        name: contest.stream("calibration", way, way.root.stored("calibration"))
+        for name, way in ways.items()
+    }
+    results = contest.cold(options.runs, {**streams, "disk": disk}, BATCHES)
+    rates = {name: result["rate"] for name, result in results.items()}
+    for name, rate in rates.items():
+        print(f"  {name}: {rate:,.0f} samples/s")
+    for way in OURS:
+        old = f"released, {way}"
+        show(f"Cold calibration / released, {way}", rates[way] / rates[old], at_least=3)
+        show(f"Cold calibration, {way} / the limit of the disk", rates[way] / rates["disk"])
+        ours, theirs = results[way]["longest"], results[old]["longest"]
+        detail = f"{ours * 1000:.0f} ms against {theirs * 1000:.0f} ms, the opening included"
+        show(f"Cold calibration, longest wait / released, {way}", ours / theirs, detail)
+    return {"Calibration samples, cold": rates}
+
+
+def _disk(root):
+    """One random read of an embedding's size for each sample. Unlike a stream, it reads no text."""
+    with Client(root).calibration("v6", BATCH_TOKENS, epochs=None) as stream:
+        batches = [next(stream)["embedding"] for _ in range(BATCHES)]
+    snapshot = max(root.stored("calibration"), key=lambda path: path.stat().st_size)
+    rows = {"paths": [snapshot], "size": batches[0][0].nbytes, "rows": sum(map(len, batches))}
+    return Contender("bare", "from_disk", rows, [snapshot], DISK_SETTINGS)
