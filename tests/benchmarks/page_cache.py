@@ -14,11 +14,15 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def make_warm(paths):
     """Cached pages can go by themselves, so call this just before a turn."""
     buffer = bytearray(1 << 20)
-    for path in paths:
-        with open(path, "rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
-    assert min(map(_cached_share, paths)) > 0.99, "the files do not stay in memory"
+
+    def read():
+        for path in paths:
+            with open(path, "rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+        return min(map(_cached_share, paths)) > 0.99
+
+    until(read, 120, what="the files to stay in memory")
 
 
 def make_cold(paths):
