@@ -175,9 +175,9 @@ class CalibrationReader:
         if first_eos + 1 == width:
             rows[:, -1] = file.trailer.eos
         else:
-            past_eos = np.arange(first_eos, width) - eos_pos[:, None]
-            np.copyto(rows[:, first_eos:], file.trailer.pad, where=past_eos > 0)
-            np.copyto(rows[:, first_eos:], file.trailer.eos, where=past_eos == 0)
+            is_past_eos = np.arange(first_eos, width) > eos_pos[:, None]
+            np.copyto(rows[:, first_eos:], file.trailer.pad, where=is_past_eos)
+            rows[np.arange(len(rows)), eos_pos] = file.trailer.eos
         return rows
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,16 @@ def too_few_windows(
     )
 
 
+class _Buffer:
+    """A rank's rows of one dtype. Memory that is used again takes no page faults."""
+
+    def __init__(self, rows: int, tokens: int, dtype: str) -> None:
+        size = tokens * TOKEN_BYTES[dtype]
+        data = memoryview(bytearray(rows * size))
+        self.array: NDArray[np.integer] = np.frombuffer(data, dtype).reshape(rows, tokens)
+        self.rows = [[data[at : at + size]] for at in range(0, len(data), size)]
+
+
 class TokenReader:
     def __init__(
         self,
@@ -70,14 +80,15 @@ class TokenReader:
             return
         offset = cursor.offset
         groups = self._groups(plan.draws(offset, share, self._shared), whole_steps * size, share)
+        buffers: dict[str, _Buffer] = {}
         for draws in one_ahead(groups, self._announce):
-            for batch in self._read(draws).reshape(-1, size, settings.seq_len + 1):
+            for batch in self._read(draws, buffers).reshape(-1, size, settings.seq_len + 1):
                 offset += stride
                 last = offset == end
                 following = (
                     self._following(plan, cursor, whole_steps, end, stride) if last else None
                 )
-                # A copy, so that a batch that is kept does not keep all that was read with it.
+                # Always a copy, since the buffer is used again.
                 yield Step({"tokens": batch.astype(np.int32)}, 1.0, 0, offset, following)
 
     def _following(
@@ -116,25 +127,34 @@ class TokenReader:
             self._folder.touch(shard, self._spans(shard, draw[1:])[0][0])
 
         if is_cold(touch, draws[::_WINDOWS_A_SAMPLE].tolist()):
-            for shard, windows in self._by_shard(draws[np.lexsort(draws.T[::-1])]):
+            for shard, windows, _ in self._by_shard(draws, np.lexsort(draws.T[::-1])):
                 self._folder.will_read(shard, *self._spans(shard, windows))
 
-    def _read(self, draws: Ints) -> NDArray[np.integer]:
+    def _read(self, draws: Ints, buffers: dict[str, _Buffer]) -> NDArray[np.integer]:
         """The windows in the order of `draws`, in a type that holds every shard's ids."""
-        order = np.argsort(draws[:, 0], kind="stable")
-        runs = [
-            self._windows_of(list(shards), dtype)
-            for dtype, shards in groupby(self._by_shard(draws[order]), lambda one: one[0].dtype)
-        ]
-        rows = runs[0] if len(runs) == 1 else np.concatenate(runs, dtype=np.int32, casting="unsafe")
-        return rows.take(np.argsort(order), axis=0)
+        shape = len(draws), self._settings.seq_len + 1
+        filled: dict[str, list[int]] = {}
+        for shard, windows, rows in self._by_shard(draws, np.argsort(draws[:, 0], kind="stable")):
+            if shard.dtype not in buffers:  # no later group is larger
+                buffers[shard.dtype] = _Buffer(*shape, shard.dtype)
+            offsets, length = self._spans(shard, windows)
+            targets = map(buffers[shard.dtype].rows.__getitem__, rows)
+            if min(self._folder.read(shard, zip(offsets, targets, strict=True))) < length:
+                raise shard_lost(shard, "is shorter than it was")
+            filled.setdefault(shard.dtype, []).extend(rows)
+        if len(filled) == 1:
+            return self._checked(buffers[shard.dtype].array[: len(draws)], draws)
+        mixed = np.empty(shape, np.int32)
+        for dtype, rows in filled.items():
+            mixed[rows] = self._checked(buffers[dtype].array[rows], draws[rows])
+        return mixed
 
-    def _by_shard(self, draws: Ints) -> Iterator[tuple[Shard, list[int]]]:
-        """Each shard's windows, from draws that are sorted by shard."""
-        places, windows = draws.T.tolist()
-        edges = [0, *(np.flatnonzero(np.diff(draws[:, 0])) + 1).tolist(), len(places)]
-        shards = self._ledger.shards
-        return ((shards[places[start]], windows[start:stop]) for start, stop in pairwise(edges))
+    def _by_shard(self, draws: Ints, order: Ints) -> Iterator[tuple[Shard, list[int], list[int]]]:
+        """Each shard's windows, and their places in `draws`. `order` sorts the draws by shard."""
+        ordered, rows, shards = draws[order], order.tolist(), self._ledger.shards
+        places, windows = ordered.T.tolist()
+        edges = [0, *(np.flatnonzero(np.diff(ordered[:, 0])) + 1).tolist(), len(places)]
+        return ((shards[places[a]], windows[a:b], rows[a:b]) for a, b in pairwise(edges))
 
     def _spans(self, shard: Shard, windows: list[int]) -> tuple[list[int], int]:
         """The windows' offsets in the file, and the length of each."""
@@ -142,24 +162,13 @@ class TokenReader:
         first, stride = shard.start + shard.held_out * width, self._settings.seq_len * width
         return [first + window * stride for window in windows], stride + width
 
-    def _windows_of(self, wanted: list[tuple[Shard, list[int]]], dtype: str) -> NDArray[np.integer]:
-        pieces: list[bytes] = []
-        for shard, windows in wanted:
-            offsets, length = self._spans(shard, windows)
-            read = self._folder.read(shard, offsets, length)
-            if min(map(len, read)) < length:
-                raise shard_lost(shard, "is shorter than it was")
-            pieces += read
-        rows: NDArray[np.integer] = np.frombuffer(b"".join(pieces), dtype).reshape(len(pieces), -1)
-        if rows.itemsize > 2 or rows.dtype.kind == "i":
-            _require_ids(rows, [shard for shard, windows in wanted for _ in windows])
+    def _checked(self, rows: NDArray[np.integer], draws: Ints) -> NDArray[np.integer]:
+        may_be_no_ids = rows.itemsize > 2 or rows.dtype.kind == "i"
+        for place in (rows.argmin(), rows.argmax()) if may_be_no_ids else ():
+            if not 0 <= (value := rows.item(place)) < 1 << 31:
+                shard = self._ledger.shards[draws.item(place // rows.shape[1], 0)]
+                raise RejectedInputError(
+                    f"The shard {shard.name} holds {value}, which is not a token id. "
+                    "Check shards.dtype, or write the shard again."
+                )
         return rows
-
-
-def _require_ids(rows: NDArray[np.integer], owners: list[Shard]) -> None:
-    for place in (rows.argmin(), rows.argmax()):
-        if not 0 <= (value := rows.item(place)) < 1 << 31:
-            raise RejectedInputError(
-                f"The shard {owners[place // rows.shape[1]].name} holds {value}, which is "
-                "not a token id. Check shards.dtype, or write the shard again."
-            )

@@ -79,15 +79,18 @@ class ShardFolder:
         self.path = path
         self._verified: dict[Shard, Stamp] = {}
 
-    def read(self, shard: Shard, offsets: Iterable[int], length: int) -> list[bytes]:
-        """`length` bytes at each offset, from a file that holds `shard` before and after."""
+    def read(self, shard: Shard, reads: Iterable[tuple[int, list[memoryview]]] = ()) -> list[int]:
+        """Fill a buffer from each offset, in a file that holds `shard` before and after.
+
+        Gives the bytes that each got.
+        """
         try:
             descriptor = self._open(shard)
             try:
                 self._verify(shard, descriptor)
-                pieces = [os.pread(descriptor, length, offset) for offset in offsets]
+                sizes = [os.preadv(descriptor, buffer, offset) for offset, buffer in reads]
                 self._verify(shard, descriptor)
-                return pieces
+                return sizes
             finally:
                 os.close(descriptor)
         except OSError as error:
@@ -107,7 +110,7 @@ class ShardFolder:
             os.close(descriptor)
 
     def will_read(self, shard: Shard, offsets: Iterable[int], length: int) -> None:
-        """Have the kernel fetch all that such a `read` needs."""
+        """Have the kernel fetch all that a `read` of `length` bytes at each offset needs."""
         with suppress(OSError):
             descriptor = self._open(shard)
             try:
@@ -120,7 +123,7 @@ class ShardFolder:
 
     def holds(self, shard: Shard) -> bool:
         try:
-            self.read(shard, (), 0)
+            self.read(shard)
         except ShardChangedError:
             return False
         return True
@@ -129,9 +132,9 @@ class ShardFolder:
         if now.tokens <= before.tokens or (now.dtype, now.start) != (before.dtype, before.start):
             return False
         # Only the file that the snapshot describes may answer, or ranks could get different answers.
-        self.read(now, (), 0)
+        self.read(now)
         has_grown = self.holds(before._replace(name=now.name))
-        self.read(now, (), 0)
+        self.read(now)
         return has_grown
 
     def _open(self, shard: Shard) -> int:
