@@ -12,7 +12,7 @@ from tests.support.root import Root
 
 COLD_BATCHES = 1000
 WORKERS = 0, os.cpu_count(), 4 * os.cpu_count()  # on cold files, most of them wait for the disk
-PEERS = "Megatron", "litdata", "nanoGPT"
+PEERS = "Megatron", "litdata", "nanoGPT", "nanoGPT, tuned"
 BY_CHUNK = "litdata, chunk by chunk"
 
 
@@ -54,6 +54,7 @@ def _peers(folder, shards):
         "litdata": Contender("litdata", "tokens", chunked, chunks, workers),
         BY_CHUNK: Contender("litdata", "tokens_by_chunk", chunked, chunks),
         "nanoGPT": Contender("nanogpt", "tokens", {"paths": shards}, shards),
+        "nanoGPT, tuned": Contender("nanogpt", "bare_slices", {"paths": shards}, shards),
     }
 
 
