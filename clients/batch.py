@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from shardfeed.protocol.cursor import Cursor
+
 
 class BatchInfo(NamedTuple):
     epoch: int
@@ -14,13 +16,32 @@ class BatchInfo(NamedTuple):
     """In a validation stream, the names that the batch's `source` column indexes."""
 
 
+class Place(NamedTuple):
+    """Where in which stream a batch was taken."""
+
+    stream: object
+    """Stands for the stream, and keeps nothing of it alive."""
+    after: Cursor
+
+
 class Batch(dict[str, Any]):
     """A dict of arrays that are the trainer's to keep and to change."""
 
     info: BatchInfo
+    place: Place | None = None
 
     @classmethod
-    def of(cls, arrays: dict[str, Any], info: BatchInfo) -> "Batch":
+    def of(cls, arrays: dict[str, Any], info: BatchInfo, place: Place | None = None) -> "Batch":
         batch = cls(arrays)
-        batch.info = info
+        batch.info, batch.place = info, place
         return batch
+
+    def holding(self, arrays: dict[str, Any]) -> "Batch":
+        """The same batch in another form."""
+        batch = Batch(arrays)
+        vars(batch).update(vars(self))
+        return batch
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves the place out, which may hold megabytes."""
+        return {name: value for name, value in vars(self).items() if name != "place"}

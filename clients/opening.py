@@ -144,7 +144,7 @@ class Opener:
         if self._options.share.world_size > 1:
             raise StateError(
                 f"{self._lost_pins_message} Its ranks might now read different data. Stop the job, "
-                "and have every rank load the last checkpoint into a new stream."
+                "and have every rank load the last checkpoint."
             )
         warn(
             f"{self._lost_pins_message} It goes on under new pins, so a replay may differ. If other "

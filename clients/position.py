@@ -9,13 +9,12 @@ Invariants:
   until a daemon has said that it goes on, or the first step after the load.
 - `mark` stands for the run's pins as this stream last saw them. A loaded state has none, so ranks
   that all load one checkpoint can go on at a daemon that has never heard of the run.
-- A state is loaded only before the first batch.
+- A stream that starts again reads the snapshot that it first began with, with a run or without.
 """
 
 from dataclasses import dataclass
 
 from shardfeed.protocol.cursor import Cursor, Step
-from shardfeed.protocol.errors import StateError
 from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.state import SavedState
@@ -42,7 +41,7 @@ class Position:
         self.may_recover = False
         self.mark: str | None = None
         self._pinned: str | None = None
-        self._has_begun = False
+        self._first_snapshot: str | None = None
 
     @property
     def is_at_end(self) -> bool:
@@ -63,12 +62,16 @@ class Position:
             self._pinned = snapshot
 
     def load(self, state: SavedState) -> None:
-        if self._has_begun:
-            raise StateError("This stream has handed out batches. Load the state into a new one.")
         self._move_to(state.cursor)
         self.mark = None
         same_run = self._options.run is not None and self._options.run == state.run
         self.may_recover = self._options.snapshot is None and not same_run
+
+    def start_again(self) -> None:
+        self._move_to(Cursor())
+        self.may_recover = False
+        if self._options.run is None:
+            self._pinned = self._first_snapshot
 
     def skip_to_epoch(self, epoch: int, ledger: PagedLedger | None = None) -> None:
         if epoch > self.cursor.epoch:
@@ -89,7 +92,8 @@ class Position:
     def advance(self, step: Step, after: Cursor) -> None:
         """`step` is being handed out."""
         self.may_recover = False
-        self._has_begun = self._has_begun or bool(step.arrays)
+        if after.epoch == after.round == 0:
+            self._first_snapshot = after.snapshot
         self._move_to(step.following or after)
 
     def _move_to(self, cursor: Cursor) -> None:

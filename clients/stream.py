@@ -11,10 +11,10 @@ Invariants:
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from shardfeed.clients.batch import Batch, BatchInfo
+from shardfeed.clients.batch import Batch, BatchInfo, Place
 from shardfeed.clients.feeds import Feed, local_feed, socket_feed
 from shardfeed.clients.opening import Opener
 from shardfeed.clients.position import Position, StreamOptions
@@ -40,7 +40,8 @@ class Stream:
     """One pass over `epochs` epochs. Use it from one thread at a time."""
 
     def __init__(self, route: Route, settings: Settings, options: StreamOptions) -> None:
-        self._settings, self._options = settings, options
+        self.settings, self.options = settings, options
+        self._identity = object()
         self._position = Position(options)
         self._states = StateWriter(settings, options.run)
         self._channel = Channel(route, options.share.rank)
@@ -57,21 +58,46 @@ class Stream:
         """The epoch that the next batch belongs to."""
         return self._position.cursor.epoch
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the batches handed out so far. It is the same on every rank."""
-        return self._states.dump(self._position.cursor)
+    @property
+    def has_ended(self) -> bool:
+        return self._position.is_at_end
+
+    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
+        """The position after the batches handed out so far, or just after one of them.
+
+        It is the same on every rank.
+        """
+        if after is None:
+            return self._states.dump(self._position.cursor)
+        place = after.place if isinstance(after, Batch) else None
+        if place is None or place.stream is not self._identity:
+            raise UsageError(
+                "after= takes a batch as this stream or its Loader gave it: not a copy, and not "
+                "one of another stream. Keep the batch from before it is moved or rebuilt."
+            )
+        return self._states.dump(place.after)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state`, which may come from any rank of any `world_size`."""
-        self._position.load(load_state(state, self._settings))
-        self._leave_segment()
-        self._exhausted = False
+        """Continue from `state`, earlier or later. It may come from any rank of any `world_size`."""
+        self._jump(functools.partial(self._position.load, load_state(state, self.settings)))
+
+    def start_again(self) -> None:
+        """Go back to the start, and to the snapshot that was read there."""
+        self._jump(self._position.start_again)
 
     def skip_to_epoch(self, epoch: int) -> None:
         """Give up whatever is left before `epoch`."""
         if epoch > self.epoch:
+            ledger = self._ledger_after_epoch(self._position.cursor)
+            self._jump(functools.partial(self._position.skip_to_epoch, epoch, ledger))
+
+    def _jump(self, move: Callable[[], None]) -> None:
+        def leave_and_move() -> None:
             self._leave_segment()
-            self._position.skip_to_epoch(epoch, self._ledger_after_epoch(self._position.cursor))
+            move()
+            self._exhausted = False
+
+        self._channel.guard.run(leave_and_move, self._release)
 
     def close(self) -> None:
         """Release the connection and the maps. The position stays, and iterating opens them again.
@@ -93,13 +119,26 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        options, cursor = self.options, self._position.cursor
+        arguments = {
+            name: value for name, value in self.settings.to_plain().items() if name != "kind"
+        }
+        arguments |= {"epochs": options.epochs, **vars(options.share)}
+        arguments |= {
+            name: value for name in ("run", "snapshot") if (value := getattr(options, name))
+        }
+        listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+        where = "its end" if self.has_ended else f"epoch {cursor.epoch}, step {cursor.step}"
+        return f"<Stream {self.settings.kind}({listed}) at {where}>"
+
     def __reduce__(self) -> Any:
         raise UsageError("A stream cannot be copied or pickled. Save its state_dict() instead.")
 
     def __iter__(self) -> Self:
         if self._exhausted:
             raise StreamExhaustedError(
-                f"This stream has ended: it was opened with epochs={self._options.epochs}. Loop over "
+                f"This stream has ended: it was opened with epochs={self.options.epochs}. Loop over "
                 "it once with epochs=N or epochs=None; batch.info.epoch tells the epochs apart."
             )
         return self
@@ -119,7 +158,7 @@ class Stream:
             info = BatchInfo(
                 after.epoch, position.cursor.step, str(after.snapshot), step.weight, feed.sources
             )
-            batch = Batch.of(step.arrays, info)
+            batch = Batch.of(step.arrays, info, Place(self._identity, step.following or after))
             if position.ends_with(step):
                 self._channel.try_once(functools.partial(self._opener.review, after))
             position.advance(step, after)
@@ -134,7 +173,7 @@ class Stream:
         raise StopIteration
 
     def _ledger_after_epoch(self, cursor: Cursor) -> PagedLedger | None:
-        return KINDS[self._settings.kind].ledger_after_epoch(self._settings, cursor)
+        return KINDS[self.settings.kind].ledger_after_epoch(self.settings, cursor)
 
     def _leave_segment(self) -> None:
         self._feed, self._shortcut_failed = None, False
@@ -162,11 +201,11 @@ class Stream:
 
     def _open(self) -> Feed | None:
         """None if the shortcut was offered, and failed."""
-        opened = self._opener.open(shortcut=self._options.shortcut and not self._shortcut_failed)
+        opened = self._opener.open(shortcut=self.options.shortcut and not self._shortcut_failed)
         if opened.shortcut is None:
-            return socket_feed(self._channel, opened, self._options.prefetch)
+            return socket_feed(self._channel, opened, self.options.prefetch)
         try:
-            feed = local_feed(self._settings, self._options.share, opened.cursor, opened.shortcut)
+            feed = local_feed(self.settings, self.options.share, opened.cursor, opened.shortcut)
         except _SHORTCUT_FAULTS:
             self._shortcut_failed = True
             return None

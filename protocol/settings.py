@@ -77,6 +77,11 @@ class Settings:
         """The name of each object in a snapshot. None, where the daemon has only one of the kind."""
         return (None,)
 
+    @property
+    def is_validation(self) -> bool:
+        """Whether a loader gives the same whole pass in every loop."""
+        return False
+
     def check_world_size(self, world_size: int) -> None:
         """Raise if a step on this many ranks would pass a limit."""
 

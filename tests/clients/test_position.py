@@ -2,7 +2,6 @@
 
 import pytest
 
-from shardfeed import StateError
 from shardfeed.clients.position import Position, StreamOptions
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.pages import PagedLedger
@@ -81,17 +80,6 @@ def test_only_another_runs_state_may_give_up_its_segment(options, saved_by, may_
     assert position.may_recover == may_recover
     take(position, BATCH)
     assert not position.may_recover
-
-
-def test_a_state_is_refused_after_a_batch_but_not_after_an_empty_segment():
-    position, state = new_position(), SavedState({}, None, OPENED)
-    take(position, NO_BATCH)
-    position.load(state)
-    take(position, BATCH)
-    take(position, NO_BATCH)
-    with pytest.raises(StateError, match="has handed out batches"):
-        position.load(state)
-    assert position.cursor == NO_BATCH.following
 
 
 @pytest.mark.parametrize(("epochs", "is_at_end"), [(None, False), (4, False), (3, True), (2, True)])

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from shardfeed import Client, SnapshotGoneError, StateError, StreamExhaustedError, UsageError
+from shardfeed import Client, SnapshotGoneError, StreamExhaustedError, UsageError
 from tests.support.batches import digest, digests
 
 KINDS = {
@@ -72,13 +72,6 @@ def test_a_break_continues_and_an_ended_stream_refuses(client, opened):
     assert start + digests(stream) == expected
     with pytest.raises(StreamExhaustedError, match="epochs"):
         iter(stream)
-
-
-def test_a_state_is_loaded_before_the_first_batch(served, opened):
-    stream = opened(Client(served.root))
-    next(stream)
-    with pytest.raises(StateError, match="new one"):
-        stream.load_state_dict(stream.state_dict())
 
 
 def test_a_snapshot_that_is_not_there(client):

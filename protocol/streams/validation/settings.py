@@ -13,5 +13,9 @@ RUNS_PIN_KEY = {"kind": "validation"}
 class ValidationSettings(WindowSettings):
     kind = "validation"
 
+    @property
+    def is_validation(self) -> bool:
+        return True
+
     def pin_key(self) -> dict[str, Any]:
         return RUNS_PIN_KEY
