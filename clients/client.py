@@ -9,11 +9,13 @@ from typing import Any, Self, TypeVar
 
 from shardfeed.clients.events import Event, Events
 from shardfeed.clients.fetch import fetch
+from shardfeed.clients.launch import share_of
 from shardfeed.clients.position import StreamOptions
 from shardfeed.clients.stream import Stream
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.clients.transport.endpoints import (
     CurveKeys,
+    Endpoint,
     PathLike,
     Route,
     Target,
@@ -25,7 +27,6 @@ from shardfeed.protocol.messages import MAX_CREDIT, Header, field
 from shardfeed.protocol.settings import (
     MAX_SNAPSHOT_LENGTH,
     Settings,
-    Share,
     short_name,
     whole_number,
 )
@@ -44,7 +45,8 @@ class Client:
     to $SHARDFEED_ENDPOINT, else "data". `timeout` bounds each wait for the daemon, in seconds.
     The keys are paths of CURVE key files. With `shortcut`, a trainer on the daemon's host reads
     the daemon's files itself where it may. With `spread`, each rank reads from the replica that
-    its rank chooses, and not all from the first.
+    its rank chooses, and not all from the first. With `autostart`, or $SHARDFEED_AUTOSTART=1, a
+    daemon is started on a root where none answers.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Client:
         secret_key: PathLike | None = None,
         shortcut: bool = True,
         spread: bool = False,
+        autostart: bool | None = None,
     ) -> None:
         timeout = math.inf if timeout is None else timeout
         if not isinstance(timeout, int | float) or not timeout >= 0:
@@ -63,7 +66,8 @@ class Client:
         endpoints = parse_target(target)
         remote = any(endpoint.path is None for endpoint in endpoints)
         keys = CurveKeys.find(server_key, secret_key) if remote else None
-        self._route = Route(endpoints, keys, timeout, bool(spread) and len(endpoints) > 1)
+        spread = bool(spread) and len(endpoints) > 1
+        self._route = Route(endpoints, keys, timeout, spread, _autostart(autostart, endpoints))
         self._shortcut = bool(shortcut)
         self._validation_marks: dict[str, str] = {}
         self._closers: set[weakref.WeakMethod[Callable[[], None]]] = set()
@@ -187,7 +191,7 @@ class Client:
         snapshot_keyword: str = "snapshot",
         shared_marks: dict[str, str] | None = None,
     ) -> Stream:
-        share = _share(rank, world_size, settings)
+        share = share_of(rank, world_size, settings)
         if share.world_size > 1 and run is None and snapshot is None:
             raise UsageError(
                 f'With world_size > 1, pass run="a name for this job" or {snapshot_keyword}=, so that '
@@ -225,15 +229,16 @@ class _Call:
         self._channel.guard.close(self._channel.close)
 
 
-def _share(rank: int | None, world_size: int | None, settings: Settings) -> Share:
-    if (rank is None) != (world_size is None):
-        raise UsageError("Pass both rank and world_size, or neither.")
-    if rank is not None:
-        return Share.checked(rank, world_size, settings)
-    launched = os.environ.get("WORLD_SIZE", "").strip()
-    if launched.isdecimal() and int(launched) > 1:
+def _autostart(asked: bool | None, endpoints: list[Endpoint]) -> bool:
+    has_root = any(endpoint.is_root for endpoint in endpoints)
+    if asked and not has_root:
         raise UsageError(
-            f"WORLD_SIZE is {launched}, but no rank was given, so every rank would get the same data. "
-            "Pass rank, world_size and run; or rank=0, world_size=1 if that is meant."
+            f"autostart needs a data root, and {endpoints[0]} is none. "
+            'Write: Client("data", autostart=True)'
         )
-    return Share()
+    if asked is not None:
+        return bool(asked)
+    value = os.environ.get("SHARDFEED_AUTOSTART", "").strip()
+    if value not in ("", "0", "1"):
+        raise UsageError(f"SHARDFEED_AUTOSTART is {value!r:.60}. Set it to 1, or to 0.")
+    return has_root and value == "1"

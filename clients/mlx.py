@@ -14,7 +14,15 @@ from shardfeed.clients.stream import Stream
 from shardfeed.protocol.errors import StreamExhaustedError, UsageError
 from shardfeed.protocol.state import read_state
 
-_CLIENT_KEYWORDS = ("target", "timeout", "server_key", "secret_key", "shortcut", "spread")
+_CLIENT_KEYWORDS = (
+    "target",
+    "timeout",
+    "server_key",
+    "secret_key",
+    "shortcut",
+    "spread",
+    "autostart",
+)
 _streams: weakref.WeakKeyDictionary[Any, Stream] = weakref.WeakKeyDictionary()
 
 
@@ -57,10 +65,8 @@ def cali_stream_state(stream: Any) -> dict[str, Any]:
 def to_mlx(batch: Mapping[str, Any]) -> Batch:
     """Any batch with its arrays as `mx.array`s. It keeps its `info`, if it has one."""
     core = _require("mlx.core")
-    converted = Batch({name: core.array(array) for name, array in batch.items()})
-    if isinstance(batch, Batch):
-        converted.info = batch.info
-    return converted
+    arrays = {name: core.array(array) for name, array in batch.items()}
+    return batch.holding(arrays) if isinstance(batch, Batch) else Batch(arrays)
 
 
 class _Epochs:

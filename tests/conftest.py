@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.autostarted import stop_daemons_on
 from tests.support.building import build
 from tests.support.clock import Clock
 from tests.support.daemon import free_port, serving, shardfeed
@@ -19,7 +20,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.batches")
-for name in [name for name in os.environ if name.startswith("SHARDFEED_") or name == "WORLD_SIZE"]:
+_LAUNCH_VARIABLES = "SHARDFEED_", "WORLD_SIZE", "SLURM_", "OMPI_", "PMI_", "MLX_RANK"
+for name in [name for name in os.environ if name.startswith(_LAUNCH_VARIABLES)]:
     del os.environ[name]
 
 
@@ -28,7 +30,7 @@ def pytest_itemcollected(item):
     test = inspect.unwrap(item.function)
     called = [test.__globals__.get(name) for name in test.__code__.co_names]
     runs_a_command = any(one is build or one is shardfeed for one in called)
-    if runs_a_command or {"serve", "served"} & set(item.fixturenames):
+    if runs_a_command or {"serve", "served", "autostarts"} & set(item.fixturenames):
         item.add_marker(pytest.mark.slow)
 
 
@@ -50,6 +52,13 @@ def serve():
     """Starts daemons, and stops them after the test. Pass `tracebacks=True` if one may log any."""
     with ExitStack() as stack:
         yield lambda root, **options: stack.enter_context(serving(root, **options))
+
+
+@pytest.fixture
+def autostarts(root):
+    """Stops the daemons that the test's clients start on `root`."""
+    yield
+    stop_daemons_on(root)
 
 
 @pytest.fixture

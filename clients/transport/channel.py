@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardfeed.clients.log import warn
+from shardfeed.clients.transport.autostart import Starter
 from shardfeed.clients.transport.connection import Connection, ConnectionLostError
 from shardfeed.clients.transport.endpoints import Endpoint, Route
 from shardfeed.clients.transport.failover import PASSING_FAILURES, Failover
@@ -41,6 +42,7 @@ class Channel:
         self._failover = Failover(route, self._clock.waited, spread)
         self._connection: Connection | None = None
         self._set_aside: Connection | None = None
+        self._starter = Starter()
         self._request_id = 0
 
     @property
@@ -174,15 +176,22 @@ class Channel:
                 try:
                     return attempt()
                 except PASSING_FAILURES as failure:
+                    tried, is_lost = self.endpoint, isinstance(failure, ConnectionLostError)
                     reconnect, pause, warning = self._failover.failed(failure)
                 if reconnect:
                     self.close()
                 if warning:
                     warn(warning)
+                if is_lost and self._route.autostart and tried.is_root and tried.path:
+                    self._starter.start(tried.path, self._has_time_left)
                 self._pause(pause)
         except BaseException:
             self.close()
             raise
+
+    def _has_time_left(self) -> bool:
+        self.guard.raise_if_closing()
+        return self._failover.seconds_left > 0
 
     def _pause(self, seconds: float) -> None:
         until = self._clock.awake() + seconds

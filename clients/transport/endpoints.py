@@ -48,12 +48,15 @@ class Endpoint:
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def is_root(self) -> bool:
+        return "://" not in self.name
+
     def address(self, cleanup: ExitStack) -> str:
         """The ZeroMQ address, which holds until `cleanup` runs. A root is looked into every time."""
         if self.path is None:
             return self.name
-        is_root = not self.name.startswith("ipc://")
-        socket, group = follow_pointer(self.path) if is_root else (self.path, None)
+        socket, group = follow_pointer(self.path) if self.is_root else (self.path, None)
         if _is_denied(socket):
             raise AccessError(
                 f"This user may not open the daemon's socket {socket}. Join the group "
@@ -66,9 +69,11 @@ class Endpoint:
     def remedy(self) -> str:
         if self.path is None:
             return "Check that the daemon runs there, and that its server.bind has this port."
-        if not self.name.startswith("ipc://") and not self.path.is_dir():
+        if not self.is_root:
+            return "Start it with `shardfeed serve ROOT`, or give the root and autostart=True."
+        if not self.path.is_dir():
             return "There is no such folder. Give the data root, or tcp://HOST:PORT."
-        return f"Start it with `shardfeed serve {'ROOT' if '://' in self.name else self}`."
+        return f"Start it with `shardfeed serve {self}`, or pass autostart=True to Client."
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,8 @@ class Route:
     timeout: float
     spread: bool = False
     """Whether a stream reads from the replica that its rank chooses."""
+    autostart: bool = False
+    """Whether a daemon is started on a root where none answers."""
 
 
 def checked_path(argument: str, path: object) -> str:

@@ -13,6 +13,7 @@ Invariants:
   this wait, or has not been ready for half of it.
 - An attempt that called `prefer_own` goes where `Spread` says, of those that have not failed in this wait.
 - A wait gives at most one warning: after a second, or at once if a daemon that was in use is lost.
+  Under `autostart`, where a daemon comes and goes as a matter of course, only after ten.
 """
 
 import time
@@ -25,6 +26,7 @@ from shardfeed.clients.transport.spread import Spread
 from shardfeed.protocol import errors
 
 _WARN_AFTER_SECONDS = 1.0
+_START_SECONDS = 10
 _LONGEST_PATIENCE_SECONDS = 30
 _HANDSHAKES_TO_BE_SURE = 4
 _NO_SUCH_NAME = (errors.UnknownNameError, errors.RejectedInputError)
@@ -104,7 +106,8 @@ class Failover:
         is_news = lost and (
             self._spread.lost(index) if self._spread else index == self._last_answered
         )
-        if not self._warned and (waited > _WARN_AFTER_SECONDS or is_news):
+        is_starting = self._route.autostart and waited < _START_SECONDS
+        if not (self._warned or is_starting) and (waited > _WARN_AFTER_SECONDS or is_news):
             self._warned = True
             warning = f"waiting up to {self._route.timeout:g} s. {self._describe(index)}"
         return NextAttempt(moves_on, min(left, 0.25, 0.005 + waited / 40), warning)

@@ -67,12 +67,29 @@ def init(root: Root) -> None:
 
 
 @app.command()
-def serve(root: Root) -> None:
+def serve(
+    root: Root,
+    idle_exit: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="End after this long with no client and no build, or when a plain serve starts.",
+        ),
+    ] = None,
+    detached: Annotated[bool, typer.Option("--detached", hidden=True)] = False,
+) -> None:
     """Run the daemon. SIGTERM stops it, and SIGHUP reloads the configuration."""
+    from shardfeed.daemon.cli.detached import Detached
+    from shardfeed.daemon.supervisor.lifetime import Lifetime
     from shardfeed.daemon.supervisor.loop import serve
 
     with Terminal(timestamps=True) as terminal:
-        serve(root, terminal.show)
+        if detached:
+            lifetime = Detached(idle_exit)
+            lifetime.run(lambda: serve(root, terminal.show, lifetime))
+        else:
+            serve(root, terminal.show, Lifetime(idle_exit))
 
 
 @app.command()
@@ -116,7 +133,7 @@ def status(
     """Show jobs, sets, trainers and problems. Exits with 1 on an error, so it is a health check."""
     from shardfeed.daemon.cli import status_view
 
-    client = Client(target, timeout)
+    client = Client(target, timeout, autostart=False)  # a health check changes nothing
     if watch:
         status_view.watch(client, as_json)
         return

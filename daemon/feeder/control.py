@@ -138,3 +138,5 @@ class Activity(NamedTuple):
     subscribers: list[TrainerReport]
     samples: int
     bytes: int
+    has_listeners: bool = False
+    """Whether a client waits for events."""

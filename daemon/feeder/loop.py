@@ -301,7 +301,8 @@ class Feeder:
             elif now - peer.last_sent >= _ALIVE_SECONDS and peer.outbox.takes_notices:
                 self._send_notice(peer, encode("alive", 0, {}))
         trainers = [peer.describe(now) for peer in self._peers.values() if peer.is_trainer]
-        activity = Activity(trainers, self._samples, self._bytes)
+        has_listeners = any(peer.events_id is not None for peer in self._peers.values())
+        activity = Activity(trainers, self._samples, self._bytes, has_listeners)
         is_news = activity != self._last_activity or self._samples or self._bytes
         if is_news and not self._link.has_unsent:
             self._link.send(activity)

@@ -20,6 +20,7 @@ from shardfeed.daemon.problems import Problem, ProblemError, error, hung_volume,
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.supervisor.background import BackgroundCall
 from shardfeed.daemon.supervisor.configuration import ConfigAndKeys, read_config_and_keys
+from shardfeed.daemon.supervisor.lifetime import Lifetime
 from shardfeed.daemon.supervisor.questions import Questions
 from shardfeed.daemon.supervisor.root_check import RootCheck, check_root
 from shardfeed.daemon.supervisor.signals import Signals
@@ -37,18 +38,23 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def serve(root: Path, show: ShowProgress) -> None:
-    """Run until SIGTERM. If the state folder is taken away, start over on whatever is there now."""
+def serve(root: Path, show: ShowProgress, lifetime: Lifetime) -> None:
+    """Run until SIGTERM, or the end of `lifetime`.
+
+    If the state folder is taken away, start over on whatever is there now; but a daemon that gives
+    way ends, since its root may have been deleted with no thought of it.
+    """
     signals, notifier = Signals(), Notifier()
     configured = read_config_and_keys(root)
     collect_seldom()
-    folder: StateFolder | None = StateFolder(configured.config.state_dir, "serve")
+    folder: StateFolder | None = StateFolder(configured.config.state_dir, lifetime.command)
+    lifetime.on_locked(configured.config.state_dir)
     while folder:
         with closing(folder), ExitStack() as cleanup:
-            supervisor = Supervisor(configured, folder, show, signals, notifier, cleanup)
+            supervisor = Supervisor(configured, folder, show, signals, notifier, lifetime, cleanup)
             supervisor.run()
             configured = supervisor.configured
-        folder = _open_again(configured.config, signals, notifier)
+        folder = None if lifetime.gives_way else _open_again(configured.config, signals, notifier)
     log.info("Stopped.")
 
 
@@ -74,10 +80,12 @@ class Supervisor:
         show: ShowProgress,
         signals: Signals,
         notifier: Notifier,
+        lifetime: Lifetime,
         cleanup: ExitStack,
     ) -> None:
         self.configured, config = configured, configured.config
         self._folder, self._signals, self._notifier = folder, signals, notifier
+        self._lifetime = lifetime
         self._pool = cleanup.enter_context(closing(Pool(config.server.hang_seconds)))
         self._scheduler = Scheduler(JOBS, config, folder, self._pool, show, serving=True)
         cleanup.callback(self._scheduler.close)
@@ -183,6 +191,9 @@ class Supervisor:
         if not (self._checking and self._checking.future.done()):
             return
         check, self._checking = self._checking.future.result(), None
+        if self._lifetime.gives_way and (check.root_is_gone or check.state_is_gone):
+            self._signals.stop = True
+            return
         self._report("root", check.problem)
         if check.state_is_gone and not self._folder.is_in_place():
             log.warning("The state folder %s is gone. Starting over.", self._folder.path)
@@ -203,6 +214,22 @@ class Supervisor:
         self._notifier.status(status_line(self._health, self._traffic))
         if self._metrics:
             self._metrics.update(self._scheduler, self._health, self._traffic)
+        if self._lifetime.gives_way:
+            self._stop_if_not_needed()
+
+    def _stop_if_not_needed(self) -> None:
+        is_building = any(
+            runner.busy and any(job.in_status for job in runner.jobs)
+            for runner in self._scheduler.runners.values()
+        )
+        if is_building or self._traffic.has_clients or not self._is_ready:
+            self._lifetime.used()
+        elif self._lifetime.is_over:
+            log.info("No client and no build for %g s.", self._lifetime.idle_seconds)
+            self._signals.stop = True
+        if self._folder.lock.is_wanted():
+            log.info("Giving way to a `shardfeed serve`.")
+            self._signals.stop = True
 
     def _check_workers(self) -> None:
         self._traffic.keep_only(slot.process for slot in self._workers.feeders)
@@ -247,6 +274,7 @@ class Supervisor:
                     status = status_of(self._scheduler, self._health, self._traffic, self._pool)
                     slot.send(Answer(ticket, status, None))
                 else:
+                    self._lifetime.used()
                     # To this very process: its successor would take the ticket for one of its own.
                     self._questions.ask(ticket, question, slot.process.link.send)
 
@@ -256,6 +284,7 @@ class Supervisor:
             self._notifier.send("READY=1")
             places = " and ".join([str(self._config.socket), *self._config.server.bind])
             log.info("Serving %s at %s.", self._config.root, places)
+            self._lifetime.on_ready()
 
     def _close_metrics(self) -> None:
         if self._metrics:

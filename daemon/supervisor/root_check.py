@@ -16,6 +16,7 @@ class RootCheck(NamedTuple):
     state_is_gone: bool = False
     """The root is there, without this daemon's state folder."""
     socket_is_gone: bool = False
+    root_is_gone: bool = False
 
 
 def check_root(root: Path, folder: StateFolder, socket: LocalSocket) -> RootCheck:
@@ -28,7 +29,9 @@ def check_root(root: Path, folder: StateFolder, socket: LocalSocket) -> RootChec
     try:
         os.stat(f"{root}/")  # the slash makes it an error if this is no folder
     except (FileNotFoundError, NotADirectoryError):
-        return RootCheck(error(root, "the root is gone", f"Put it back; {_GOES_ON}"))
+        return RootCheck(
+            error(root, "the root is gone", f"Put it back; {_GOES_ON}"), root_is_gone=True
+        )
     except OSError as failure:
         return RootCheck(_unreadable(root, "root", failure))
     if state_problem or state_is_gone:

@@ -23,10 +23,10 @@ class Traffic:
     started: float = field(default_factory=time.time)
     samples: int = 0
     bytes: int = 0
-    _by_feeder: dict[object, list[TrainerReport]] = field(default_factory=dict)
+    _by_feeder: dict[object, Activity] = field(default_factory=dict)
 
     def add(self, feeder: object, activity: Activity) -> None:
-        self._by_feeder[feeder] = activity.subscribers
+        self._by_feeder[feeder] = activity
         self.samples += activity.samples
         self.bytes += activity.bytes
 
@@ -35,7 +35,11 @@ class Traffic:
             del self._by_feeder[gone]
 
     def trainers(self) -> list[TrainerReport]:
-        return [row for rows in self._by_feeder.values() for row in rows]
+        return [row for activity in self._by_feeder.values() for row in activity.subscribers]
+
+    @property
+    def has_clients(self) -> bool:
+        return any(one.subscribers or one.has_listeners for one in self._by_feeder.values())
 
     def streamed(self) -> list[str]:
         """The keys of the objects that trainers are reading."""
