@@ -13,10 +13,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
 
 from shardfeed import Client
-from shardfeed.clients.torch import StreamDataset
+from shardfeed.clients.torch import Loader
 
 BUCKETS, HIDDEN = 16_384, 64
 
@@ -47,7 +46,7 @@ dist.init_process_group("gloo")
 rank, world_size = dist.get_rank(), dist.get_world_size()
 client = Client(options.target)
 width = next(client.calibration("v6", rank=0, world_size=1))["embedding"].shape[1]
-dataset = StreamDataset(
+loader = Loader(
     client.calibration(
         "v6",
         options.batch_tokens,
@@ -61,17 +60,17 @@ dataset = StreamDataset(
 torch.manual_seed(0)
 model = nn.parallel.DistributedDataParallel(Student(width))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-parts = {"model": model, "optimizer": optimizer, "data": dataset}
+parts = {"model": model, "optimizer": optimizer, "data": loader}
 if checkpoint.exists():
     for name, state in torch.load(checkpoint).items():
         parts[name].load_state_dict(state)
 
-for batch in DataLoader(dataset, batch_size=None):
+for batch in loader:
     predicted = model(batch["tokenized"], batch["eos_pos"])
     loss = (1 - (predicted * batch["embedding"]).sum(1)).mean()
     optimizer.zero_grad()
     # DDP averages over ranks. The weight makes that the mean over all the step's samples.
-    (loss * batch.info.weight).backward()
+    (loss * batch["weight"]).backward()
     optimizer.step()
     if rank == 0 and batch.info.step % 10 == 0:
         # The stream's state is the same on every rank, so one checkpoint serves all.

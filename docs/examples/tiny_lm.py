@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from shardfeed import Client
-from shardfeed.clients.torch import StreamDataset
+from shardfeed.clients.torch import Loader
 
 SEQ_LEN, HIDDEN = 64, 32
 
@@ -30,7 +30,7 @@ class TinyModel(nn.Module):
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         """The loss at each target."""
         logits = self.head(self.memory(self.table(tokens[:, :-1]))[0])
-        targets = tokens[:, 1:].long()
+        targets = tokens[:, 1:]
         losses = nn.functional.cross_entropy(
             logits.flatten(0, 1), targets.flatten(), reduction="none"
         )
@@ -41,7 +41,7 @@ class TinyModel(nn.Module):
 def validate(model: TinyModel, client: Client) -> str:
     """On the newest val.bin. Pass `run=` to keep to the first version instead."""
     losses, targets = Counter(), Counter()
-    for batch in StreamDataset(client.validation(SEQ_LEN, 8)):
+    for batch in Loader(client.validation(SEQ_LEN, 8)):
         rows = zip(
             batch["source"], model(batch["tokens"]) * batch["mask"], batch["mask"], strict=True
         )
@@ -64,7 +64,7 @@ optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 with Client(options.root) as client:
     # New shards join after each round of 256 windows. A real run would keep the default.
     stream = client.tokens(SEQ_LEN, 8, refresh_windows=256, epochs=None)
-    for step, batch in enumerate(StreamDataset(stream)):
+    for step, batch in enumerate(Loader(stream)):
         if step % (options.steps // 3) == 0:
             print(
                 f"step {step}  corpus {batch.info.snapshot[:8]}  {validate(model, client)}",

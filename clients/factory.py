@@ -1,0 +1,42 @@
+"""What the adapters take in place of a stream: a function that opens one, once the ranks are known."""
+
+import inspect
+from collections.abc import Callable
+
+from shardfeed.clients.stream import Stream
+from shardfeed.protocol.errors import UsageError
+from shardfeed.protocol.settings import Share
+
+StreamFactory = Callable[..., Stream]
+_TRAINING = 'functools.partial(client.tokens, 1024, 8, epochs=None, run="r1")'
+_VALIDATION = 'functools.partial(client.validation, 1024, 8, run="r1")'
+
+
+class Factory:
+    def __init__(self, function: StreamFactory, argument: str, *, trains: bool) -> None:
+        self._function, self._argument, self._trains = function, argument, trains
+        try:
+            inspect.signature(function).bind_partial(rank=0, world_size=1)
+        except TypeError:
+            raise self._wrong(
+                "takes a function that opens a stream when it is called with rank= and "
+                f"world_size=, not {function!r:.80}"
+            ) from None
+
+    def open(self, share: Share) -> Stream:
+        stream = self._function(rank=share.rank, world_size=share.world_size)
+        if not isinstance(stream, Stream):
+            raise self._wrong(f"gave {stream!r:.80}, which is not a stream")
+        if stream.options.share != share:
+            raise self._wrong(
+                f"was called for rank {share.rank} of {share.world_size}, and gave {stream!r}"
+            )
+        if self._trains and stream.settings.is_validation:
+            raise self._wrong("gave a validation stream, which must not be trained on")
+        if not self._trains and stream.options.epochs is None:
+            raise self._wrong("gave a stream with epochs=None, so an evaluation would never end")
+        return stream
+
+    def _wrong(self, what: str) -> UsageError:
+        line = f"{self._argument}={_TRAINING if self._trains else _VALIDATION}"
+        return UsageError(f"{self._argument} {what}. Write: {line}")

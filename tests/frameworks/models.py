@@ -1,0 +1,45 @@
+"""Small models that note the rows that they train on, and losses that are worked out directly."""
+
+from itertools import islice
+
+import torch
+from torch import nn
+
+VOCABULARY = 64
+
+
+class Bigram(nn.Module):
+    """Its logits are large, so that wrong targets give a clearly different loss."""
+
+    def __init__(self):
+        super().__init__()
+        weights = 3 * torch.randn(
+            VOCABULARY, VOCABULARY, generator=torch.Generator().manual_seed(0)
+        )
+        self.table, self.rows = nn.Embedding.from_pretrained(weights, freeze=False), []
+
+    def forward(self, input_ids):
+        if self.training:
+            self.rows += input_ids.tolist()
+        return {"logits": self.table(input_ids)}
+
+
+def losses(model, tokens):
+    tokens = torch.as_tensor(tokens).long()
+    chances = model(tokens[:, :-1])["logits"].log_softmax(-1)
+    return -chances.gather(-1, tokens[:, 1:, None])[..., 0]
+
+
+@torch.no_grad()
+def validation_loss(model, stream):
+    model.eval()
+    scored = [losses(model, batch["tokens"])[torch.as_tensor(batch["mask"])] for batch in stream]
+    return torch.cat(scored).mean().item()
+
+
+def rows_of(stream, batches=None):
+    return [row[:-1] for batch in islice(stream, batches) for row in batch["tokens"].tolist()]
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(first[k].equal(second[k]) for k in first)

@@ -1,0 +1,131 @@
+"""`StreamDataModule` in one process: the ways in which Lightning reads ahead, stops and restores."""
+
+from functools import partial
+
+import pytest
+
+from shardfeed import StateError, UsageError
+
+pytest.importorskip("lightning")
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.utils.data import DataLoader
+
+from shardfeed.clients.lightning import StreamDataModule
+from shardfeed.clients.torch import StreamDataset
+from tests.frameworks.lit import QUIET, Module
+from tests.frameworks.models import rows_of, same_weights, validation_loss
+
+
+class RestoresLate(SingleDeviceStrategy):
+    """As FSDP and DeepSpeed do."""
+
+    restore_checkpoint_after_setup = True
+
+
+@pytest.fixture
+def fit(streams, tmp_path):
+    def run(checkpoint=None, train=streams.train, module=None, **options):
+        options = {"enable_checkpointing": "callbacks" in options, **QUIET, **options}
+        trainer, module = Trainer(default_root_dir=tmp_path, **options), module or Module()
+        trainer.fit(module, StreamDataModule(train, streams.val), ckpt_path=checkpoint)
+        return trainer, module.net
+
+    return run
+
+
+def saving(folder, **when):
+    return ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)
+
+
+@pytest.mark.parametrize(
+    ("when", "options"),
+    [
+        ({"every_n_train_steps": 2}, {}),
+        ({"every_n_train_steps": 2}, {"strategy": RestoresLate}),
+        ({"save_on_train_epoch_end": False}, {"val_check_interval": 6}),
+        ({"save_on_train_epoch_end": False}, {"val_check_interval": 7}),
+        ({"save_on_train_epoch_end": True}, {"limit_train_batches": 6}),
+    ],
+    ids=["at a step", "restored late", "at a validation", "within a step", "at an epoch's end"],
+)
+def test_a_resume_ends_with_the_same_weights(fit, streams, tmp_path, when, options):
+    def run(checkpoint):
+        own = {name: value() if callable(value) else value for name, value in options.items()}
+        return fit(
+            checkpoint,
+            max_steps=6,
+            accumulate_grad_batches=3,
+            callbacks=saving(tmp_path, **when),
+            **own,
+        )[1]
+
+    unbroken = run(None)
+    resumed = run(tmp_path / "step=2.ckpt")
+    assert unbroken.rows == rows_of(streams.train(), 18)
+    assert resumed.rows == unbroken.rows[2 * 6 :]
+    assert same_weights(resumed.state_dict(), unbroken.state_dict())
+
+
+def test_each_validation_is_whole_after_the_sanity_check(fit, streams):
+    trainer, model = fit(max_steps=4, val_check_interval=2)
+    expected = validation_loss(model, streams.val())
+    assert trainer.callback_metrics["val_loss"].item() == pytest.approx(expected)
+    first, second = (
+        trainer.validate(trainer.model, trainer.datamodule, verbose=False) for _ in "ab"
+    )
+    assert first == second == [{"val_loss": pytest.approx(expected)}]
+
+
+def test_a_second_fit_goes_on_and_a_new_trainer_starts_afresh(fit, streams):
+    trainer, model = fit(max_steps=3)
+    trainer.fit_loop.epoch_loop.max_steps = 5
+    trainer.fit_loop.max_epochs = -1
+    trainer.fit(trainer.model, trainer.datamodule)
+    assert model.rows == rows_of(streams.train(), 5)
+    module = Module()
+    Trainer(max_steps=2, enable_checkpointing=False, **QUIET).fit(module, trainer.datamodule)
+    assert module.net.rows == model.rows[:4]
+
+
+def test_the_training_ends_with_the_stream_and_says_so(fit, streams, tmp_path, caplog):
+    once = partial(streams.train, epochs=1)
+    trainer, model = fit(train=once, max_epochs=1, accumulate_grad_batches=7)
+    assert model.rows == rows_of(once())
+    assert "The stream has ended" not in caplog.text
+    trainer.save_checkpoint(tmp_path / "end.ckpt")
+    assert fit(tmp_path / "end.ckpt", once, max_steps=1000)[1].rows == []
+    assert fit(train=once, max_epochs=3)[1].rows == model.rows
+    assert caplog.text.count("The stream has ended") == 2
+
+
+def test_a_checkpoint_with_no_position_is_no_restart(fit, tmp_path):
+    fit(max_steps=2)[0].save_checkpoint(file := tmp_path / "a.ckpt")
+    checkpoint, module = torch.load(file), Module()
+    del checkpoint["StreamDataModule"]
+    torch.save(checkpoint, file)
+    with pytest.raises(StateError, match=r"has taken 2 steps.*Write: module\.load_state_dict"):
+        fit(file, module=module, max_steps=4)
+    assert not module.net.rows
+
+
+def test_a_wrong_use_shows_the_line_to_write(fit, streams):
+    class ReadsItself(Module):
+        def training_step(self, dataloader_iter):
+            raise AssertionError
+
+    with pytest.raises(UsageError, match=r"Write: train=functools\.partial"):
+        StreamDataModule(streams.train())
+    with pytest.raises(UsageError, match=r"Write: Trainer\(max_steps="):
+        fit(max_epochs=2)
+    with pytest.raises(UsageError, match=r"Write: def training_step\(self, batch\)"):
+        fit(module=ReadsItself(), max_steps=1)
+
+
+def test_a_dataset_warns_under_lightning(streams, caplog):
+    trainer = Trainer(enable_checkpointing=False, **QUIET)
+    trainer.validate(Module(), DataLoader(StreamDataset(streams.val()), None), verbose=False)
+    assert caplog.text.count("Lightning is reading a StreamDataset") == 1

@@ -1,0 +1,213 @@
+"""`StreamTrainer` in one process: its losses, its ends, and its errors."""
+
+import json
+from functools import partial
+from itertools import islice
+
+import pytest
+
+from shardfeed import StateError, UsageError
+
+pytest.importorskip("accelerate")
+
+import torch
+import transformers
+from transformers import TrainerCallback, TrainingArguments
+
+from shardfeed.clients.transformers import StreamTrainer
+from tests.frameworks.models import (
+    VOCABULARY,
+    Bigram,
+    losses,
+    rows_of,
+    same_weights,
+    validation_loss,
+)
+
+
+@pytest.fixture
+def trainer_of(streams, tmp_path):
+    def make(
+        model=None, kind=StreamTrainer, train=streams.train, val=streams.val, callbacks=(), **args
+    ):
+        args = {"use_cpu": True, "max_steps": 4, "logging_steps": 1, "disable_tqdm": True, **args}
+        return kind(
+            model=model or Bigram(),
+            args=TrainingArguments(tmp_path, **args),
+            train_stream=train,
+            eval_stream=val,
+            callbacks=list(callbacks),
+        )
+
+    return make
+
+
+def gpt2(dropout=0.0):
+    torch.manual_seed(0)
+    drops = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
+    sizes = {"vocab_size": VOCABULARY, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16}
+    ids = {"bos_token_id": 0, "eos_token_id": 0}
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(initializer_range=1.0, **sizes, **drops, **ids)
+    )
+
+
+def bart():
+    """Its own loss takes `labels` as they are, with no shift, and passes over `shift_labels`."""
+    torch.manual_seed(0)
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "d_model": 16,
+        "decoder_layers": 1,
+        "decoder_attention_heads": 2,
+    }
+    return transformers.BartForCausalLM(transformers.BartConfig(init_std=1.0, dropout=0.0, **sizes))
+
+
+class WithExtraLoss(Bigram):
+    def forward(self, input_ids, labels=None, shift_labels=None):
+        logits = super().forward(input_ids)["logits"]
+        if shift_labels is None:
+            return (logits,)
+        return torch.nn.functional.cross_entropy(logits.transpose(1, 2), shift_labels) + 100, logits
+
+
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+@pytest.mark.parametrize("make", [Bigram, gpt2, bart])
+def test_losses_and_the_update_are_those_worked_out_directly(trainer_of, streams, make):
+    model, direct, expected = make(), make(), []
+    plain = {
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+    }
+    trainer = trainer_of(model, max_steps=2, gradient_accumulation_steps=3, **plain)
+    trainer.train()
+    stream, optimizer = streams.train(), torch.optim.SGD(direct.parameters(), 0.1)
+    for _ in range(2):
+        loss = torch.cat([losses(direct, batch["tokens"]) for batch in islice(stream, 3)]).mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    assert logged(trainer, "loss") == pytest.approx(expected, rel=1e-4)
+    torch.testing.assert_close(model.state_dict(), direct.state_dict(), rtol=1e-3, atol=1e-4)
+    first, second = (trainer.evaluate()["eval_loss"] for _ in range(2))
+    assert first == second == pytest.approx(validation_loss(model, streams.val()), rel=1e-5)
+
+
+def test_a_models_addition_to_its_loss_counts_in_training_alone(trainer_of, streams):
+    trainer = trainer_of(WithExtraLoss(), max_steps=2, learning_rate=0)
+    trainer.train()
+    plain = [
+        losses(Bigram(), batch["tokens"]).mean().item() for batch in islice(streams.train(), 2)
+    ]
+    assert logged(trainer, "loss") == pytest.approx([loss + 100 for loss in plain])
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(
+        validation_loss(Bigram(), streams.val())
+    )
+
+
+def test_metrics_get_the_logits_with_their_targets(trainer_of, streams):
+    def cross_entropy(result):
+        logits, targets = torch.tensor(result.predictions), torch.tensor(result.label_ids)
+        return {"mine": torch.nn.functional.cross_entropy(logits.transpose(1, 2), targets).item()}
+
+    metrics = trainer_of(kind=partial(StreamTrainer, compute_metrics=cross_entropy)).evaluate()
+    assert metrics["eval_mine"] == pytest.approx(metrics["eval_loss"])
+
+
+class Student(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, eos_pos, embedding):
+        return {"loss": self.scale * (eos_pos + embedding[:, 0]).mean()}
+
+
+class OwnLoss(StreamTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(inputs["eos_pos"], inputs["embedding"])["loss"]
+
+
+@pytest.mark.parametrize("kind", [StreamTrainer, OwnLoss])
+def test_calibration_batches_keep_their_keys_and_are_weighted(
+    trainer_of, streams, monkeypatch, kind
+):
+    sets = partial(streams.client.calibration, "v6", 300, run="r1")
+    trainer = trainer_of(Student(), kind, sets, sets, max_steps=2, learning_rate=0)
+    whole = torch.cat([torch.tensor(b["eos_pos"] + b["embedding"][:, 0]) for b in sets()])
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(whole.mean().item())
+    monkeypatch.setattr(StreamTrainer, "_share", sets(rank=1, world_size=2).options.share)
+    trainer.train()
+    batches = list(islice(sets(rank=1, world_size=2), 2))
+    assert all(batch.info.weight != 1 for batch in batches)
+    expected = [(b["eos_pos"] + b["embedding"][:, 0]).mean() * b.info.weight for b in batches]
+    assert logged(trainer, "loss") == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_resume_with_dropout_gives_the_same_weights_and_reads_nothing_twice(trainer_of, tmp_path):
+    unbroken, resumed = (
+        trainer_of(gpt2(0.3), save_steps=2, gradient_accumulation_steps=2) for _ in "ab"
+    )
+    unbroken.train()
+    resumed.train(tmp_path / "checkpoint-2")
+    assert same_weights(unbroken.model.state_dict(), resumed.model.state_dict())
+    finished = trainer_of(gpt2(0.3))
+    assert finished.train(resume_from_checkpoint=True).global_step == 4
+
+
+def test_batches_that_were_read_for_a_step_that_never_came_are_not_counted(
+    trainer_of, streams, tmp_path
+):
+    class StopWithinAStep(TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_training_stop = control.should_save = state.global_step == 1
+
+    trainer_of(gradient_accumulation_steps=3, callbacks=[StopWithinAStep()]).train()
+    resumed = trainer_of(gradient_accumulation_steps=3, max_steps=2)
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed.model.rows == rows_of(streams.train(), 6)[6:]
+
+
+def test_the_training_ends_with_the_stream_and_says_so(trainer_of, streams, tmp_path, caplog):
+    once = partial(streams.train, epochs=1)
+    trainer = trainer_of(train=once, max_steps=10**9, gradient_accumulation_steps=50)
+    steps = trainer.train().global_step
+    assert trainer.model.rows == rows_of(once())
+    assert f"ended after {steps} of the 1,000,000,000 steps" in caplog.text
+    state = json.loads((tmp_path / f"checkpoint-{steps}/stream_state.json").read_text())
+    assert state["cursor"]["epoch"] == 1
+
+
+def test_a_checkpoint_with_no_position_is_no_restart(trainer_of, tmp_path):
+    trainer_of().train()
+    file, trainer = tmp_path / "checkpoint-4/stream_state.json", trainer_of(max_steps=8)
+    file.write_text("{")
+    with pytest.raises(StateError, match=r"stream_state\.json is damaged"):
+        trainer.train(resume_from_checkpoint=True)
+    file.unlink()
+    with pytest.raises(StateError, match=r"has taken 4 steps.*Write: "):
+        trainer.train(resume_from_checkpoint=True)
+    assert not trainer.model.rows
+
+
+def test_a_wrong_use_shows_the_line_to_write(trainer_of, streams):
+    for wrong, line in [
+        ({"train": streams.train()}, r"train_stream=functools\.partial\(client\.tokens"),
+        ({"train": lambda: streams.train()}, r"train_stream=functools"),
+        ({"train": lambda **_: streams.train(rank=1, world_size=2)}, r"train_stream=functools"),
+        ({"train": streams.val}, r"train_stream=functools"),
+        ({"val": streams.val()}, r"eval_stream=functools\.partial\(client\.validation"),
+        ({"val": streams.train, "eval_on_start": True}, r"eval_stream=functools"),
+        ({"max_steps": -1}, r"TrainingArguments\(\.\.\., max_steps="),
+    ]:
+        model = Bigram()
+        with pytest.raises(UsageError, match=f"Write: {line}"):
+            trainer_of(model, **wrong).train()
+        assert not model.rows

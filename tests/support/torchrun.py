@@ -1,0 +1,53 @@
+"""torchrun agents on loopback."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.daemon import free_port
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+@contextmanager
+def agent(arguments, ranks, *, port=None, hosts=1, host=0, cwd=CHECKOUT, **variables):
+    """Its `finish()` waits, and gives the exit code and the output. Whatever is left is killed."""
+    launch = f"--nproc-per-node {ranks} --nnodes {hosts} --node-rank {host} --master-addr 127.0.0.1"
+    command = [sys.executable, "-P", "-m", "torch.distributed.run", *launch.split()]
+    command += ["--master-port", str(port or free_port()), *map(str, arguments)]
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, **variables}
+    with tempfile.TemporaryFile("a+") as log:
+        process = subprocess.Popen(command, cwd=cwd, env=env, stdout=log, stderr=log)
+
+        def finish():
+            code = process.wait(280)
+            log.seek(0)
+            return code, log.read()
+
+        process.finish = finish
+        try:
+            yield process
+        finally:
+            kill(process)
+
+
+def kill(process):
+    """The agent and its ranks, as when their host is lost."""
+    if process.poll() is None:
+        for one in [psutil.Process(process.pid), *psutil.Process(process.pid).children()]:
+            with suppress(psutil.NoSuchProcess):
+                one.kill()
+        process.wait()
+
+
+def run(arguments, ranks, **options):
+    with agent(arguments, ranks, **options) as process:
+        code, output = process.finish()
+    assert code == 0, output
+    return output
