@@ -14,8 +14,9 @@ def ran():
 
 
 @pytest.fixture
-def lane(clock, ran):
-    lane = Lane(ran.put, clock)
+def lane(clock, ran, request):
+    """In a process that keeps a core busy, unless the test gives another share."""
+    lane = Lane(ran.put, clock, lambda: clock() * getattr(request, "param", 1))
     for work in range(100):
         lane.add(work)
     return lane
@@ -34,13 +35,14 @@ def test_two_work_at_once_and_the_rest_wait_in_order(lane):
     assert start(lane) == [2]
 
 
-def test_work_that_hangs_makes_room_until_the_threads_are_used_up(lane, clock):
-    started = start(lane)
+@pytest.mark.parametrize(("lane", "each"), [(1, 0.05), (0.1, 0.002)], indirect=["lane"])
+def test_slow_work_makes_room_until_the_threads_are_used_up_and_soon_if_idle(lane, clock, each):
+    started, began = start(lane), clock()
     while (seconds := lane.seconds_to_next_start()) < math.inf:
-        assert seconds == pytest.approx(0.05)
-        clock.advance(0.06)
+        clock.advance(seconds + 1e-6)
         started += start(lane)
     assert started == list(range(THREADS))
+    assert clock() - began == pytest.approx(each * (THREADS / 2 - 1), rel=0.05)
 
 
 def test_work_for_a_peer_that_has_left_is_not_done(lane, ran):
