@@ -42,11 +42,24 @@ class Opener:
         """One attempt."""
         position, cursor = self._position, self._position.cursor
         snapshot = position.snapshot or self._resolve()
-        recover = position.may_recover and cursor.snapshot is not None and self._kind.can_end_early
+        is_within = cursor.snapshot is not None
+        recover = position.may_recover and is_within and self._kind.can_end_early
+        # A rank that resumes within a segment makes no pin, and only the first endpoint has marks.
+        has_pins = self._options.run is not None and self._options.snapshot is None
+        lacks_mark = self._channel.spreads and has_pins and is_within and position.mark is None
         if recover:
             self._turn_to_first_endpoint()
+        elif lacks_mark:
+            self._channel.prefer_first_endpoint()
         else:
             self._channel.prefer_own_replica()
+        opened = self._open_here(snapshot, recover=recover, shortcut=shortcut)
+        if (recover or lacks_mark) and not opened.ends_early and self._channel.prefer_own_replica():
+            return self._open_here(snapshot, recover=False, shortcut=shortcut)
+        return opened
+
+    def _open_here(self, snapshot: str, *, recover: bool, shortcut: bool) -> Opened:
+        position, cursor = self._position, self._position.cursor
         self._reporter.waiting_at(cursor)
         asked = shortcut and self._channel.endpoint.path is not None
         opened = self._subscribe(cursor, snapshot, recover=recover, shortcut=asked)
@@ -62,8 +75,6 @@ class Opener:
             position.may_recover = False
         position.mark = position.mark or opened.mark
         self._daemon_reviews = bool(opened.features)
-        if recover and not opened.ends_early and self._channel.prefer_own_replica():
-            return self.open(shortcut=shortcut)
         return opened
 
     def review(self, last: Cursor) -> None:

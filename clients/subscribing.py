@@ -8,6 +8,8 @@ from shardfeed.protocol.messages import MAX_REQUEST_BYTES, MAX_WHOLE_LEDGER_BYTE
 from shardfeed.protocol.requests import Opened, SubscribeRequest
 
 _PAGES_A_REQUEST = 16
+_OUTLINE_REFUSED = "'ledger' is list"
+"""In the first release's words."""
 _random = random.SystemRandom()  # the trainer's own generator must not be moved on
 
 
@@ -17,7 +19,7 @@ def subscribe(channel: Channel, request: SubscribeRequest) -> Opened:
     try:
         header = _ask(channel, request.to_header(left_out=pages))
     except ProtocolError as refusal:
-        if not pages or isinstance(refusal, VersionMismatchError):
+        if _OUTLINE_REFUSED not in str(refusal):
             raise
         return _subscribe_whole(channel, request)
     unsent = set(pages)

@@ -54,6 +54,10 @@ class Channel:
         return self._failover.index == 0
 
     @property
+    def spreads(self) -> bool:
+        return self._route.spread
+
+    @property
     def forked(self) -> bool:
         return self._connection is not None and self._connection.pid != os.getpid()
 
@@ -69,7 +73,7 @@ class Channel:
     def use_first_endpoint(self) -> None:
         """For a pin, which no other endpoint may make. It holds until a request is answered."""
         if self._failover.index:
-            self._keep_only(self._connection if self._route.spread else None)
+            self._keep_only(self._connection if self.spreads else None)
             self._connection, self._set_aside = None, self._connection
         self._failover.use_first()
 

@@ -40,7 +40,9 @@ class Epochs:
         if request["type"] == "resolve":
             return [answer(request, "resolved", snapshot=self.newest, **self.says or {})]
         if isinstance(request["cursor"]["ledger"], list):
-            return [refusal(request, "protocol")]  # as the first release refuses an outline
+            return [
+                refusal(request, "protocol", "The field 'ledger' is list, not dict.")
+            ]  # as released
         cursor = Cursor.from_plain(request["cursor"])._replace(snapshot=request["snapshot"])
         shortcut = self.shortcut if request["shortcut"] else None
         fields = {"cursor": cursor.to_plain(), "shortcut": shortcut, **(self.says or {})}
@@ -209,3 +211,15 @@ def test_a_spread_rank_keeps_its_connection_while_it_asks_for_pins(scripted):
     assert [request["type"] for request in first.requests] == ["resolve"] * 3
     assert len(own.requests) == 3
     assert len({request["connection"] for request in own.requests}) == 1
+
+
+def test_a_ledger_that_is_refused_for_what_it_holds_is_not_sent_again(scripted):
+    daemon = scripted(lambda request: [refusal(request, "protocol", "It names no shard.")])
+    stream, cursor = (
+        stream_with(daemon, SETTINGS),
+        Cursor(snapshot="old", ledger=PagedLedger.of({"a": 1})),
+    )
+    stream.load_state_dict(StateWriter(SETTINGS, None).dump(cursor))
+    with pytest.raises(ProtocolError, match="names no shard"):
+        next(stream)
+    assert len(daemon.requests) == 1

@@ -1,10 +1,11 @@
 """`spread=True`: ranks read from different replicas, and get the batches that one daemon gives."""
 
+import shutil
 from itertools import islice
 
 import pytest
 
-from shardfeed import Client
+from shardfeed import Client, StateError
 from tests.support.batches import digests
 from tests.support.daemon import until
 from tests.support.replicas import replica_of
@@ -78,3 +79,17 @@ def test_a_state_from_another_run_is_judged_by_the_first_and_read_from_the_repli
     resumed.load_state_dict(before.state_dict())
     assert digests(islice(resumed, 3)) == digests(islice(before, 3))
     until(lambda: served(hosts[1]) >= 3 * 2)
+
+
+def test_a_resumed_rank_notices_lost_pins_before_it_reads_under_new_ones(hosts):
+    before, resumed = second_rank(hosts[:1]), second_rank(hosts)
+    next(before)
+    resumed.load_state_dict(before.state_dict())
+    next(resumed)
+    until(lambda: served(hosts[1]))
+    hosts[0].stop()
+    shutil.rmtree(hosts[0].root / ".shardfeed/pins")
+    hosts[0].start()
+    with pytest.raises(StateError, match="lost the pins"):
+        list(resumed)
+    assert resumed.state_dict()["cursor"]["round"] == 1
