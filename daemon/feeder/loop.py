@@ -42,7 +42,8 @@ _ALL_BACKLOGS_BYTES = 128 << 20
 _MAX_WAITING_REQUESTS = 8
 _MESSAGES_A_PASS = 4096
 _QUICK_SECONDS_A_PASS = 0.02
-_ALIVE_SECONDS = 1.0
+_ALIVE, _ALIVE_SECONDS = encode("alive", 0, {}), 1.0
+_LONGEST_ACTIVITY_SECONDS = 3.0
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 0.5
 _SMALL_MESSAGE_BYTES = 1 << 14
 _REQUESTS, _LOOP = "requests", "loop"
@@ -71,7 +72,7 @@ class Feeder:
         self._backlogged: dict[Peer, float] = {}
         self._events: list[dict[str, Any]] | None = None
         self._samples = self._bytes = 0
-        self._next_tick = 0.0
+        self._next_tick = self._next_activity = 0.0
         self._last_activity: Activity | None = None
 
     def run(self, early: list[Any]) -> None:
@@ -299,7 +300,14 @@ class Feeder:
             if peer.is_idle:
                 self._forget(peer)
             elif now - peer.last_sent >= _ALIVE_SECONDS and peer.outbox.takes_notices:
-                self._send_notice(peer, encode("alive", 0, {}))
+                self._send_notice(peer, _ALIVE)
+        if now >= self._next_activity:
+            self._tell_activity(now)
+        self._progress.tick()
+        self._next_tick = now + (_TICK_SECONDS if self._peers else _IDLE_TICK_SECONDS)
+
+    def _tell_activity(self, now: float) -> None:
+        """Less often the more trainers there are, so that describing them takes a fixed share."""
         trainers = [peer.describe(now) for peer in self._peers.values() if peer.is_trainer]
         has_listeners = any(peer.events_id is not None for peer in self._peers.values())
         activity = Activity(trainers, self._samples, self._bytes, has_listeners)
@@ -307,8 +315,7 @@ class Feeder:
         if is_news and not self._link.has_unsent:
             self._link.send(activity)
             self._last_activity, self._samples, self._bytes = activity, 0, 0
-        self._progress.tick()
-        self._next_tick = now + (_TICK_SECONDS if self._peers else _IDLE_TICK_SECONDS)
+        self._next_activity = now + min(_LONGEST_ACTIVITY_SECONDS, 0.01 * (len(trainers) - 1))
 
 
 def run(link: Link, progress: Progress) -> None:
