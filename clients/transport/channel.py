@@ -142,7 +142,7 @@ class Channel:
         try:
             while True:
                 self.guard.raise_if_closing()
-                movement = connection.watch(SLICE_SECONDS)
+                movement = connection.watch(transfer.slice_seconds)
                 if message := connection.receive(0):
                     return message
                 transfer.moved(movement)

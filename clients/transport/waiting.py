@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 SLICE_SECONDS = 0.05
-"""The longest that a waiting thread blocks before it reads the clock, and looks for a `close`."""
-_LONGEST_STEP_SECONDS = 4 * SLICE_SECONDS
+"""How long a waiting thread blocks before it reads the clock, and looks for a `close`."""
+_LONGEST_SLICE_SECONDS = 0.3
+_LONGEST_STEP_SECONDS = 0.5
 
 
 class Movement(NamedTuple):
@@ -50,7 +51,13 @@ class Transfer:
 
     def __init__(self, clock: WaitClock) -> None:
         self._clock = clock
-        self._sent_at = self._received_at = self._message_at = clock.awake()
+        self._began = self._sent_at = self._received_at = self._message_at = clock.awake()
+
+    @property
+    def slice_seconds(self) -> float:
+        """It grows, or hundreds of ranks that wait on the daemon's host would take its CPU."""
+        waited = self._clock.awake() - self._began
+        return min(max(SLICE_SECONDS, waited / 4), _LONGEST_SLICE_SECONDS)
 
     @property
     def silent_seconds(self) -> float:

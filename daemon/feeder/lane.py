@@ -2,7 +2,7 @@
 
 Python runs one thread at a time, so more at work add no speed: they take the loop's turns, until
 it cannot even say that it is alive. But work may also hang on a disk. So two threads work at once,
-and one makes room for another if it has taken long, or if the process has been mostly idle since.
+and one makes room for another as it takes long: the sooner, the freer it leaves the CPU and the loop.
 """
 
 import itertools
@@ -16,8 +16,8 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 THREADS = 32
 _AT_WORK = 2
-_LONG_SECONDS, _IDLE_SECONDS = 0.05, 0.002
-_IDLE_SHARE = 0.25
+_IDLE_SECONDS, _BUSY_SECONDS, _OVERLOADED_SECONDS = 0.002, 0.05, 1.0
+_IDLE_SHARE = 0.6
 """Of one core."""
 
 
@@ -33,6 +33,7 @@ class Lane(Generic[T]):
         self._waiting: deque[T] = deque()
         self._started: dict[T, tuple[float, float]] = {}
         """By both clocks, in order of time."""
+        self._last_pass, self._is_loop_prompt = clock(), False
 
     def add(self, work: T) -> None:
         self._waiting.append(work)
@@ -41,6 +42,10 @@ class Lane(Generic[T]):
         del self._started[work]
 
     def start_waiting(self, is_wanted: Callable[[T], bool]) -> None:
+        """The loop calls this at each pass."""
+        # A process that is kept from the CPU also looks idle, but its loop comes late.
+        now = self._clock()
+        self._last_pass, self._is_loop_prompt = now, now - self._last_pass < 2 * _IDLE_SECONDS
         while self.seconds_to_next_start() <= 0:
             if is_wanted(work := self._waiting.popleft()):
                 self._started[work] = self._clock(), self._cpu_clock()
@@ -54,5 +59,8 @@ class Lane(Generic[T]):
             return 0
         *_, (since, cpu_since) = itertools.islice(reversed(self._started.values()), _AT_WORK)
         taken = self._clock() - since
-        is_idle = taken >= _IDLE_SECONDS and self._cpu_clock() - cpu_since < _IDLE_SHARE * taken
-        return 0 if is_idle else min(_IDLE_SECONDS, _LONG_SECONDS - taken)
+        is_idle = self._cpu_clock() - cpu_since < _IDLE_SHARE * taken
+        allowed = _IDLE_SECONDS if is_idle else _BUSY_SECONDS
+        return min(
+            _IDLE_SECONDS, (allowed if self._is_loop_prompt else _OVERLOADED_SECONDS) - taken
+        )

@@ -159,10 +159,20 @@ def test_which_time_counts():
     assert spend(200, sent=True) == pytest.approx((0, 0))
     assert spend(20) == pytest.approx((1, 1))
     now += 3600
-    assert spend(1) == pytest.approx((1.2, 1.2))
+    assert spend(1) == pytest.approx((1.5, 1.5))
     spend(20, received=True)
     transfer.passed_over(excused=False)
-    assert spend(0) == pytest.approx((2.2, 0))
+    assert spend(0) == pytest.approx((2.5, 0))
     spend(200, received=True)
     transfer.excuse_arrival()
-    assert spend(0) == pytest.approx((2.2, 0))
+    assert spend(0) == pytest.approx((2.5, 0))
+
+
+def test_a_long_wait_wakes_less_often_and_is_not_taken_for_a_suspension(clock):
+    waiting = WaitClock(clock)
+    transfer, began, slices = Transfer(waiting), clock(), []
+    while clock() - began < 10:
+        slices.append(transfer.slice_seconds)
+        clock.advance(slices[-1])
+    assert (slices[0], slices[-1]) == (0.05, 0.3)
+    assert waiting.waited() == pytest.approx(clock() - began)

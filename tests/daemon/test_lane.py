@@ -48,3 +48,12 @@ def test_slow_work_makes_room_until_the_threads_are_used_up_and_soon_if_idle(lan
 def test_work_for_a_peer_that_has_left_is_not_done(lane, ran):
     lane.start_waiting(lambda work: work >= 50)
     assert {ran.get(timeout=30), ran.get(timeout=30)} == {50, 51}
+
+
+@pytest.mark.parametrize("lane", [0.1], indirect=True)
+def test_a_process_that_is_kept_from_the_cpu_starts_more_only_after_a_second(lane, clock):
+    start(lane)
+    clock.advance(0.9)
+    assert start(lane) == []
+    clock.advance(0.2)
+    assert start(lane) == [2, 3]
