@@ -80,10 +80,12 @@ class Stream:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, earlier or later. It may come from any rank of any `world_size`."""
         self._jump(functools.partial(self._position.load, load_state(state, self.settings)))
+        self._exhausted = False
 
     def start_again(self) -> None:
         """Go back to the start, and to the snapshot that was read there."""
         self._jump(self._position.start_again)
+        self._exhausted = False
 
     def skip_to_epoch(self, epoch: int) -> None:
         """Give up whatever is left before `epoch`."""
@@ -95,7 +97,6 @@ class Stream:
         def leave_and_move() -> None:
             self._leave_segment()
             move()
-            self._exhausted = False
 
         self._channel.guard.run(leave_and_move, self._release)
 

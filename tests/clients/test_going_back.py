@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from shardfeed import UsageError
+from shardfeed import StreamExhaustedError, UsageError
 from tests.support.batches import digests
 
 KINDS = {
@@ -50,3 +50,11 @@ def test_repr_says_what_a_stream_is_and_where_it_stands(client):
     )
     list(stream)
     assert repr(stream).endswith("at its end>")
+
+
+def test_skipping_further_does_not_revive_a_stream_that_has_ended(client):
+    stream = KINDS["tokens"](client)
+    list(stream)
+    stream.skip_to_epoch(5)
+    with pytest.raises(StreamExhaustedError):
+        iter(stream)
