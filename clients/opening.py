@@ -61,9 +61,9 @@ class Opener:
     def _open_here(self, snapshot: str, *, recover: bool, shortcut: bool) -> Opened:
         position, cursor = self._position, self._position.cursor
         self._reporter.waiting_at(cursor)
-        asked = shortcut and self._channel.endpoint.path is not None
-        opened = self._subscribe(cursor, snapshot, recover=recover, shortcut=asked)
-        if opened.shortcut is not None and not asked:
+        shortcut = shortcut and self._channel.endpoint.path is not None
+        opened = self._subscribe(cursor, snapshot, recover=recover, shortcut=shortcut)
+        if opened.shortcut is not None and not shortcut:
             raise ProtocolError("The daemon offers a shortcut that was not asked for.")
         self._require("setting", self._settings.added(), opened.applied)
         if not self._kind.features <= set(opened.features) or cursor.features:

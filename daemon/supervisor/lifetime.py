@@ -1,7 +1,6 @@
 """How long a daemon stays, and who hears of its start."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from shardfeed.daemon.store.lock import GIVES_WAY
@@ -10,20 +9,20 @@ from shardfeed.daemon.store.lock import GIVES_WAY
 class Lifetime:
     """Until it is stopped; or, with `idle_seconds`, until it has had no use for that long."""
 
-    def __init__(
-        self, idle_seconds: float | None, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self.idle_seconds, self._clock = idle_seconds, clock
+    def __init__(self, idle_seconds: float | None) -> None:
+        self.idle_seconds = idle_seconds
         self.gives_way = idle_seconds is not None
         self.command = GIVES_WAY if self.gives_way else "serve"
         self.used()
 
     def used(self) -> None:
-        self._used_at = self._clock()
+        self._used_at = time.monotonic()
 
     @property
     def is_over(self) -> bool:
-        return self.idle_seconds is not None and self._clock() - self._used_at >= self.idle_seconds
+        return (
+            self.idle_seconds is not None and time.monotonic() - self._used_at >= self.idle_seconds
+        )
 
     def on_locked(self, state_dir: Path) -> None:
         """The daemon has taken the root."""

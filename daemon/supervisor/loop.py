@@ -54,7 +54,7 @@ def serve(root: Path, show: ShowProgress, lifetime: Lifetime) -> None:
             supervisor = Supervisor(configured, folder, show, signals, notifier, lifetime, cleanup)
             supervisor.run()
             configured = supervisor.configured
-        folder = None if lifetime.gives_way else _open_again(configured.config, signals, notifier)
+        folder = _open_again(configured.config, signals, notifier)
     log.info("Stopped.")
 
 

@@ -9,13 +9,14 @@ import pytest
 
 from tests.support import torchrun
 from tests.support.daemon import shardfeed
+from tests.support.released import REPOSITORY
 from tests.support.root import documents
 
 pytestmark = pytest.mark.usefixtures("autostarts")
 
 
 def program(page, heading):
-    text = (torchrun.CHECKOUT / page).read_text().partition(f"\n## {heading}\n")[2]
+    text = (REPOSITORY / page).read_text().partition(f"\n## {heading}\n")[2]
     return re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
 
 

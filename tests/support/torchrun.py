@@ -5,17 +5,15 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
 from tests.support.daemon import free_port
-
-CHECKOUT = Path(__file__).parents[2]
+from tests.support.released import REPOSITORY
 
 
 @contextmanager
-def agent(arguments, ranks, *, port=None, hosts=1, host=0, cwd=CHECKOUT, **variables):
+def agent(arguments, ranks, *, port=None, hosts=1, host=0, cwd=REPOSITORY, **variables):
     """Its `finish()` waits, and gives the exit code and the output. Whatever is left is killed."""
     launch = f"--nproc-per-node {ranks} --nnodes {hosts} --node-rank {host} --master-addr 127.0.0.1"
     command = [sys.executable, "-P", "-m", "torch.distributed.run", *launch.split()]
