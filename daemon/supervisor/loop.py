@@ -218,9 +218,11 @@ class Supervisor:
             self._stop_if_not_needed()
 
     def _stop_if_not_needed(self) -> None:
+        # A job that has yet to see its files may have a build to do.
         is_building = any(
-            runner.busy and any(job.in_status for job in runner.jobs)
+            job.in_status and (runner.busy or not (job.caught_up or job.is_hung))
             for runner in self._scheduler.runners.values()
+            for job in runner.jobs
         )
         if is_building or self._traffic.has_clients or not self._is_ready:
             self._lifetime.used()
