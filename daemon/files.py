@@ -31,10 +31,11 @@ class AlignedWriter:
     """Writes a run of a file in pieces that end on 2 MiB boundaries.
 
     Linux can then cache the file in huge pages, which makes random reads of its map a fifth faster.
+    A `paced` writer syncs each piece, so that others' syncs never queue behind more than that.
     """
 
-    def __init__(self, descriptor: int, offset: int) -> None:
-        self._descriptor, self._written = descriptor, offset
+    def __init__(self, descriptor: int, offset: int, *, paced: bool = False) -> None:
+        self._descriptor, self._written, self._paced = descriptor, offset, paced
         self._held: list[bytes | memoryview] = []
         self._room = _HUGE_PAGE - offset % _HUGE_PAGE
 
@@ -50,6 +51,8 @@ class AlignedWriter:
 
     def flush(self) -> None:
         self._written = write_at(self._descriptor, b"".join(self._held), self._written)
+        if self._paced:
+            sync_data(self._descriptor)
         self._held, self._room = [], _HUGE_PAGE - self._written % _HUGE_PAGE
 
 

@@ -2,8 +2,12 @@
 
 The three are read in parallel threads, each writing its own part of the file, and a fourth keeps
 the disk busy syncing. Memory use is a few blocks, and some bytes for each row.
+
+A pin's sync waits for all that the drive has been given. So while trainers read, the build is
+`paced`: it takes about a fifth longer, and a pin waits some 10 ms, not some 200.
 """
 
+import functools
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
@@ -56,6 +60,7 @@ def compile_set(
     name: str,
     stamps: tuple[Stamp, ...],
     settings: CompileSettings,
+    paced: bool = False,
 ) -> Compiled:
     paths = [folder / file for file in set_files(name)]
     (text, query_archive, doc_archive), (text_stamp, _, _) = paths, stamps
@@ -67,7 +72,8 @@ def compile_set(
             open_embeddings(query_archive) as queries,
             open_embeddings(doc_archive) as documents,
         ):
-            writer = _Writer(progress, store, descriptor, settings, text, (queries, documents))
+            roles = queries, documents
+            writer = _Writer(progress, store, descriptor, settings, text, roles, paced)
             total = text_stamp.size + 2 * writer.embedding_bytes
             progress.begin_reading(item, total)
             writer.require_room(text_stamp.size)
@@ -94,6 +100,7 @@ class _Writer:
         settings: CompileSettings,
         text: Path,
         roles: tuple[Embeddings, Embeddings],
+        paced: bool,
     ) -> None:
         self._progress, self._store, self._descriptor = progress, store, descriptor
         self._settings, self._text, self._roles = settings, text, roles
@@ -103,7 +110,8 @@ class _Writer:
         self._failed = threading.Event()
         self.embedding_bytes = self._rows * self._width * 4
         self._margin = max(len(settings.query_prefix), len(settings.doc_prefix))
-        self._tail = AlignedWriter(descriptor, 2 * self.embedding_bytes)
+        self._writer_at = functools.partial(AlignedWriter, descriptor, paced=paced)
+        self._tail = self._writer_at(2 * self.embedding_bytes)
         if min(settings.dim, documents.width) != self._width:
             cause = f"it is {queries.width} wide, and {documents.path.name} is {documents.width}"
             raise InputError(
@@ -195,7 +203,7 @@ class _Writer:
         return lines, lengths
 
     def _write_role(self, index: int) -> NDArray[np.bool_]:
-        writer, usable = AlignedWriter(self._descriptor, index * self.embedding_bytes), []
+        writer, usable = self._writer_at(index * self.embedding_bytes), []
         for block in self._until_failure(self._roles[index].blocks(self._width, self._store)):
             rows, fine = normalised(block)
             writer.write(rows.data)

@@ -238,7 +238,8 @@ class CalibrationJob(Job):
         config, fingerprint = self.context.config, self._fingerprint(name)
         stamps = tuple(stamp for _, stamp in fingerprint.files)
         store, settings = self.context.inventory.store, _compile_settings(config)
-        task = Task(compile_set, store, _folder(config), name, stamps, settings)
+        paced = any(self.context.streamed())
+        task = Task(compile_set, store, _folder(config), name, stamps, settings, paced)
         to_result = functools.partial(built_set, name, self._record(name).result, stamps)
         yield from self.build(self._sets, name, fingerprint, task, self._text_file(name), to_result)
 
