@@ -62,10 +62,16 @@ def _feistel(values: _Words, sizes: _Words, keys: _Words) -> _Words:
     height = (sizes + width - one) // width
     left = values // width
     right = values - left * width
+    # In one permutation `right` has few values, so each one's shift is worked out only once.
+    by_table = not (sizes.ndim or keys.ndim) and width < len(values)
     for index in range(_FEISTEL_ROUNDS):
-        shift = _hash(right ^ (keys ^ np.uint64((index + 1) * _GOLDEN % (1 << 64))))
+        round_keys = keys ^ np.uint64((index + 1) * _GOLDEN % (1 << 64))
+        hashed = np.arange(int(width), dtype=np.uint64) if by_table else right
+        shift = _hash(hashed ^ round_keys)
         shift *= height
         shift >>= np.uint64(32)
+        if by_table:
+            shift = shift.take(right.view(np.int64))
         left += shift
         # A sum below `height` wraps around to a huge number, so the minimum is the remainder.
         left = np.minimum(left, left - height, out=left)
