@@ -18,7 +18,7 @@ from shardfeed.daemon.feeder.control import (
     Register,
     RequireUpToDate,
 )
-from shardfeed.daemon.feeder.sharing import Result, SharedWork
+from shardfeed.daemon.feeder.sharing import RecentAnswers, Result, SharedWork
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.pins import Place
 from shardfeed.protocol.objects import StoredObject, version_of
@@ -34,6 +34,7 @@ class DaemonHost:
     config: FeederConfig
     ask: Callable[[Question], Any]
     work: SharedWork
+    answers: RecentAnswers
     settings: Settings
     run: str | None
     _held: list[Result[Any]] = field(default_factory=list)
@@ -95,6 +96,10 @@ class DaemonHost:
     def together(self, key: Hashable, make: Callable[[], T]) -> T:
         """As `shared`, but only among those who ask at the same time."""
         return self.work.result((self.settings, self.run, key), make).value
+
+    def recently(self, key: Hashable, world_size: int, ask: Callable[[], T]) -> T:
+        """What `ask` gives, or gave another of this job's ranks within the second."""
+        return self.answers((self.settings, self.run, key), ask) if world_size > 1 else ask()
 
     def find_pin(self, place: Place, mark: str | None) -> FoundPin:
         found: FoundPin = self.ask(FindPin(self._journal, place, mark))

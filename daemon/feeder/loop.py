@@ -1,7 +1,6 @@
 """The feeder process. Its loop moves messages, and leaves whatever may be slow to threads."""
 
 import functools
-import itertools
 import math
 import os
 import queue
@@ -9,25 +8,17 @@ import resource
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import zmq
 
-from shardfeed.daemon.feeder.control import (
-    Activity,
-    Answer,
-    Ask,
-    DamageFound,
-    Events,
-    FeederConfig,
-    Question,
-)
+from shardfeed.daemon.feeder.control import Answer, DamageFound, Events, FeederConfig
 from shardfeed.daemon.feeder.lane import Lane
 from shardfeed.daemon.feeder.peer import Peer
 from shardfeed.daemon.feeder.requests import Requests
 from shardfeed.daemon.feeder.router import MAX_TURN_BYTES, Outbox, Reply, open_router, reply
+from shardfeed.daemon.feeder.supervisor import Supervisor
 from shardfeed.daemon.problems import log_traceback
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.daemon.workers.link import Link
@@ -43,7 +34,6 @@ _MAX_WAITING_REQUESTS = 8
 _MESSAGES_A_PASS = 4096
 _QUICK_SECONDS_A_PASS = 0.02
 _ALIVE, _ALIVE_SECONDS = encode("alive", 0, {}), 1.0
-_LONGEST_ACTIVITY_SECONDS = 3.0
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 0.5
 _SMALL_MESSAGE_BYTES = 1 << 14
 _REQUESTS, _LOOP = "requests", "loop"
@@ -60,20 +50,17 @@ class Feeder:
     def __init__(self, link: Link, progress: Progress, config: FeederConfig) -> None:
         self._link, self._progress = link, progress
         self._router = open_router(config)
-        self._requests = Requests(config, self._ask)
+        self._supervisor = Supervisor(link)
+        self._requests = Requests(config, self._supervisor.ask)
         # Apart, so that streams that hang on one volume leave threads for all others.
         self._lanes = {name: Lane(self._work_in_thread) for name in (_REQUESTS, *KINDS)}
         self._quick_work: deque[_Work] = deque()
         self._finished: queue.SimpleQueue[tuple[_Work, list[Reply]]] = queue.SimpleQueue()
         self._wake_read, self._wake_write = os.pipe()
-        self._tickets = itertools.count()
-        self._asked: dict[int, Future[Any]] = {}
         self._peers: dict[bytes, Peer] = {}
         self._backlogged: dict[Peer, float] = {}
         self._events: list[dict[str, Any]] | None = None
-        self._samples = self._bytes = 0
-        self._next_tick = self._next_activity = 0.0
-        self._last_activity: Activity | None = None
+        self._next_tick = 0.0
 
     def run(self, early: list[Any]) -> None:
         poller = zmq.Poller()
@@ -138,10 +125,11 @@ class Feeder:
                 peer.subscription.grant(count(message, "upto"))
         elif message["type"] == "report":
             if not peer.is_trainer:
-                self._tick_soon()
+                # A new trainer shows in `status` as soon as the supervisor may be told.
+                self._next_tick = min(self._next_tick, self._supervisor.activity_due)
             peer.take_report(TrainerReport.from_header(message))
-            self._samples += count(message, "shortcut_samples")
-            self._bytes += count(message, "shortcut_bytes")
+            read = count(message, "shortcut_samples"), count(message, "shortcut_bytes")
+            self._supervisor.count_served(*read)
         elif message["type"] == "events":
             peer.events_id, peer.events_sent = message["id"], None
         elif (
@@ -250,8 +238,7 @@ class Feeder:
             if not peer.outbox.send(frames, turn_bytes):
                 self._forget(peer)  # if it is still there, the silence makes it ask again
                 return
-            self._samples += samples
-            self._bytes += size
+            self._supervisor.count_served(samples, size)
 
     def _send_events(self, peer: Peer) -> None:
         """A peer that is behind gets only the latest, once it has caught up."""
@@ -271,27 +258,14 @@ class Feeder:
         if self._peers.get(peer.identity) is peer:
             del self._peers[peer.identity]
 
-    def _ask(self, question: Question) -> Any:
-        """Ask the supervisor, from a working thread, and wait for its answer."""
-        ticket = next(self._tickets)
-        answer = self._asked[ticket] = Future()
-        self._link.send(Ask(ticket, question))
-        return answer.result()
-
     def _hear(self, messages: list[Answer | Events]) -> None:
         for message in messages:
             if isinstance(message, Events):
                 self._events = message.current
                 for peer in list(self._peers.values()):
                     self._serve(peer)
-            elif message.error:
-                self._asked.pop(message.ticket).set_exception(message.error)
             else:
-                self._asked.pop(message.ticket).set_result(message.value)
-
-    def _tick_soon(self) -> None:
-        """A new trainer shows in `status` at once, unless there are so many that this would cost."""
-        self._next_tick = min(self._next_tick, time.monotonic() + 1e-4 * (len(self._peers) - 1))
+                self._supervisor.answered(message)
 
     def _tick(self, now: float) -> None:
         # `alive` tells a waiting client that it is not forgotten, and tells us if it has left.
@@ -301,21 +275,9 @@ class Feeder:
                 self._forget(peer)
             elif now - peer.last_sent >= _ALIVE_SECONDS and peer.outbox.takes_notices:
                 self._send_notice(peer, _ALIVE)
-        if now >= self._next_activity:
-            self._tell_activity(now)
+        self._supervisor.tell_activity(self._peers.values(), now)
         self._progress.tick()
         self._next_tick = now + (_TICK_SECONDS if self._peers else _IDLE_TICK_SECONDS)
-
-    def _tell_activity(self, now: float) -> None:
-        """Less often the more trainers there are, so that describing them takes a fixed share."""
-        trainers = [peer.describe(now) for peer in self._peers.values() if peer.is_trainer]
-        has_listeners = any(peer.events_id is not None for peer in self._peers.values())
-        activity = Activity(trainers, self._samples, self._bytes, has_listeners)
-        is_news = activity != self._last_activity or self._samples or self._bytes
-        if is_news and not self._link.has_unsent:
-            self._link.send(activity)
-            self._last_activity, self._samples, self._bytes = activity, 0, 0
-        self._next_activity = now + min(_LONGEST_ACTIVITY_SECONDS, 0.01 * (len(trainers) - 1))
 
 
 def run(link: Link, progress: Progress) -> None:

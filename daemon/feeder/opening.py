@@ -1,7 +1,10 @@
 """Choosing a segment's snapshot, and starting the segment. This runs in the threads of its kind."""
 
+from functools import partial
+
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.sharing import RecentWork
+from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import (
     NotReadyError,
     ShardfeedError,
@@ -23,15 +26,19 @@ def resolve(request: ResolveRequest, host: DaemonHost) -> Resolved:
     if request.run is None:
         return Resolved(choose(settings, wanted, host).snapshot, applied, None, pins_lost=False)
     place = wanted.epoch, wanted.round
-    found = host.find_pin(place, request.mark)
-    if found.pins_lost:
-        return Resolved("", applied, None, pins_lost=True)
-    if found.pin is None:
-        found = host.together(
-            ("pin", repr(wanted)), lambda: host.make_pin(place, choose(settings, wanted, host))
-        )
-    assert found.pin is not None
-    return Resolved(found.pin.snapshot, applied, found.mark, pins_lost=False)
+
+    def find_or_make_pin() -> Resolved:
+        found = host.find_pin(place, request.mark)
+        if found.pins_lost:
+            return Resolved("", applied, None, pins_lost=True)
+        if found.pin is None:
+            found = host.together(
+                ("pin", repr(wanted)), lambda: host.make_pin(place, choose(settings, wanted, host))
+            )
+        assert found.pin is not None
+        return Resolved(found.pin.snapshot, applied, found.mark, pins_lost=False)
+
+    return host.recently(("resolve", place, request.mark), wanted.world_size, find_or_make_pin)
 
 
 def start_segment(request: SubscribeRequest, host: DaemonHost) -> Segment:
@@ -50,11 +57,17 @@ def start_segment(request: SubscribeRequest, host: DaemonHost) -> Segment:
             segment = kind.start_segment(settings, wanted, host)
         except SnapshotGoneError as gone:
             raise SnapshotGoneError(f"{gone} {_without_snapshot(request)}") from None
+    return segment._replace(warnings=(*segment.warnings, *_review(request, segment.cursor, host)))
+
+
+def _review(request: SubscribeRequest, cursor: Cursor, host: DaemonHost) -> list[str]:
+    review = partial(KINDS[request.settings.kind].review, request.settings, cursor, host)
     try:
-        reviewed = kind.review(settings, segment.cursor, host)
+        if request.has_ended:  # no later review would make up for a stale one
+            return review()
+        return host.recently(("review", cursor.segment_key), request.share.world_size, review)
     except ShardfeedError:
-        reviewed = []  # the segment does not depend on the newest data, and the next is reviewed too
-    return segment._replace(warnings=(*segment.warnings, *reviewed))
+        return []  # the segment does not depend on the newest data, and the next is reviewed too
 
 
 def open_reader(request: SubscribeRequest, segment: Segment, host: DaemonHost) -> Reader:
@@ -76,7 +89,8 @@ def check_pins(request: SubscribeRequest, host: DaemonHost) -> tuple[str | None,
     try:
         if request.mark is None:
             return host.mark(), False
-        found = host.find_pin((request.cursor.epoch, request.cursor.round), request.mark)
+        asked = (request.cursor.epoch, request.cursor.round), request.mark
+        found = host.recently(asked, request.share.world_size, partial(host.find_pin, *asked))
     except (NotReadyError, SnapshotGoneError):
         return None, False  # a full disk or damaged pins stop the run only when it needs a pin
     return (

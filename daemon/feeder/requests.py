@@ -11,7 +11,7 @@ from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.opening import resolve
 from shardfeed.daemon.feeder.peer import Peer, StreamWork
 from shardfeed.daemon.feeder.router import Reply, reply
-from shardfeed.daemon.feeder.sharing import SharedWork
+from shardfeed.daemon.feeder.sharing import RecentAnswers, SharedWork
 from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.daemon.store.objects import Store
 from shardfeed.protocol.errors import ProtocolError, SnapshotGoneError
@@ -26,7 +26,7 @@ class Requests:
     def __init__(self, config: FeederConfig, ask: Callable[[Question], Any]) -> None:
         self._config, self._ask = config, ask
         self._store = Store(config.state_dir)
-        self._work = SharedWork()
+        self._work, self._answers = SharedWork(), RecentAnswers()
         self._pages: WeakValueDictionary[str, Page] = WeakValueDictionary()
         """Those of the ledgers in use, which no client need send."""
 
@@ -46,7 +46,7 @@ class Requests:
 
     def _resolve(self, peer: Peer, header: Header) -> None:
         request = ResolveRequest.from_header(header)
-        host = DaemonHost(self._config, self._ask, self._work, request.settings, request.run)
+        host = self._host_for(request)
 
         def answer() -> list[Reply]:
             return [reply("resolved", header["id"], resolve(request, host).to_header())]
@@ -61,12 +61,16 @@ class Requests:
         except PagesMissingError as lack:
             peer.pages = [self._pages.setdefault(page.digest, page) for page in lack.found]
             return [reply("opened", header["id"], {"missing": lack.missing})]
-        host = DaemonHost(self._config, self._ask, self._work, request.settings, request.run)
+        host = self._host_for(request)
         peer.subscription = Subscription(
             header["id"], request, host, self._pages, peer.subscription
         )
         peer.pages = []
         return []  # the subscription's first turn answers
+
+    def _host_for(self, request: ResolveRequest | SubscribeRequest) -> DaemonHost:
+        shared = self._work, self._answers
+        return DaemonHost(self._config, self._ask, *shared, request.settings, request.run)
 
     def _fetch(self, header: Header) -> Reply:
         name, version = short_name("name", header.get("name")), header.get("version")

@@ -5,13 +5,17 @@ a feeder keeps those of the rounds that are being read, and none once its traine
 """
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
+from shardfeed.daemon.timing import Clock
+
 T = TypeVar("T")
 _LEAST_BYTES = 1 << 20
+_RECENT_ANSWERS = 64
 
 
 class Result(Generic[T]):
@@ -53,3 +57,16 @@ class RecentWork:
             while self._room < 0 and len(self._held) > 1:
                 self._room += self._held.popitem(last=False)[1]
         return result.value
+
+
+class RecentAnswers:
+    """What the supervisor has said to one rank, for the others that ask within the same second.
+
+    Each question costs a thread's wait and two wake-ups, and all of a job's ranks ask the same ones.
+    """
+
+    def __init__(self, clock: Clock = time.monotonic) -> None:
+        self._work, self._clock = RecentWork(_RECENT_ANSWERS * _LEAST_BYTES), clock
+
+    def __call__(self, key: Hashable, make: Callable[[], T]) -> T:
+        return self._work((key, int(self._clock())), make)

@@ -3,8 +3,9 @@
 import pytest
 
 from shardfeed import NotReadyError, RejectedInputError, VersionMismatchError
+from shardfeed.daemon import files
 from shardfeed.daemon.feeder import subscription as subscription_module
-from shardfeed.daemon.feeder.control import FindNewest, Objects
+from shardfeed.daemon.feeder.control import FindNewest, FindPin, Objects
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.retention.audit import AuditJob
@@ -96,6 +97,39 @@ def test_a_segment_is_planned_once_for_all_ranks(stocked, monkeypatch, settings,
     ranks = [feeder.open(settings, Share(rank, 16)) for rank in range(16)]
     assert [len(batches_of(rank)) for rank in ranks] == [1] * 16
     assert calls == [work]
+
+
+def test_ranks_share_the_supervisors_answers_for_a_second(stocked):
+    feeder = Subscriptions(stocked)
+
+    def open_rank(rank):
+        feeder.asked.clear()
+        subscription = feeder.open(TOKENS, Share(rank, 16), run="job")
+        assert batches_of(subscription)
+        return subscription, [type(question) for question in feeder.asked]
+
+    _held, _ = open_rank(0)
+    assert open_rank(1)[1] == []
+    feeder.clock.advance(1)
+    assert open_rank(2)[1] == [FindPin, FindNewest, FindPin]
+
+
+def test_a_build_syncs_each_piece_only_while_trainers_read(root, start_jobs, monkeypatch):
+    synced = []
+    monkeypatch.setattr(files, "sync_data", synced.append)
+    root.calibration(seed=1)
+    jobs = start_jobs(CalibrationJob)
+    jobs.refresh()
+    first = jobs[CalibrationJob].current("v6")
+    assert not synced
+
+    jobs.context.streamed = lambda: [first]
+    root.calibration(seed=2)
+    jobs.refresh()
+    assert synced
+    root.calibration(seed=1)
+    jobs.refresh()
+    assert jobs[CalibrationJob].current("v6") == first
 
 
 def test_a_client_that_cannot_send_the_ledger_back_is_refused_at_once(stocked, monkeypatch):
