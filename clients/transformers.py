@@ -1,5 +1,6 @@
 """transformers: a `Trainer` that reads streams. Needs the `transformers` extra."""
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -28,6 +29,8 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
 
     Each checkpoint holds the position after its last optimizer step, and a resume seeks there.
     """
+
+    compute_metrics: Any
 
     def __init__(
         self,
@@ -85,7 +88,7 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], *arguments: Any) -> Any:
         done, wanted = self.state.global_step, self.args.max_steps
         samples, items = (
-            super().get_batch_samples(epoch_iterator, *arguments) if done < wanted else ([], None)
+            self._read_step(epoch_iterator, *arguments) if done < wanted else ([], None)
         )
         if not samples:
             self.control.should_training_stop = True
@@ -95,6 +98,15 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
                     f"The stream has ended after {done:,} of the {wanted:,} steps of max_steps, and so "
                     "does the training. To go on, open it with more epochs, or with epochs=None."
                 )
+        return samples, items
+
+    def _read_step(self, batches: Iterator[Batch], *arguments: Any) -> Any:
+        """Its batches, and how many targets they hold. The Trainer counts `shift_labels`."""
+        if not self.compute_loss_func:
+            return super().get_batch_samples(batches, *arguments)
+        samples, items = super().get_batch_samples(map(_without_last_target, batches), *arguments)
+        for sample in samples:
+            sample.pop("shift_labels", None)
         return samples, items
 
     def save_model(self, output_dir: str | None = None, *arguments: Any, **keywords: Any) -> None:
@@ -143,9 +155,19 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         metric_key_prefix: str = "eval",
     ) -> Any:
         self._scores = []
-        output = super().evaluation_loop(
-            dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-        )
+        batches, compute_metrics = dataloader, self.compute_metrics
+        if isinstance(dataloader, Loader) and compute_metrics and self.args.batch_eval_metrics:
+            batches = _Lookahead(dataloader)
+            # The Trainer asks accelerate which batch is the last, and that knows only its own loaders.
+            self.compute_metrics = lambda result, **_: compute_metrics(
+                result, compute_result=batches.is_at_last
+            )
+        try:
+            output = super().evaluation_loop(
+                batches, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        finally:
+            self.compute_metrics = compute_metrics
         if isinstance(dataloader, Loader):
             total, count = map(sum, zip(*gather_object(self._scores), strict=True))
             output.metrics[f"{metric_key_prefix}_loss"] = total / count
@@ -182,6 +204,17 @@ class _ModelLoader(Loader):
         return tensors.holding(causal_inputs(tensors)) if "tokens" in tensors else tensors
 
 
+class _Lookahead:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self.is_at_last = False
+
+    def __iter__(self) -> Iterator[Batch | None]:
+        for batch, following in itertools.pairwise(itertools.chain(self._loader, [None])):
+            self.is_at_last = following is None
+            yield batch
+
+
 class _Position(TrainerCallback):  # type: ignore[misc]
     """The stream's state as of the last optimizer step, while a training runs."""
 
@@ -191,13 +224,21 @@ class _Position(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, *_: Any, train_dataloader: Loader, **__: Any) -> None:
         self._loader, self.state = train_dataloader, train_dataloader.state_dict()
 
-    def on_step_end(self, *_: Any, train_dataloader: Loader, **__: Any) -> None:
+    def on_optimizer_step(self, *_: Any, train_dataloader: Loader, **__: Any) -> None:
+        """Not `on_step_end`, in which an earlier callback may save, as the one for SIGTERM does."""
         self.state = train_dataloader.state_dict()
 
     def close(self) -> None:
         if self._loader:
             self._loader.stream.close()
         self._loader = self.state = None
+
+
+def _without_last_target(batch: Batch) -> Batch:
+    """A function that shifts `labels` by itself has no target for the last input."""
+    if "shift_labels" in batch:
+        batch["shift_labels"] = batch["shift_labels"][:, :-1]
+    return batch
 
 
 def _weighted(compute_loss: Callable[..., Any]) -> Callable[..., Any]:

@@ -112,6 +112,34 @@ def test_a_models_addition_to_its_loss_counts_in_training_alone(trainer_of, stre
     )
 
 
+@pytest.mark.parametrize("make", [Bigram, gpt2])
+def test_a_loss_function_is_told_how_many_targets_its_labels_hold(trainer_of, streams, make):
+    def loss_of(outputs, labels, num_items_in_batch):
+        logits = outputs["logits"][:, :-1].transpose(1, 2)
+        total = torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum")
+        return total / num_items_in_batch
+
+    kind = partial(StreamTrainer, compute_loss_func=loss_of)
+    trainer = trainer_of(make(), kind, max_steps=1, gradient_accumulation_steps=2)
+    trainer.train()
+    direct = [losses(make(), batch["tokens"][:, :-1]) for batch in islice(streams.train(), 2)]
+    assert logged(trainer, "loss") == pytest.approx([torch.cat(direct).mean().item()], rel=1e-5)
+
+
+def test_metrics_by_the_batch_are_told_which_is_the_last(trainer_of, streams):
+    rows = []
+
+    def count_rows(result, compute_result):
+        rows.append(len(result.label_ids))
+        return {"rows": sum(rows)} if compute_result else {}
+
+    kind = partial(StreamTrainer, compute_metrics=count_rows)
+    for val in (streams.val, partial(streams.train, epochs=1)):
+        rows.clear()
+        metrics = trainer_of(kind=kind, val=val, batch_eval_metrics=True).evaluate()
+        assert metrics["eval_rows"] == len(rows_of(val()))
+
+
 def test_metrics_get_the_logits_with_their_targets(trainer_of, streams):
     def cross_entropy(result):
         logits, targets = torch.tensor(result.predictions), torch.tensor(result.label_ids)
@@ -173,6 +201,19 @@ def test_batches_that_were_read_for_a_step_that_never_came_are_not_counted(
     resumed = trainer_of(gradient_accumulation_steps=3, max_steps=2)
     resumed.train(resume_from_checkpoint=True)
     assert resumed.model.rows == rows_of(streams.train(), 6)[6:]
+
+
+def test_a_checkpoint_on_preemption_has_the_position_of_its_step(trainer_of, streams):
+    class Preempt(TrainerCallback):
+        def on_optimizer_step(self, args, state, control, **_):
+            jit.jit_manager.is_checkpoint_requested = state.global_step == 1  # as SIGTERM does
+
+    stopped = trainer_of(enable_jit_checkpoint=True, callbacks=[Preempt()])
+    (jit,) = (one for one in stopped.callback_handler.callbacks if hasattr(one, "jit_manager"))
+    assert stopped.train().global_step == 2
+    resumed = trainer_of()
+    resumed.train(resume_from_checkpoint=True)
+    assert stopped.model.rows + resumed.model.rows == rows_of(streams.train(), 4)
 
 
 def test_the_training_ends_with_the_stream_and_says_so(trainer_of, streams, tmp_path, caplog):
