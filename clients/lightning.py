@@ -12,6 +12,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.tuner import lr_finder
 
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.factory import Factory, StreamFactory
@@ -55,9 +56,12 @@ class StreamDataModule(LightningDataModule):
         feeds = [one for one in callbacks if isinstance(one, _Feed)]
         feed = next((one for one in feeds if one.position is self._position), None)
         feed = feed or _Feed(Loader(self._train.open(self._share)), self._position)
-        # First, so that whatever saves a checkpoint finds the position up to date.
+        # First, so that whatever saves a checkpoint finds the position up to date. But the search
+        # for a learning rate looks for its own callback there.
         others = [one for one in callbacks if one not in feeds]
-        self.trainer.callbacks = [feed, *others]  # type: ignore[attr-defined]
+        is_search = bool(others) and type(others[0]).__module__ == lr_finder.__name__
+        others.insert(1 if is_search else 0, feed)
+        self.trainer.callbacks = others  # type: ignore[attr-defined]
         return feed
 
     def _val_dataloader(self) -> Loader:
@@ -148,9 +152,20 @@ class _Feed(Callback):
             for name in counts:
                 counts[name] -= self._accumulated
 
+    def on_exception(self, trainer: Trainer, *_: Any) -> None:
+        """No `teardown` follows, and this stays among the callbacks, for a checkpoint or a new `fit`."""
+        self._end(trainer)
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._loader.stream.close()
+        self._end(trainer)
         trainer.callbacks = [one for one in trainer.callbacks if one is not self]  # type: ignore[attr-defined]
+
+    def _end(self, trainer: Trainer) -> None:
+        self._loader.stream.close()
+        self._ahead.clear()
+        self._is_training = False
+        if trainer.ckpt_path:  # it was loaded for this training, which may never have started
+            self.position.is_loaded = False
 
     def _check(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.ckpt_path and trainer.global_step and not self.position.is_loaded:
@@ -178,6 +193,8 @@ class _Feed(Callback):
 
     def _stop(self, trainer: Trainer) -> None:
         trainer.should_stop = True
+        # Lightning would run empty epochs until it has met these, which may be never.
+        trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
         is_early = trainer.current_epoch + 1 < (trainer.max_epochs or 0)
         if trainer.global_step < trainer.max_steps or (is_early and trainer.max_steps < 0):
             warn(

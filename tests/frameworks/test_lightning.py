@@ -10,8 +10,9 @@ pytest.importorskip("lightning")
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from shardfeed.clients.lightning import StreamDataModule
@@ -100,6 +101,52 @@ def test_the_training_ends_with_the_stream_and_says_so(fit, streams, tmp_path, c
     assert fit(tmp_path / "end.ckpt", once, max_steps=1000)[1].rows == []
     assert fit(train=once, max_epochs=3)[1].rows == model.rows
     assert caplog.text.count("The stream has ended") == 2
+
+
+def test_a_stream_that_ends_before_min_steps_ends_the_training(fit, streams):
+    once = partial(streams.train, epochs=1)
+    trainer, model = fit(train=once, min_steps=1000, min_epochs=3, max_epochs=5)
+    assert (model.rows, trainer.current_epoch) == (rows_of(once()), 1)
+
+
+def test_a_trainer_that_failed_at_the_streams_end_can_go_back(streams, tmp_path):
+    once = partial(streams.train, epochs=1)
+    expected = rows_of(once())
+
+    class FailsOnce(Module):
+        has_failed = False
+
+        def on_train_epoch_end(self):
+            if not self.has_failed:
+                self.has_failed = True
+                raise ArithmeticError
+
+    module, data = FailsOnce(), StreamDataModule(once)
+    trainer = Trainer(max_epochs=1, callbacks=saving(tmp_path, every_n_train_steps=20), **QUIET)
+    with pytest.raises(ArithmeticError):
+        trainer.fit(module, data)
+    module.net.rows.clear()
+    trainer.fit(module, data, ckpt_path=tmp_path / "step=20.ckpt")
+    assert module.net.rows == expected[2 * 20 :]
+
+
+def test_a_finished_checkpoint_does_not_move_the_next_training(fit, streams, tmp_path):
+    fit(max_steps=2)[0].save_checkpoint(tmp_path / "a.ckpt")
+    data, module = fit(tmp_path / "a.ckpt", max_steps=2)[0].datamodule, Module()
+    Trainer(max_steps=2, enable_checkpointing=False, **QUIET).fit(module, data)
+    assert module.net.rows == rows_of(streams.train(), 2)
+
+
+@pytest.mark.parametrize("is_callback", [False, True])
+def test_a_search_for_the_learning_rate_does_not_move_the_training(streams, tmp_path, is_callback):
+    module, data = Module(), StreamDataModule(streams.train)
+    module.lr = 0.05
+    callbacks = [LearningRateFinder(num_training_steps=15)] if is_callback else []
+    trainer = Trainer(default_root_dir=tmp_path, max_steps=3, callbacks=callbacks, **QUIET)
+    if not is_callback:
+        Tuner(trainer).lr_find(module, datamodule=data, num_training=15)
+    trainer.fit(module, data)
+    assert module.net.rows == rows_of(streams.train(), 15) + rows_of(streams.train(), 3)
 
 
 def test_a_checkpoint_with_no_position_is_no_restart(fit, tmp_path):
