@@ -18,7 +18,8 @@ from shardfeed import Client, UnreachableError, UsageError
 from shardfeed.clients.transport import autostart
 from tests.support.autostarted import daemons_on, holder_of
 from tests.support.batches import digests
-from tests.support.daemon import Daemon, free_port, is_running, shardfeed, until
+from tests.support.daemon import COMMAND, Daemon, free_port, is_running, shardfeed, until
+from tests.support.hung_volume import Volume
 
 pytestmark = pytest.mark.usefixtures("autostarts")
 
@@ -95,6 +96,17 @@ def test_it_stays_for_its_clients_and_ends_when_idle(root, monkeypatch):
 def test_it_finishes_its_builds_before_it_ends(root):
     assert shardfeed("serve", root, "--idle-exit", 0).returncode == 0
     assert root.val
+
+
+@pytest.mark.slow
+def test_it_ends_though_its_shards_hang_from_the_start(root, tmp_path):
+    root.configure(server={"hang_seconds": 3})
+    volume = Volume(root / "tokenized", tmp_path / "hook")
+    volume.hang()
+    command = [*COMMAND, "serve", str(root), "--idle-exit", "1"]
+    done = subprocess.run(command, env=volume.environment, capture_output=True, timeout=40)
+    assert b"may be hung" in done.stderr
+    assert b"No client and no build for 1 s" in done.stderr
 
 
 def test_it_ends_when_its_root_is_deleted(root):
