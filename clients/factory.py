@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 
 from shardfeed.clients.stream import Stream
+from shardfeed.clients.torch import Loader
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.settings import Share
 
@@ -15,6 +16,7 @@ _VALIDATION = 'functools.partial(client.validation, 1024, 8, run="r1")'
 class Factory:
     def __init__(self, function: StreamFactory, argument: str, *, trains: bool) -> None:
         self._function, self._argument, self._trains = function, argument, trains
+        self._evaluations: dict[Share, Loader] = {}
         try:
             inspect.signature(function).bind_partial(rank=0, world_size=1)
         except TypeError:
@@ -23,7 +25,16 @@ class Factory:
                 f"world_size=, not {function!r:.80}"
             ) from None
 
-    def open(self, share: Share) -> Stream:
+    def loader(self, share: Share, wrap: Callable[[Stream], Loader] = Loader) -> Loader:
+        """A new one to train on. One to evaluate on is kept, so that every pass is the same."""
+        if self._trains:
+            return wrap(self._open(share))
+        if share not in self._evaluations:
+            self._evaluations[share] = loader = wrap(self._open(share))
+            loader.starts_again = True
+        return self._evaluations[share]
+
+    def _open(self, share: Share) -> Stream:
         stream = self._function(rank=share.rank, world_size=share.world_size)
         if not isinstance(stream, Stream):
             raise self._wrong(f"gave {stream!r:.80}, which is not a stream")

@@ -45,17 +45,18 @@ class StreamDataModule(LightningDataModule):
         if val is not None:  # Lightning expects a validation_step whenever this hook is overridden
             self.val_dataloader = self._val_dataloader  # type: ignore[method-assign]
         self._position = _Position()
-        self._val_loaders: dict[Share, Loader] = {}
 
     def train_dataloader(self) -> Any:
         if self._train is None:
             raise UsageError("To train, write: StreamDataModule(train, val)")
         if self.trainer is None or self.trainer.state.status != "running":
-            return Loader(self._train.open(self._share))
+            return self._train.loader(self._share)
+        if self._val:
+            self._val_dataloader()  # so that a wrong one is refused before the first step
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         feeds = [one for one in callbacks if isinstance(one, _Feed)]
         feed = next((one for one in feeds if one.position is self._position), None)
-        feed = feed or _Feed(Loader(self._train.open(self._share)), self._position)
+        feed = feed or _Feed(self._train.loader(self._share), self._position)
         # First, so that whatever saves a checkpoint finds the position up to date. But the search
         # for a learning rate looks for its own callback there.
         others = [one for one in callbacks if one not in feeds]
@@ -66,10 +67,7 @@ class StreamDataModule(LightningDataModule):
 
     def _val_dataloader(self) -> Loader:
         assert self._val is not None
-        if (share := self._share) not in self._val_loaders:
-            self._val_loaders[share] = loader = Loader(self._val.open(share))
-            loader.starts_again = True
-        return self._val_loaders[share]
+        return self._val.loader(self._share)
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._position.state is None else {"stream": self._position.state}
@@ -135,7 +133,9 @@ class _Feed(Callback):
         batch = self._ahead.popleft()
         self._ended += 1
         self._accumulated += 1
-        if trainer.global_step != self._global_step or not pl_module.automatic_optimization:
+        # A module that steps a bare optimizer by itself leaves `global_step` at 0.
+        is_uncounted = not (pl_module.automatic_optimization or trainer.global_step)
+        if trainer.global_step != self._global_step or is_uncounted:
             self.position.state = self._loader.state_dict(after=batch)
             self._accumulated, self._global_step = 0, trainer.global_step
 
@@ -149,8 +149,9 @@ class _Feed(Callback):
         """Gradients are not saved. So the batches behind them come again, and count again."""
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
         for counts in (progress["total"], progress["current"]):
+            again = min(self._accumulated, counts["ready"])  # some may be of the epoch before
             for name in counts:
-                counts[name] -= self._accumulated
+                counts[name] -= again
 
     def on_exception(self, trainer: Trainer, *_: Any) -> None:
         """No `teardown` follows, and this stays among the callbacks, for a checkpoint or a new `fit`."""

@@ -5,7 +5,7 @@ Models differ in what they do with `labels`: most shift them by one, and some do
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -33,11 +33,11 @@ def causal_inputs(batch: Batch) -> dict[str, torch.Tensor]:
 
 
 class CausalLoss:
-    def __init__(self, model: Any, smoothing: float) -> None:
+    def __init__(self, takes: Callable[[str], bool], smoothing: float) -> None:
         self._smoothing = smoothing
         self._is_the_models: bool | None = None
         """Whether the model's own loss is used. None until the first batch has shown it."""
-        if smoothing or len(taken_by(model, dict.fromkeys(_TARGET_KEYS))) < len(_TARGET_KEYS):
+        if smoothing or not all(map(takes, _TARGET_KEYS)):
             self._is_the_models = False
 
     def __call__(self, model: Any, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, Any]:
@@ -60,11 +60,11 @@ def target_losses(model: Any, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, 
     return _losses(logits, inputs["shift_labels"]), logits
 
 
-def taken_by(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the model's `forward` has a parameter for."""
+def keywords_of(model: Any) -> Callable[[str], bool]:
+    """Tells whether the model's `forward` takes a name. Ask before anything wraps the model."""
     parameters = inspect.signature(model.forward).parameters
     takes_all = any(one.kind == one.VAR_KEYWORD for one in parameters.values())
-    return {name: value for name, value in inputs.items() if takes_all or name in parameters}
+    return lambda name: takes_all or name in parameters
 
 
 def _without_targets(inputs: Mapping[str, Any]) -> dict[str, Any]:

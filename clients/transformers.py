@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.factory import Factory, StreamFactory
 from shardfeed.clients.log import warn
-from shardfeed.clients.losses import IGNORED, CausalLoss, causal_inputs, taken_by, target_losses
+from shardfeed.clients.losses import IGNORED, CausalLoss, causal_inputs, keywords_of, target_losses
 from shardfeed.clients.torch import Loader
 from shardfeed.protocol.atomic import written_whole
 from shardfeed.protocol.errors import StateError, UsageError
@@ -42,8 +43,9 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         self._train_stream = None
         if train_stream is not None:
             self._train_stream = Factory(train_stream, "train_stream", trains=True)
+        self._eval_factory = cache(partial(Factory, argument="eval_stream", trains=False))
         if eval_stream is not None:
-            Factory(eval_stream, "eval_stream", trains=False)
+            self._eval_factory(eval_stream)
             keywords = dict(**keywords, eval_dataset=eval_stream)
         super().__init__(*arguments, **keywords)
         if self.train_dataset is not None:
@@ -51,10 +53,10 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         self._position = _Position()
         self.add_callback(self._position)
         self._resumed_state: dict[str, Any] | None = None
-        self._eval_loaders: dict[StreamFactory, Loader] = {}
         self._scores: list[tuple[float, int]] = []
         """Of each batch of an evaluation: its summed loss, and how many targets or rows that is of."""
-        self._causal_loss = CausalLoss(self.model, self.args.label_smoothing_factor)
+        self._takes = keywords_of(self.model)
+        self._causal_loss = CausalLoss(self._takes, self.args.label_smoothing_factor)
         # Around the bound method, so that a subclass's own loss is weighted too.
         self.compute_loss = _weighted(self.compute_loss)  # type: ignore[method-assign]
 
@@ -76,7 +78,9 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> Loader:
         if self._train_stream is None:
             raise UsageError("To train, write: StreamTrainer(..., train_stream=train)")
-        loader = _ModelLoader(self._train_stream.open(self._share), self.args.device)
+        if callable(self.eval_dataset) and self.args.eval_strategy != "no":
+            self.get_eval_dataloader()  # so that a wrong one is refused before the first step
+        loader = self._loader_from(self._train_stream)
         if self._resumed_state is not None:
             loader.load_state_dict(self._resumed_state)
         return loader
@@ -129,7 +133,7 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
             loss, outputs = self._causal_loss(model, inputs)
         else:
             if self.args.remove_unused_columns:
-                inputs = taken_by(self.model, inputs)
+                inputs = {name: value for name, value in inputs.items() if self._takes(name)}
             loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
         return (loss, outputs) if return_outputs else loss
 
@@ -140,11 +144,7 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
             raise UsageError("To evaluate, write: StreamTrainer(..., eval_stream=val)")
         if hasattr(given, "__len__") or isinstance(given, torch.utils.data.Dataset):
             return super().get_eval_dataloader(eval_dataset)
-        if given not in self._eval_loaders:
-            stream = Factory(given, "eval_stream", trains=False).open(self._share)
-            self._eval_loaders[given] = loader = _ModelLoader(stream, self.args.device)
-            loader.starts_again = True
-        return self._eval_loaders[given]
+        return self._loader_from(self._eval_factory(given))
 
     def evaluation_loop(
         self,
@@ -188,6 +188,9 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
             losses, logits = target_losses(model, inputs)
         self._scores.append((losses.sum().item(), int((targets != IGNORED).sum())))
         return (None, None, None) if prediction_loss_only else (None, logits, targets)
+
+    def _loader_from(self, factory: Factory) -> Loader:
+        return factory.loader(self._share, partial(_ModelLoader, device=self.args.device))
 
     @property
     def _share(self) -> Share:

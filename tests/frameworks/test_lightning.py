@@ -71,6 +71,33 @@ def test_a_resume_ends_with_the_same_weights(fit, streams, tmp_path, when, optio
     assert same_weights(resumed.state_dict(), unbroken.state_dict())
 
 
+class Manual(Module):
+    """It steps after every third batch."""
+
+    def __init__(self, is_counted):
+        super().__init__()
+        self.automatic_optimization, self.is_counted = False, is_counted
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch))
+        if batch_idx % 3 == 2:
+            optimizer = self.optimizers(use_pl_optimizer=self.is_counted)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("is_counted", "resumed_at"), [(True, 6), (False, 7)])
+def test_manual_optimization_resumes_from_its_last_step_if_lightning_saw_it(
+    fit, streams, tmp_path, is_counted, resumed_at
+):
+    options = {"limit_train_batches": 12, "max_epochs": 1, "val_check_interval": 7}
+    when = ModelCheckpoint(tmp_path, "a", save_on_train_epoch_end=False)
+    when._last_global_step_saved = -1  # else it saves nothing while global_step is 0
+    fit(module=Manual(is_counted), callbacks=when, **options)
+    resumed = fit(tmp_path / "a.ckpt", module=Manual(is_counted), **options)[1]
+    assert resumed.rows == rows_of(streams.train(), 12)[2 * resumed_at :]
+
+
 def test_each_validation_is_whole_after_the_sanity_check(fit, streams):
     trainer, model = fit(max_steps=4, val_check_interval=2)
     expected = validation_loss(model, streams.val())
@@ -166,6 +193,12 @@ def test_a_wrong_use_shows_the_line_to_write(fit, streams):
 
     with pytest.raises(UsageError, match=r"Write: train=functools\.partial"):
         StreamDataModule(streams.train())
+    late = {"limit_train_batches": 1, "check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}
+    with pytest.raises(UsageError, match=r"epochs=None.*Write: val=functools\.partial"):
+        Trainer(enable_checkpointing=False, **late, **QUIET).fit(
+            module := Module(), StreamDataModule(streams.train, streams.train)
+        )
+    assert not module.net.rows
     with pytest.raises(UsageError, match=r"Write: Trainer\(max_steps="):
         fit(max_epochs=2)
     with pytest.raises(UsageError, match=r"Write: def training_step\(self, batch\)"):

@@ -245,7 +245,7 @@ def test_a_wrong_use_shows_the_line_to_write(trainer_of, streams):
         ({"train": lambda **_: streams.train(rank=1, world_size=2)}, r"train_stream=functools"),
         ({"train": streams.val}, r"train_stream=functools"),
         ({"val": streams.val()}, r"eval_stream=functools\.partial\(client\.validation"),
-        ({"val": streams.train, "eval_on_start": True}, r"eval_stream=functools"),
+        ({"val": streams.train, "eval_strategy": "steps"}, r"eval_stream=functools"),
         ({"max_steps": -1}, r"TrainingArguments\(\.\.\., max_steps="),
     ]:
         model = Bigram()
