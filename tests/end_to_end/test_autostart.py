@@ -134,6 +134,30 @@ def test_a_service_takes_over_under_running_trainers(root, is_suspended):
         service.close()
 
 
+def test_none_starts_while_a_service_is_starting(root):
+    (root / ".shardfeed").mkdir()
+    with (root / ".shardfeed/wanted").open("w") as wanted:
+        fcntl.flock(wanted, fcntl.LOCK_EX)
+        assert (
+            "`shardfeed serve` that is starting"
+            in shardfeed("serve", root, "--idle-exit", 0).stderr
+        )
+
+
+def test_it_does_not_speak_to_systemd_for_the_trainer(root, monkeypatch):
+    monkeypatch.setenv("NOTIFY_SOCKET", str(root / "notify"))
+    next(tokens(root))
+    assert "NOTIFY_SOCKET" not in psutil.Process(holder_of(root)).environ()
+
+
+def test_a_long_log_is_set_aside_at_the_start(root):
+    (root / ".shardfeed").mkdir()
+    (root / ".shardfeed/daemon.log").write_bytes(b"." * (11 << 20))
+    next(tokens(root))
+    assert (root / ".shardfeed/daemon.log.1").stat().st_size == 11 << 20
+    assert len(log_of(root)) < 1 << 20
+
+
 def test_a_service_is_not_taken_over(root, serve):
     service = serve(root)
     for more in ([], ["--idle-exit", 5]):

@@ -157,6 +157,15 @@ def test_a_trainer_that_failed_at_the_streams_end_can_go_back(streams, tmp_path)
     assert module.net.rows == expected[2 * 20 :]
 
 
+def test_a_checkpoint_that_is_only_evaluated_does_not_move_a_training(fit, streams, tmp_path):
+    fit(max_steps=2)[0].save_checkpoint(tmp_path / "a.ckpt")
+    data, module = StreamDataModule(streams.train, streams.val), Module()
+    options = {"max_steps": 2, "enable_checkpointing": False, **QUIET}
+    Trainer(**options).validate(Module(), ckpt_path=tmp_path / "a.ckpt", datamodule=data)
+    Trainer(**options).fit(module, data)
+    assert module.net.rows == rows_of(streams.train(), 2)
+
+
 def test_a_finished_checkpoint_does_not_move_the_next_training(fit, streams, tmp_path):
     fit(max_steps=2)[0].save_checkpoint(tmp_path / "a.ckpt")
     data, module = fit(tmp_path / "a.ckpt", max_steps=2)[0].datamodule, Module()

@@ -112,6 +112,15 @@ def test_a_models_addition_to_its_loss_counts_in_training_alone(trainer_of, stre
     )
 
 
+def test_label_smoothing_applies_to_all_targets(trainer_of, streams):
+    trainer = trainer_of(gpt2(), max_steps=1, label_smoothing_factor=0.3)
+    trainer.train()
+    tokens = torch.tensor(next(streams.train())["tokens"]).long()
+    logits = gpt2()(tokens[:, :-1]).logits.transpose(1, 2)
+    expected = torch.nn.functional.cross_entropy(logits, tokens[:, 1:], label_smoothing=0.3)
+    assert logged(trainer, "loss") == pytest.approx([expected.item()], rel=1e-5)
+
+
 @pytest.mark.parametrize("make", [Bigram, gpt2])
 def test_a_loss_function_is_told_how_many_targets_its_labels_hold(trainer_of, streams, make):
     def loss_of(outputs, labels, num_items_in_batch):
@@ -177,6 +186,34 @@ def test_calibration_batches_keep_their_keys_and_are_weighted(
     assert all(batch.info.weight != 1 for batch in batches)
     expected = [(b["eos_pos"] + b["embedding"][:, 0]).mean() * b.info.weight for b in batches]
     assert logged(trainer, "loss") == pytest.approx(expected, rel=1e-5)
+
+
+def test_evaluations_of_calibration_are_equal_and_leave_filler_out(
+    trainer_of, streams, monkeypatch
+):
+    opened = []
+
+    def sets(**share):
+        opened.append(share)
+        return streams.client.calibration("v6", 100, run="r1", **share)
+
+    stream = sets(rank=4, world_size=5)
+    batches = list(stream)
+    real = [torch.tensor(b["eos_pos"] + b["embedding"][:, 0]) for b in batches if b.info.weight]
+    assert 0 < len(real) < len(batches)
+    monkeypatch.setattr(StreamTrainer, "_share", stream.options.share)
+    trainer = trainer_of(Student(), val=sets)
+    first, second = (trainer.evaluate()["eval_loss"] for _ in range(2))
+    assert first == second == pytest.approx(torch.cat(real).mean().item())
+    assert len(opened) == 2  # one stream for both, since a new one may read newer data
+
+
+def test_processes_that_split_one_model_read_alike(trainer_of, monkeypatch):
+    trainer = trainer_of()
+    trainer.model._tp_size = 2
+    monkeypatch.setattr(TrainingArguments, "process_index", 3)
+    monkeypatch.setattr(TrainingArguments, "world_size", 6)
+    assert "rank=1, world_size=3" in repr(trainer.get_train_dataloader())
 
 
 def test_a_resume_with_dropout_gives_the_same_weights_and_reads_nothing_twice(trainer_of, tmp_path):
