@@ -1,8 +1,10 @@
 """transformers: a `Trainer` that reads streams. Needs the `transformers` extra."""
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.factory import Factory, StreamFactory
 from shardfeed.clients.log import warn
-from shardfeed.clients.losses import IGNORED, CausalLoss, causal_inputs, taken_by, target_losses
+from shardfeed.clients.losses import IGNORED, CausalLoss, causal_inputs, keywords_of, target_losses
 from shardfeed.clients.torch import Loader
 from shardfeed.protocol.atomic import written_whole
 from shardfeed.protocol.errors import StateError, UsageError
@@ -29,6 +31,8 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
     Each checkpoint holds the position after its last optimizer step, and a resume seeks there.
     """
 
+    compute_metrics: Any
+
     def __init__(
         self,
         *arguments: Any,
@@ -39,8 +43,9 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         self._train_stream = None
         if train_stream is not None:
             self._train_stream = Factory(train_stream, "train_stream", trains=True)
+        self._eval_factory = cache(partial(Factory, argument="eval_stream", trains=False))
         if eval_stream is not None:
-            Factory(eval_stream, "eval_stream", trains=False)
+            self._eval_factory(eval_stream)
             keywords = dict(**keywords, eval_dataset=eval_stream)
         super().__init__(*arguments, **keywords)
         if self.train_dataset is not None:
@@ -48,10 +53,10 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         self._position = _Position()
         self.add_callback(self._position)
         self._resumed_state: dict[str, Any] | None = None
-        self._eval_loaders: dict[StreamFactory, Loader] = {}
         self._scores: list[tuple[float, int]] = []
         """Of each batch of an evaluation: its summed loss, and how many targets or rows that is of."""
-        self._causal_loss = CausalLoss(self.model, self.args.label_smoothing_factor)
+        self._takes = keywords_of(self.model)
+        self._causal_loss = CausalLoss(self._takes, self.args.label_smoothing_factor)
         # Around the bound method, so that a subclass's own loss is weighted too.
         self.compute_loss = _weighted(self.compute_loss)  # type: ignore[method-assign]
 
@@ -73,7 +78,9 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> Loader:
         if self._train_stream is None:
             raise UsageError("To train, write: StreamTrainer(..., train_stream=train)")
-        loader = _ModelLoader(self._train_stream.open(self._share), self.args.device)
+        if callable(self.eval_dataset) and self.args.eval_strategy != "no":
+            self.get_eval_dataloader()  # so that a wrong one is refused before the first step
+        loader = self._loader_from(self._train_stream)
         if self._resumed_state is not None:
             loader.load_state_dict(self._resumed_state)
         return loader
@@ -85,7 +92,7 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], *arguments: Any) -> Any:
         done, wanted = self.state.global_step, self.args.max_steps
         samples, items = (
-            super().get_batch_samples(epoch_iterator, *arguments) if done < wanted else ([], None)
+            self._read_step(epoch_iterator, *arguments) if done < wanted else ([], None)
         )
         if not samples:
             self.control.should_training_stop = True
@@ -95,6 +102,15 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
                     f"The stream has ended after {done:,} of the {wanted:,} steps of max_steps, and so "
                     "does the training. To go on, open it with more epochs, or with epochs=None."
                 )
+        return samples, items
+
+    def _read_step(self, batches: Iterator[Batch], *arguments: Any) -> Any:
+        """Its batches, and how many targets they hold. The Trainer counts `shift_labels`."""
+        if not self.compute_loss_func:
+            return super().get_batch_samples(batches, *arguments)
+        samples, items = super().get_batch_samples(map(_without_last_target, batches), *arguments)
+        for sample in samples:
+            sample.pop("shift_labels", None)
         return samples, items
 
     def save_model(self, output_dir: str | None = None, *arguments: Any, **keywords: Any) -> None:
@@ -117,7 +133,7 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
             loss, outputs = self._causal_loss(model, inputs)
         else:
             if self.args.remove_unused_columns:
-                inputs = taken_by(self.model, inputs)
+                inputs = {name: value for name, value in inputs.items() if self._takes(name)}
             loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
         return (loss, outputs) if return_outputs else loss
 
@@ -128,11 +144,7 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
             raise UsageError("To evaluate, write: StreamTrainer(..., eval_stream=val)")
         if hasattr(given, "__len__") or isinstance(given, torch.utils.data.Dataset):
             return super().get_eval_dataloader(eval_dataset)
-        if given not in self._eval_loaders:
-            stream = Factory(given, "eval_stream", trains=False).open(self._share)
-            self._eval_loaders[given] = loader = _ModelLoader(stream, self.args.device)
-            loader.starts_again = True
-        return self._eval_loaders[given]
+        return self._loader_from(self._eval_factory(given))
 
     def evaluation_loop(
         self,
@@ -143,9 +155,19 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         metric_key_prefix: str = "eval",
     ) -> Any:
         self._scores = []
-        output = super().evaluation_loop(
-            dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-        )
+        batches, compute_metrics = dataloader, self.compute_metrics
+        if isinstance(dataloader, Loader) and compute_metrics and self.args.batch_eval_metrics:
+            batches = _Lookahead(dataloader)
+            # The Trainer asks accelerate which batch is the last, and that knows only its own loaders.
+            self.compute_metrics = lambda result, **_: compute_metrics(
+                result, compute_result=batches.is_at_last
+            )
+        try:
+            output = super().evaluation_loop(
+                batches, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        finally:
+            self.compute_metrics = compute_metrics
         if isinstance(dataloader, Loader):
             total, count = map(sum, zip(*gather_object(self._scores), strict=True))
             output.metrics[f"{metric_key_prefix}_loss"] = total / count
@@ -167,6 +189,9 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         self._scores.append((losses.sum().item(), int((targets != IGNORED).sum())))
         return (None, None, None) if prediction_loss_only else (None, logits, targets)
 
+    def _loader_from(self, factory: Factory) -> Loader:
+        return factory.loader(self._share, partial(_ModelLoader, device=self.args.device))
+
     @property
     def _share(self) -> Share:
         """Processes that split one model or one sequence are next to each other, and read alike."""
@@ -182,6 +207,17 @@ class _ModelLoader(Loader):
         return tensors.holding(causal_inputs(tensors)) if "tokens" in tensors else tensors
 
 
+class _Lookahead:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self.is_at_last = False
+
+    def __iter__(self) -> Iterator[Batch | None]:
+        for batch, following in itertools.pairwise(itertools.chain(self._loader, [None])):
+            self.is_at_last = following is None
+            yield batch
+
+
 class _Position(TrainerCallback):  # type: ignore[misc]
     """The stream's state as of the last optimizer step, while a training runs."""
 
@@ -191,13 +227,21 @@ class _Position(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, *_: Any, train_dataloader: Loader, **__: Any) -> None:
         self._loader, self.state = train_dataloader, train_dataloader.state_dict()
 
-    def on_step_end(self, *_: Any, train_dataloader: Loader, **__: Any) -> None:
+    def on_optimizer_step(self, *_: Any, train_dataloader: Loader, **__: Any) -> None:
+        """Not `on_step_end`, in which an earlier callback may save, as the one for SIGTERM does."""
         self.state = train_dataloader.state_dict()
 
     def close(self) -> None:
         if self._loader:
             self._loader.stream.close()
         self._loader = self.state = None
+
+
+def _without_last_target(batch: Batch) -> Batch:
+    """A function that shifts `labels` by itself has no target for the last input."""
+    if "shift_labels" in batch:
+        batch["shift_labels"] = batch["shift_labels"][:, :-1]
+    return batch
 
 
 def _weighted(compute_loss: Callable[..., Any]) -> Callable[..., Any]:

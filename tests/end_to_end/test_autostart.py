@@ -18,7 +18,8 @@ from shardfeed import Client, UnreachableError, UsageError
 from shardfeed.clients.transport import autostart
 from tests.support.autostarted import daemons_on, holder_of
 from tests.support.batches import digests
-from tests.support.daemon import Daemon, free_port, is_running, shardfeed, until
+from tests.support.daemon import COMMAND, Daemon, free_port, is_running, shardfeed, until
+from tests.support.hung_volume import Volume
 
 pytestmark = pytest.mark.usefixtures("autostarts")
 
@@ -97,6 +98,17 @@ def test_it_finishes_its_builds_before_it_ends(root):
     assert root.val
 
 
+@pytest.mark.slow
+def test_it_ends_though_its_shards_hang_from_the_start(root, tmp_path):
+    root.configure(server={"hang_seconds": 3})
+    volume = Volume(root / "tokenized", tmp_path / "hook")
+    volume.hang()
+    command = [*COMMAND, "serve", str(root), "--idle-exit", "1"]
+    done = subprocess.run(command, env=volume.environment, capture_output=True, timeout=40)
+    assert b"may be hung" in done.stderr
+    assert b"No client and no build for 1 s" in done.stderr
+
+
 def test_it_ends_when_its_root_is_deleted(root):
     Client(root, autostart=True).fetch("val.bin", root.path.parent)
     pid = holder_of(root)
@@ -120,6 +132,30 @@ def test_a_service_takes_over_under_running_trainers(root, is_suspended):
         until(lambda: not daemons_on(root))
     finally:
         service.close()
+
+
+def test_none_starts_while_a_service_is_starting(root):
+    (root / ".shardfeed").mkdir()
+    with (root / ".shardfeed/wanted").open("w") as wanted:
+        fcntl.flock(wanted, fcntl.LOCK_EX)
+        assert (
+            "`shardfeed serve` that is starting"
+            in shardfeed("serve", root, "--idle-exit", 0).stderr
+        )
+
+
+def test_it_does_not_speak_to_systemd_for_the_trainer(root, monkeypatch):
+    monkeypatch.setenv("NOTIFY_SOCKET", str(root / "notify"))
+    next(tokens(root))
+    assert "NOTIFY_SOCKET" not in psutil.Process(holder_of(root)).environ()
+
+
+def test_a_long_log_is_set_aside_at_the_start(root):
+    (root / ".shardfeed").mkdir()
+    (root / ".shardfeed/daemon.log").write_bytes(b"." * (11 << 20))
+    next(tokens(root))
+    assert (root / ".shardfeed/daemon.log.1").stat().st_size == 11 << 20
+    assert len(log_of(root)) < 1 << 20
 
 
 def test_a_service_is_not_taken_over(root, serve):

@@ -10,8 +10,9 @@ pytest.importorskip("lightning")
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from shardfeed.clients.lightning import StreamDataModule
@@ -70,6 +71,33 @@ def test_a_resume_ends_with_the_same_weights(fit, streams, tmp_path, when, optio
     assert same_weights(resumed.state_dict(), unbroken.state_dict())
 
 
+class Manual(Module):
+    """It steps after every third batch."""
+
+    def __init__(self, is_counted):
+        super().__init__()
+        self.automatic_optimization, self.is_counted = False, is_counted
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch))
+        if batch_idx % 3 == 2:
+            optimizer = self.optimizers(use_pl_optimizer=self.is_counted)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("is_counted", "resumed_at"), [(True, 6), (False, 7)])
+def test_manual_optimization_resumes_from_its_last_step_if_lightning_saw_it(
+    fit, streams, tmp_path, is_counted, resumed_at
+):
+    options = {"limit_train_batches": 12, "max_epochs": 1, "val_check_interval": 7}
+    when = ModelCheckpoint(tmp_path, "a", save_on_train_epoch_end=False)
+    when._last_global_step_saved = -1  # else it saves nothing while global_step is 0
+    fit(module=Manual(is_counted), callbacks=when, **options)
+    resumed = fit(tmp_path / "a.ckpt", module=Manual(is_counted), **options)[1]
+    assert resumed.rows == rows_of(streams.train(), 12)[2 * resumed_at :]
+
+
 def test_each_validation_is_whole_after_the_sanity_check(fit, streams):
     trainer, model = fit(max_steps=4, val_check_interval=2)
     expected = validation_loss(model, streams.val())
@@ -102,6 +130,61 @@ def test_the_training_ends_with_the_stream_and_says_so(fit, streams, tmp_path, c
     assert caplog.text.count("The stream has ended") == 2
 
 
+def test_a_stream_that_ends_before_min_steps_ends_the_training(fit, streams):
+    once = partial(streams.train, epochs=1)
+    trainer, model = fit(train=once, min_steps=1000, min_epochs=3, max_epochs=5)
+    assert (model.rows, trainer.current_epoch) == (rows_of(once()), 1)
+
+
+def test_a_trainer_that_failed_at_the_streams_end_can_go_back(streams, tmp_path):
+    once = partial(streams.train, epochs=1)
+    expected = rows_of(once())
+
+    class FailsOnce(Module):
+        has_failed = False
+
+        def on_train_epoch_end(self):
+            if not self.has_failed:
+                self.has_failed = True
+                raise ArithmeticError
+
+    module, data = FailsOnce(), StreamDataModule(once)
+    trainer = Trainer(max_epochs=1, callbacks=saving(tmp_path, every_n_train_steps=20), **QUIET)
+    with pytest.raises(ArithmeticError):
+        trainer.fit(module, data)
+    module.net.rows.clear()
+    trainer.fit(module, data, ckpt_path=tmp_path / "step=20.ckpt")
+    assert module.net.rows == expected[2 * 20 :]
+
+
+def test_a_checkpoint_that_is_only_evaluated_does_not_move_a_training(fit, streams, tmp_path):
+    fit(max_steps=2)[0].save_checkpoint(tmp_path / "a.ckpt")
+    data, module = StreamDataModule(streams.train, streams.val), Module()
+    options = {"max_steps": 2, "enable_checkpointing": False, **QUIET}
+    Trainer(**options).validate(Module(), ckpt_path=tmp_path / "a.ckpt", datamodule=data)
+    Trainer(**options).fit(module, data)
+    assert module.net.rows == rows_of(streams.train(), 2)
+
+
+def test_a_finished_checkpoint_does_not_move_the_next_training(fit, streams, tmp_path):
+    fit(max_steps=2)[0].save_checkpoint(tmp_path / "a.ckpt")
+    data, module = fit(tmp_path / "a.ckpt", max_steps=2)[0].datamodule, Module()
+    Trainer(max_steps=2, enable_checkpointing=False, **QUIET).fit(module, data)
+    assert module.net.rows == rows_of(streams.train(), 2)
+
+
+@pytest.mark.parametrize("is_callback", [False, True])
+def test_a_search_for_the_learning_rate_does_not_move_the_training(streams, tmp_path, is_callback):
+    module, data = Module(), StreamDataModule(streams.train)
+    module.lr = 0.05
+    callbacks = [LearningRateFinder(num_training_steps=15)] if is_callback else []
+    trainer = Trainer(default_root_dir=tmp_path, max_steps=3, callbacks=callbacks, **QUIET)
+    if not is_callback:
+        Tuner(trainer).lr_find(module, datamodule=data, num_training=15)
+    trainer.fit(module, data)
+    assert module.net.rows == rows_of(streams.train(), 15) + rows_of(streams.train(), 3)
+
+
 def test_a_checkpoint_with_no_position_is_no_restart(fit, tmp_path):
     fit(max_steps=2)[0].save_checkpoint(file := tmp_path / "a.ckpt")
     checkpoint, module = torch.load(file), Module()
@@ -119,6 +202,12 @@ def test_a_wrong_use_shows_the_line_to_write(fit, streams):
 
     with pytest.raises(UsageError, match=r"Write: train=functools\.partial"):
         StreamDataModule(streams.train())
+    late = {"limit_train_batches": 1, "check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}
+    with pytest.raises(UsageError, match=r"epochs=None.*Write: val=functools\.partial"):
+        Trainer(enable_checkpointing=False, **late, **QUIET).fit(
+            module := Module(), StreamDataModule(streams.train, streams.train)
+        )
+    assert not module.net.rows
     with pytest.raises(UsageError, match=r"Write: Trainer\(max_steps="):
         fit(max_epochs=2)
     with pytest.raises(UsageError, match=r"Write: def training_step\(self, batch\)"):

@@ -112,6 +112,43 @@ def test_a_models_addition_to_its_loss_counts_in_training_alone(trainer_of, stre
     )
 
 
+def test_label_smoothing_applies_to_all_targets(trainer_of, streams):
+    trainer = trainer_of(gpt2(), max_steps=1, label_smoothing_factor=0.3)
+    trainer.train()
+    tokens = torch.tensor(next(streams.train())["tokens"]).long()
+    logits = gpt2()(tokens[:, :-1]).logits.transpose(1, 2)
+    expected = torch.nn.functional.cross_entropy(logits, tokens[:, 1:], label_smoothing=0.3)
+    assert logged(trainer, "loss") == pytest.approx([expected.item()], rel=1e-5)
+
+
+@pytest.mark.parametrize("make", [Bigram, gpt2])
+def test_a_loss_function_is_told_how_many_targets_its_labels_hold(trainer_of, streams, make):
+    def loss_of(outputs, labels, num_items_in_batch):
+        logits = outputs["logits"][:, :-1].transpose(1, 2)
+        total = torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum")
+        return total / num_items_in_batch
+
+    kind = partial(StreamTrainer, compute_loss_func=loss_of)
+    trainer = trainer_of(make(), kind, max_steps=1, gradient_accumulation_steps=2)
+    trainer.train()
+    direct = [losses(make(), batch["tokens"][:, :-1]) for batch in islice(streams.train(), 2)]
+    assert logged(trainer, "loss") == pytest.approx([torch.cat(direct).mean().item()], rel=1e-5)
+
+
+def test_metrics_by_the_batch_are_told_which_is_the_last(trainer_of, streams):
+    rows = []
+
+    def count_rows(result, compute_result):
+        rows.append(len(result.label_ids))
+        return {"rows": sum(rows)} if compute_result else {}
+
+    kind = partial(StreamTrainer, compute_metrics=count_rows)
+    for val in (streams.val, partial(streams.train, epochs=1)):
+        rows.clear()
+        metrics = trainer_of(kind=kind, val=val, batch_eval_metrics=True).evaluate()
+        assert metrics["eval_rows"] == len(rows_of(val()))
+
+
 def test_metrics_get_the_logits_with_their_targets(trainer_of, streams):
     def cross_entropy(result):
         logits, targets = torch.tensor(result.predictions), torch.tensor(result.label_ids)
@@ -151,6 +188,34 @@ def test_calibration_batches_keep_their_keys_and_are_weighted(
     assert logged(trainer, "loss") == pytest.approx(expected, rel=1e-5)
 
 
+def test_evaluations_of_calibration_are_equal_and_leave_filler_out(
+    trainer_of, streams, monkeypatch
+):
+    opened = []
+
+    def sets(**share):
+        opened.append(share)
+        return streams.client.calibration("v6", 100, run="r1", **share)
+
+    stream = sets(rank=4, world_size=5)
+    batches = list(stream)
+    real = [torch.tensor(b["eos_pos"] + b["embedding"][:, 0]) for b in batches if b.info.weight]
+    assert 0 < len(real) < len(batches)
+    monkeypatch.setattr(StreamTrainer, "_share", stream.options.share)
+    trainer = trainer_of(Student(), val=sets)
+    first, second = (trainer.evaluate()["eval_loss"] for _ in range(2))
+    assert first == second == pytest.approx(torch.cat(real).mean().item())
+    assert len(opened) == 2  # one stream for both, since a new one may read newer data
+
+
+def test_processes_that_split_one_model_read_alike(trainer_of, monkeypatch):
+    trainer = trainer_of()
+    trainer.model._tp_size = 2
+    monkeypatch.setattr(TrainingArguments, "process_index", 3)
+    monkeypatch.setattr(TrainingArguments, "world_size", 6)
+    assert "rank=1, world_size=3" in repr(trainer.get_train_dataloader())
+
+
 def test_a_resume_with_dropout_gives_the_same_weights_and_reads_nothing_twice(trainer_of, tmp_path):
     unbroken, resumed = (
         trainer_of(gpt2(0.3), save_steps=2, gradient_accumulation_steps=2) for _ in "ab"
@@ -173,6 +238,19 @@ def test_batches_that_were_read_for_a_step_that_never_came_are_not_counted(
     resumed = trainer_of(gradient_accumulation_steps=3, max_steps=2)
     resumed.train(resume_from_checkpoint=True)
     assert resumed.model.rows == rows_of(streams.train(), 6)[6:]
+
+
+def test_a_checkpoint_on_preemption_has_the_position_of_its_step(trainer_of, streams):
+    class Preempt(TrainerCallback):
+        def on_optimizer_step(self, args, state, control, **_):
+            jit.jit_manager.is_checkpoint_requested = state.global_step == 1  # as SIGTERM does
+
+    stopped = trainer_of(enable_jit_checkpoint=True, callbacks=[Preempt()])
+    (jit,) = (one for one in stopped.callback_handler.callbacks if hasattr(one, "jit_manager"))
+    assert stopped.train().global_step == 2
+    resumed = trainer_of()
+    resumed.train(resume_from_checkpoint=True)
+    assert stopped.model.rows + resumed.model.rows == rows_of(streams.train(), 4)
 
 
 def test_the_training_ends_with_the_stream_and_says_so(trainer_of, streams, tmp_path, caplog):
@@ -204,7 +282,7 @@ def test_a_wrong_use_shows_the_line_to_write(trainer_of, streams):
         ({"train": lambda **_: streams.train(rank=1, world_size=2)}, r"train_stream=functools"),
         ({"train": streams.val}, r"train_stream=functools"),
         ({"val": streams.val()}, r"eval_stream=functools\.partial\(client\.validation"),
-        ({"val": streams.train, "eval_on_start": True}, r"eval_stream=functools"),
+        ({"val": streams.train, "eval_strategy": "steps"}, r"eval_stream=functools"),
         ({"max_steps": -1}, r"TrainingArguments\(\.\.\., max_steps="),
     ]:
         model = Bigram()
