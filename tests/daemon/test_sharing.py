@@ -37,7 +37,8 @@ def test_a_result_lasts_only_while_it_is_held():
 
 def test_a_failure_is_not_shared():
     work = SharedWork()
-    with pytest.raises(ZeroDivisionError):
+    # The traceback holds the result, as a rank that waits for it would.
+    with pytest.raises(ZeroDivisionError) as _held:
         work.result("plan", lambda: 1 / 0)
     assert work.result("plan", lambda: 2).value == 2
 
