@@ -11,8 +11,10 @@ from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Outcome, Task
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.problems import ConfigError, warning
-from shardfeed.daemon.store.outputs import Published
+from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.store.outputs import Output, Published
 from shardfeed.daemon.watching.listing import Listing
+from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.stamp import Stamp
 
 log = logging.getLogger(__name__)
@@ -21,7 +23,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Written:
     key: str
-    stamps: tuple[Stamp, ...]
+    stamps: tuple[Stamp | None, ...]
     """Of the outputs, when they last held that version."""
 
 
@@ -77,6 +79,12 @@ class OutputJob(Job):
                 cause = "shardfeed did not write the file that was here"
                 log.warning("%s", warning(path, cause, f"It is kept as {backup.name}"))
         return Written(key, tuple(one.stamp for one in published))
+
+
+def publish_object(progress: Progress, store: Store, key: str, output: Output) -> list[Published]:
+    """The task for an output that is a copy of one object."""
+    progress.begin(output.name)
+    return [output.publish([store.read(key)])]
 
 
 def check_outputs(config: Config, jobs: Iterable[type[Job]]) -> None:

@@ -66,7 +66,7 @@ def run_demo() -> None:
         with _daemon(root.path), Client(root.path) as client:
             print("2. Started `shardfeed serve` on it. It builds:")
             events = client.events()
-            _show_events(events, {"val", "bpe", "calibration"})
+            _show_events(events, {"val", "bpe", "encoder", "calibration"})
             print(f"   {_val_summary(root.path)}")
             _train(client)
             print("4. Landed a third shard, wiki.bin. With no restart:")

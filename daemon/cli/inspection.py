@@ -4,7 +4,13 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from shardfeed.daemon.cli.tokenizer_inspection import (
+    describe_encoder,
+    describe_tokenizer,
+    is_tokenizer,
+)
 from shardfeed.daemon.jobs.bpe.table import NARROW, WIDE, BpeTable
+from shardfeed.daemon.jobs.encoder.layout import MAGIC as ENCODER_MAGIC
 from shardfeed.daemon.jobs.shards.folder import is_index_cache
 from shardfeed.daemon.jobs.shards.formats import guess_dtype, recognise
 from shardfeed.daemon.jobs.shards.guesses import ends_in_zeros
@@ -17,8 +23,9 @@ from shardfeed.protocol.streams.validation.manifest import Manifest
 
 _DOCUMENTS_SHOWN, _TOKENS_SHOWN = 3, 12
 _MAX_JSON_BYTES = 1 << 28
+_GIVE_A_KNOWN_KIND = "Give a shard, a val.bin, a tokenizer, a BPE table or an encoder file"
 _BEYOND_THE_TABLE = """\
-Beyond the table, a C reader must:
+The encoder file holds the whole tokenizer. With the table alone, a C reader must:
   1. find the added tokens (special tokens among them) in the text first, and emit their ids whole;
   2. normalise and split the rest as the tokenizer's normalizer and pre-tokenizer do;
   3. turn each piece into its first ids, then apply the merges, the earliest first, within the piece;
@@ -26,14 +33,19 @@ Beyond the table, a C reader must:
 
 
 def describe(path: Path, dtype: str | None, separator: int | None) -> Iterator[str]:
+    if is_tokenizer(path):
+        yield from describe_tokenizer(path)
+        return
     if path.exists() and not path.is_file():
-        raise InputError(path, "it is not a file", "Give a shard, a val.bin or a BPE table")
+        raise InputError(path, "it is not a file", _GIVE_A_KNOWN_KIND)
     with open(path, "rb") as file:
         magic = file.read(4)
     if not magic:
-        raise InputError(path, "it is empty", "Give a shard, a val.bin or a BPE table")
+        raise InputError(path, "it is empty", _GIVE_A_KNOWN_KIND)
     if magic in (NARROW, WIDE):
         yield from _table(path)
+    elif magic == ENCODER_MAGIC:
+        yield from describe_encoder(path)
     elif manifest := _manifest_of(path):
         yield from _val(path, manifest)
     else:

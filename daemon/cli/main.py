@@ -147,9 +147,7 @@ def status(
 
 @app.command()
 def inspect(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A shard, a val.bin or a BPE table.")
-    ],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A file, or a tokenizer's folder.")],
     dtype: Annotated[
         str | None, typer.Option(help="uint16 or uint32, for a file with no header.")
     ] = None,
@@ -157,7 +155,7 @@ def inspect(
         int | None, typer.Option(min=0, help="The id that delimits documents.")
     ] = None,
 ) -> None:
-    """Say what a shard, a val.bin or a BPE table holds."""
+    """Say what a shard, a val.bin, a tokenizer, a BPE table or an encoder file holds."""
     from shardfeed.daemon.cli.inspection import describe
 
     if dtype not in (None, "uint16", "uint32"):
@@ -170,7 +168,10 @@ def inspect(
 def fetch(
     target: Target,
     name: Annotated[
-        str, typer.Argument(metavar="NAME", help="val.bin, val.json or tokenizer.bpe.bin.")
+        str,
+        typer.Argument(
+            metavar="NAME", help="val.bin, val.json, tokenizer.bpe.bin or tokenizer.enc.bin."
+        ),
     ],
     output: Annotated[
         Path | None, typer.Option("-o", "--output", help="A file or a folder.")
@@ -184,6 +185,17 @@ def fetch(
             name, output, version, progress=lambda *at: terminal.show({"fetch": Report(name, *at)})
         )
     echo(f"Fetched version {version} of {name}.")
+
+
+@app.command()
+def c_source(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write them in.")],
+) -> None:
+    """Write the C reader of the encoder file: shardfeed_bpe.h and shardfeed_bpe.c."""
+    from shardfeed.daemon.cli.c_source import write_c_source
+
+    for path in write_c_source(folder):
+        echo(f"Wrote {path}.")
 
 
 @app.command()

@@ -11,6 +11,7 @@ from shardfeed.daemon.config.addresses import parse_bind, parse_host_and_port
 from shardfeed.protocol.local_socket import DEFAULT_STATE_DIR, SOCKET_NAME
 
 CONFIG_NAME = "shardfeed.toml"
+ENCODER_NAME = "tokenizer.enc.bin"
 HUB_PREFIX = "hf:"
 T = TypeVar("T")
 
@@ -22,6 +23,14 @@ def _as_list(value: object) -> object:
 def _text(value: str) -> str:
     if not value or "\0" in value:
         raise ValueError("it must not be empty or hold a NUL")
+    return value
+
+
+def _path_or_false(value: object) -> object:
+    if isinstance(value, str):
+        return _text(value)
+    if value is not False and value is not None:
+        raise ValueError("it must be a path in quotes, or false")
     return value
 
 
@@ -108,6 +117,7 @@ class Val(Section):
 class Bpe(Section):
     source: Text = "tokenizer"
     path: Text = "tokenizer.bpe.bin"
+    encoder_path: Annotated[str | Literal[False] | None, BeforeValidator(_path_or_false)] = None
     special_tokens: List[Text] = ["<THINK>", "<HALT>"]
     entries: Literal["text", "bytes"] = "text"
     matches_shards: bool = True
@@ -144,6 +154,14 @@ class Config(Sections):
     @property
     def file(self) -> Path:
         return self.root / CONFIG_NAME
+
+    @property
+    def encoder_file(self) -> Path | None:
+        """By default it lies beside the table. None if it is turned off."""
+        if self.bpe.encoder_path is False:
+            return None
+        beside_table = self.resolve(self.bpe.path).parent / ENCODER_NAME
+        return self.resolve(self.bpe.encoder_path) if self.bpe.encoder_path else beside_table
 
     @property
     def state_dir(self) -> Path:

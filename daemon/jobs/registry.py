@@ -4,6 +4,7 @@ from shardfeed.daemon.build.job import Job
 from shardfeed.daemon.jobs.bpe.job import BpeJob
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.daemon.jobs.corpus.job import CorpusJob
+from shardfeed.daemon.jobs.encoder.job import EncoderJob
 from shardfeed.daemon.jobs.retention.audit import AuditJob
 from shardfeed.daemon.jobs.retention.expiry import ExpiryJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
@@ -16,5 +17,6 @@ JOBS: list[type[Job]] = [
     ValJob,
     CorpusJob,
     BpeJob,
+    EncoderJob,
     CalibrationJob,
 ]

@@ -3,7 +3,7 @@
 import itertools
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +11,17 @@ from typing import NamedTuple
 
 from shardfeed.daemon.files import AlignedWriter, digest_of_file
 from shardfeed.daemon.store.chunks import ReadChunk
-from shardfeed.protocol.atomic import temporary_beside, written_whole
+from shardfeed.protocol.atomic import sync_folder, temporary_beside, written_whole
 from shardfeed.protocol.objects import digest_of
-from shardfeed.protocol.stamp import Stamp, stamp_of
+from shardfeed.protocol.stamp import Stamp, stamp_at, stamp_of
 
 BACKUP_SUFFIX = ".bak"
 
 
 class Published(NamedTuple):
     path: Path
-    stamp: Stamp
+    stamp: Stamp | None
+    """None if there is no file."""
     backup: Path | None
 
 
@@ -71,6 +72,16 @@ class Output:
             writer.flush()
         written = _last_written[target] = _Written(stamp_of(target.stat()), digest)
         return Published(self.path, written.stamp, backup)
+
+    def withdraw(self, is_stale: Callable[[Path], bool]) -> Published:
+        """Remove the file if there is one and it is stale. A stranger's is backed up first."""
+        target = self._target()
+        if not (stamp := stamp_at(target)) or not is_stale(target):
+            return Published(self.path, stamp, None)
+        backup = None if digest_of_file(target) in self._remembered() else _back_up(target)
+        target.unlink()
+        sync_folder(target.parent)
+        return Published(self.path, None, backup)
 
     def _target(self) -> Path:
         """An output that is a link stays one."""

@@ -11,6 +11,7 @@ from tests.benchmarks import (
     chart,
     cold_calibration,
     corpus,
+    encoder,
     landing,
     ranks,
     scaling,
@@ -26,6 +27,7 @@ PARTS = {
     "ranks": ranks.run,
     "landing": landing.run,
     "wait": wait.run,
+    "encoder": encoder.run,
     "sharing": sharing.run,
     "corpus": corpus.run,
     "scaling": scaling.run,
@@ -47,6 +49,7 @@ def parse_options():
         help=f"of {', '.join(PARTS)}; by default, all but {', '.join(ON_REQUEST)}",
     )
     add("--originals", type=os.path.abspath, help="the folder of the original scripts")
+    add("--newest-tokenizers", type=os.path.abspath, help="a folder that pip installed it into")
     add("--samples", type=int, default=200_000, help="in a calibration set")
     add("--shards", type=int, default=16, help="of 200 MB each, in the part tokens")
     add(

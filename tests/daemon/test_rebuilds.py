@@ -62,7 +62,7 @@ def built_afresh(root, folder):
 def lead_to(task, jobs):
     """Do what makes `task` due, and return the builder that has it."""
     root = jobs.root
-    if task not in OWN_SETTINGS and task != "publish_table":
+    if task not in OWN_SETTINGS and task != "publish_object":
         root.shard("b.bin", documents(2))
         jobs.scan().run()
     if task == "restore":
@@ -85,7 +85,7 @@ EACH_TASK = pytest.mark.parametrize(
     "task",
     [
         *OWN_SETTINGS,
-        "publish_table",
+        "publish_object",
         "restore",
         "no_longer_held",
         "find_damaged",

@@ -88,7 +88,7 @@ def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
 
 
 def _list(config: Config, folder: Path) -> Listing:
-    outputs = [config.resolve(config.bpe.path)]
+    outputs = [config.resolve(config.bpe.path), *filter(None, [config.encoder_file])]
     val = config.resolve(config.val.path)
     if (manifest := val.with_suffix(".json")).exists():  # then val.bin is a daemon's
         outputs += [val, manifest]

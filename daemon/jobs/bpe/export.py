@@ -11,12 +11,11 @@ from shardfeed.daemon.jobs.bpe.source import download, read_files
 from shardfeed.daemon.jobs.bpe.table import BpeTable
 from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.daemon.store.objects import Store
-from shardfeed.daemon.store.outputs import Output, Published
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.objects import DamagedObjectError, digest_of
 from shardfeed.protocol.stamp import Stamp
 
-_REVISION = 1
+_REVISION = 2
 """Grows when an export finds out more about the same files."""
 _RENUMBERED = "its last change renumbered or removed"
 
@@ -41,6 +40,8 @@ class Exported:
     end_of_text: int | None = None
     """The id that most likely ends a document."""
     revision: int = 0
+    pipeline: str = ""
+    """The key of the tokenizer as it was loaded. The first release stored none."""
 
 
 def concerns_shards(problem: Problem) -> bool:
@@ -66,7 +67,8 @@ def export_table(
         files = read_files(location)
     content = digest_of(repr([(name, digest_of(data)) for name, data in files.items()]).encode())
     is_same = before is not None and (before.content, before.settings) == (content, settings)
-    if before and is_same and before.revision == _REVISION and store.is_sound(before.key):
+    is_current = before is not None and is_same and before.revision == _REVISION
+    if before and is_current and all(map(store.is_sound, (before.key, before.pipeline))):
         return before
     progress.begin(settings.source)
     import_transformers()
@@ -102,12 +104,8 @@ def export_table(
         warnings=tuple(warnings),
         end_of_text=loaded.end_of_text,
         revision=_REVISION,
+        pipeline=store.put("pipeline", loaded.pipeline.pack()),
     )
-
-
-def publish_table(progress: Progress, store: Store, key: str, output: Output) -> list[Published]:
-    progress.begin(output.name)
-    return [output.publish([store.read(key)])]
 
 
 def _renumbering(source: str, old: BpeTable, new: BpeTable) -> list[Problem]:

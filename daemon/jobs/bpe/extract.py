@@ -10,7 +10,7 @@ from shardfeed.daemon.jobs.bpe.spelling import Spelling
 from shardfeed.daemon.jobs.bpe.table import MAX_ENTRY_BYTES, BpeTable
 
 MAX_TOKENS = 1 << 22
-_VARIED_TEXT = [
+VARIED_TEXT = [
     "The quick brown fox jumps over the lazy dog. It's 12,345.67 o'clock, isn't it?",
     "def f(x):\n\tif x >= 10:  # note\n        return {'a': [1, 2]}\r\n\n\n",
     "   leading, trailing   ",
@@ -89,4 +89,4 @@ class Extraction:
         """Fixed text, the added tokens, and the vocabulary itself, so that late merges are used too."""
         ids = sorted(self._vocabulary.values())
         runs = [ids[first : first + 64] for first in range(0, len(ids), 64)]
-        return [*_VARIED_TEXT, " x".join(self.added.values()), *self._backend.decode_batch(runs)]
+        return [*VARIED_TEXT, " x".join(self.added.values()), *self._backend.decode_batch(runs)]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.build.job import SOLE, JobContext, Steps, Version
-from shardfeed.daemon.build.output_job import OutputJob
+from shardfeed.daemon.build.output_job import OutputJob, publish_object
 from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import HUB_PREFIX, Config
@@ -14,7 +14,6 @@ from shardfeed.daemon.jobs.bpe.export import (
     ExportSettings,
     concerns_shards,
     export_table,
-    publish_table,
 )
 from shardfeed.daemon.jobs.bpe.source import LONE_FILES, is_tokenizer_file
 from shardfeed.daemon.jobs.shards.job import ShardsJob
@@ -32,7 +31,7 @@ _UNLESS_UNRELATED = "If the shards come from another tokenizer, set bpe.matches_
 class BpeJob(OutputJob):
     name = "bpe"
     group = "bpe"
-    stores = (ObjectKind("bpe", "BPE table"),)
+    stores = (ObjectKind("bpe", "BPE table"), ObjectKind("pipeline", "loaded tokenizer"))
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
@@ -41,6 +40,7 @@ class BpeJob(OutputJob):
         # What is installed may have changed since a tokenizer was rejected.
         if (record := self._table.records.get(SOLE)) and record.rejection:
             self._table.invalidate(SOLE)
+        self._renew_lost_pipeline()
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec | None:
@@ -64,6 +64,15 @@ class BpeJob(OutputJob):
         super().reloaded()
         self._reloaded_at = self.context.wall_clock()
 
+    def notice_losses(self) -> None:
+        super().notice_losses()
+        self._renew_lost_pipeline()
+
+    def objects(self) -> Iterator[str]:
+        yield from super().objects()
+        if (exported := self._table.last_good(SOLE)) and exported.pipeline:
+            yield exported.pipeline
+
     def observe(self, listing: Listing) -> None:
         if listing.rewritten:
             self._table.invalidate(SOLE)
@@ -77,12 +86,17 @@ class BpeJob(OutputJob):
             yield from self._export(self.listing)
         if exported := self._table.last_good(SOLE):
             (output,) = self.outputs(self.context.config)
-            task = Task(publish_table, self.context.inventory.store, exported.key, output)
+            task = Task(publish_object, self.context.inventory.store, exported.key, output)
             yield from self.keep_outputs(exported.key, task)
 
-    def current(self, name: str | None) -> str | None:
+    @property
+    def in_service(self) -> Exported | None:
+        """The export whose table is in place."""
         exported = self._table.last_good(SOLE)
-        return exported.key if exported and self.has_written(exported.key) else None
+        return exported if exported and self.has_written(exported.key) else None
+
+    def current(self, name: str | None) -> str | None:
+        return self.in_service.key if self.in_service else None
 
     def versions(self) -> Iterator[Version]:
         if key := self.current(None):
@@ -126,7 +140,17 @@ class BpeJob(OutputJob):
             stamps = {}
         store, before = self.context.inventory.store, self._table.last_good(SOLE)
         task = Task(export_table, store, settings, _location(config), stamps, before)
-        yield from self.build(self._table, SOLE, fingerprint, task, settings.source)
+        yield from self.build(self._table, SOLE, fingerprint, task, settings.source, self._register)
+
+    def _register(self, exported: Exported) -> Exported:
+        self.context.inventory.register(exported.pipeline)
+        return exported
+
+    def _renew_lost_pipeline(self) -> None:
+        """It is not among the target's objects, since the table stays in service without it."""
+        exported = self._table.last_good(SOLE)
+        if exported and exported.pipeline not in self.context.inventory:
+            self._table.invalidate(SOLE)
 
 
 def _export_settings(config: Config) -> ExportSettings:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.jobs.bpe import sentencepiece_model
+from shardfeed.daemon.jobs.bpe.pipeline import ROLES, Pipeline
 from shardfeed.daemon.jobs.bpe.source import SENTENCEPIECE_MODEL, TOKENIZER_JSON, first_line
 from shardfeed.daemon.problems import InputError
 
@@ -24,6 +25,7 @@ _MODEL_OPTIONS = (
 # A chat model's `eos_token` ends a turn, and its documents still end with one of these.
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>")
 _END_OF_SEQUENCE = ("</s>", "<|eos|>", "<EOS>", "[EOS]", "<eot>", "[SEP]", *_END_OF_TEXT)
+_START_OF_SEQUENCE = ("<bos>", "<s>", "<|begin_of_text|>", "[CLS]")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Loaded:
     options: list[str]
     """The model's options that are on, none of which the table can carry."""
     end_of_text: int | None
+    pipeline: Pipeline
 
 
 def import_transformers() -> Any:
@@ -50,7 +53,8 @@ def load_tokenizer(
     """transformers gets a copy in `scratch`, which holds no code and cannot change under it."""
     files = _with_sentencepiece_converted(source, files)
     # A tokenizer_class builds a model of its own, so only the file tells what was saved.
-    saved_model = _json_object(files, TOKENIZER_JSON).get("model")
+    saved = _json_object(files, TOKENIZER_JSON)
+    saved_model = saved.get("model")
     if not isinstance(saved_model, dict):
         saved_model = {}
     _require_bpe(source, saved_model.get("type") or "BPE")  # GPT-2's file gives no type
@@ -75,7 +79,14 @@ def load_tokenizer(
         raise InputError(
             source, "it has no vocabulary", "Add tokenizer.json, or vocab.json and merges.txt"
         )
-    return Loaded(backend, _options(saved_model, backend), _end_of_text(tokenizer))
+    end_of_text = _end_of_text(tokenizer)
+    pipeline = Pipeline.of(
+        backend,
+        bos=_first_given(tokenizer.bos_token_id, tokenizer.cls_token_id, _usual_bos(tokenizer)),
+        eos=_first_given(tokenizer.eos_token_id, tokenizer.sep_token_id, end_of_text),
+        saved=_without_tokens(saved, saved_model) if saved else None,
+    )
+    return Loaded(backend, _options(saved_model, backend), end_of_text, pipeline)
 
 
 def _with_sentencepiece_converted(source: str, files: dict[str, bytes]) -> dict[str, bytes]:
@@ -148,3 +159,17 @@ def _end_of_text(tokenizer: Any) -> int | None:
     added = [name for name in _END_OF_TEXT if name in tokenizer.get_added_vocab()]
     names = filter(None, (*added, tokenizer.eos_token, *_END_OF_SEQUENCE))
     return next((id_ for name in names if (id_ := backend.token_to_id(name)) is not None), None)
+
+
+def _usual_bos(tokenizer: Any) -> int | None:
+    """For a tokenizer with no configuration to name it."""
+    return _first_given(*map(tokenizer.get_added_vocab().get, _START_OF_SEQUENCE))
+
+
+def _first_given(*ids: int | None) -> int | None:
+    return next((id_ for id_ in ids if id_ is not None), None)
+
+
+def _without_tokens(saved: dict[str, Any], saved_model: dict[str, Any]) -> dict[str, Any]:
+    model: dict[str, Any] = saved_model | {"vocab": {}, "merges": []}
+    return {key: saved.get(key) for key in ROLES} | {"model": model}

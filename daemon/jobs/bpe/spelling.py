@@ -8,15 +8,26 @@ _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 # Byte-level BPE writes visible bytes as themselves, and the others from U+0100 on.
 _BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
 _CHAR_OF = {byte: char for char, byte in _BYTE_OF.items()}
+BYTE_CHARACTERS = "".join(_CHAR_OF[byte] for byte in range(256))
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def components(part: Any) -> list[dict[str, Any]]:
-    """A normalizer or pre-tokenizer as a flat list, with its Sequences opened."""
+    """A normalizer, pre-tokenizer or decoder as a flat list, with its Sequences opened."""
     if not isinstance(part, dict):
         return []
-    inner = part.get("normalizers") or part.get("pretokenizers")
-    return [leaf for child in inner for leaf in components(child)] if inner else [part]
+    if part.get("type") != "Sequence":
+        return [part]
+    inner = part.get("normalizers") or part.get("pretokenizers") or part.get("decoders") or []
+    return [leaf for child in inner for leaf in components(child)]
+
+
+def byte_level_bytes(token: str) -> bytes:
+    """A token with a character that stands for no byte is literal."""
+    try:
+        return bytes([_BYTE_OF[char] for char in token])
+    except KeyError:
+        return token.encode()
 
 
 class Spelling:
@@ -33,8 +44,8 @@ class Spelling:
         self._space = next(filter(None, map(_space_mark, steps)), None) if plain else None
 
     def entry(self, token: str) -> bytes:
-        if self._byte_level and all(char in _BYTE_OF for char in token):
-            return bytes(_BYTE_OF[char] for char in token)
+        if self._byte_level:
+            return byte_level_bytes(token)
         if self.is_byte_token(token):
             return bytes.fromhex(token[3:5])
         return (token.replace(self._space, " ") if self._space else token).encode()

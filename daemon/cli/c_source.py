@@ -1,0 +1,20 @@
+"""`shardfeed c-source`."""
+
+from importlib import resources
+from pathlib import Path
+
+from shardfeed.daemon.problems import InputError
+from shardfeed.protocol.atomic import written_whole
+
+_NAMES = "shardfeed_bpe.h", "shardfeed_bpe.c"
+
+
+def write_c_source(folder: Path) -> list[Path]:
+    """The folder is made if need be, and earlier copies are replaced."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(folder, "it is not a folder", "Give the folder to write the two files in")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in _NAMES:
+        with written_whole(folder / name, durable=False) as file:
+            file.write((resources.files("shardfeed.clients") / "c" / name).read_bytes())
+    return [folder / name for name in _NAMES]

@@ -1,0 +1,62 @@
+"""Builder tasks for the encoder file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
+from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
+from shardfeed.daemon.jobs.encoder.check import MismatchError, check
+from shardfeed.daemon.jobs.encoder.compile import About, compile_encoder
+from shardfeed.daemon.jobs.encoder.layout import MAGIC, CannotHoldError, EncoderFile
+from shardfeed.daemon.problems import Problem, warning
+from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.store.outputs import Output, Published
+from shardfeed.daemon.workers.heartbeat import Progress
+from shardfeed.protocol.objects import version_of
+
+REVISION = 1
+"""Grows when the same pipeline gives another file."""
+_OR_TURN_OFF = "or set bpe.encoder_path = false"
+
+
+@dataclass(frozen=True)
+class Encoder:
+    pipeline: str
+    """The key of what it was compiled from."""
+    key: str | None
+    """None if there can be no file. The one warning then says why."""
+    warnings: tuple[Problem, ...]
+
+
+def export_encoder(progress: Progress, store: Store, source: str, pipeline_key: str) -> Encoder:
+    progress.begin_reading(source)
+    pipeline = Pipeline.unpack(store.read(pipeline_key))
+    try:
+        data = compile_encoder(pipeline, progress.tick).pack()
+        check(data, pipeline, progress.tick)
+    except CannotHoldError as what:
+        cause = f"there is no encoder file, since that cannot hold {what}"
+        remedy = f"The table is still written. Use a tokenizer without it, {_OR_TURN_OFF}"
+        return Encoder(pipeline_key, None, (warning(source, cause, remedy),))
+    except MismatchError as how:
+        cause = f"there is no encoder file, since the one that was made {how}"
+        remedy = f"The table is still written. Report this fault in shardfeed, {_OR_TURN_OFF}"
+        return Encoder(pipeline_key, None, (warning(source, cause, remedy),))
+    warnings = alteration_warnings(source, pipeline)
+    return Encoder(pipeline_key, store.put("encoder", data), tuple(warnings))
+
+
+def withdraw_encoder(progress: Progress, output: Output, pipeline_key: str) -> list[Published]:
+    """Remove the file unless it is of this pipeline. It says so itself, since the catalog may be new."""
+    progress.begin(output.name)
+    return [output.withdraw(lambda path: _is_of_another(path, version_of(pipeline_key)))]
+
+
+def _is_of_another(path: Path, pipeline_version: str) -> bool:
+    with open(path, "rb") as file:
+        if file.read(len(MAGIC)) != MAGIC:
+            return False  # no reader takes it for an encoder file
+    try:
+        return About.of(EncoderFile.unpack(path.read_bytes())).pipeline != pipeline_version
+    except ValueError:
+        return True

@@ -1,0 +1,111 @@
+"""The encoder job: keep the encoder file of the table's tokenizer in place, and that of no other.
+
+It has a builder of its own, so the table never waits for it. While no table is in service, it
+changes nothing.
+"""
+
+from collections.abc import Iterator
+
+from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps, Version
+from shardfeed.daemon.build.output_job import OutputJob, publish_object
+from shardfeed.daemon.build.target import Fingerprint
+from shardfeed.daemon.build.task import Task
+from shardfeed.daemon.config.schema import ENCODER_NAME, Config
+from shardfeed.daemon.jobs.bpe.job import BpeJob
+from shardfeed.daemon.jobs.encoder.export import REVISION, Encoder, export_encoder, withdraw_encoder
+from shardfeed.daemon.problems import Problem
+from shardfeed.daemon.store.chunks import read_object_chunk
+from shardfeed.daemon.store.objects import ObjectKind
+from shardfeed.daemon.store.outputs import Output
+from shardfeed.protocol.errors import RejectedInputError, ShardfeedError
+from shardfeed.protocol.objects import version_of
+
+
+class EncoderJob(OutputJob):
+    name = "encoder"
+    group = "encoder"
+    stores = (ObjectKind("encoder", "encoder file"),)
+
+    def __init__(self, context: JobContext) -> None:
+        super().__init__(context)
+        self._encoder = self.targets("encoder", Encoder, lambda one: (one.key,) if one.key else ())
+        # What is installed may have changed since a tokenizer was refused.
+        if (encoder := self._encoder.last_good(SOLE)) and encoder.key is None:
+            self._encoder.invalidate(SOLE)
+
+    @classmethod
+    def outputs(cls, config: Config) -> list[Output]:
+        if (path := config.encoder_file) is None:
+            return []
+        root, state_dir = config.root, config.state_dir
+        return [Output(ENCODER_NAME, path, "bpe.encoder_path", root, state_dir, read_object_chunk)]
+
+    @classmethod
+    def settings(cls, config: Config) -> object:
+        return config.encoder_file
+
+    def follows(self, other: Job) -> bool:
+        return isinstance(other, BpeJob)
+
+    def reconcile(self) -> Steps:
+        config, store = self.context.config, self.context.inventory.store
+        table = self._bpe.in_service
+        if config.encoder_file is None or table is None or not table.pipeline:
+            return
+        (output,) = self.outputs(config)
+        if self._key() is None:
+            # Before the build, which takes seconds.
+            withdraw = Task(withdraw_encoder, output, table.pipeline)
+            yield from self.keep_outputs(f"none but of {table.pipeline}", withdraw)
+        if table.pipeline in self.context.inventory:  # else the BPE job is storing it again
+            source = table.settings.source
+            fingerprint = Fingerprint(settings=f"{table.pipeline} {source} {REVISION}")
+            export = Task(export_encoder, store, source, table.pipeline)
+            yield from self.build(self._encoder, SOLE, fingerprint, export, source)
+        if key := self._key():
+            yield from self.keep_outputs(key, Task(publish_object, store, key, output))
+
+    def current(self, name: str | None) -> str | None:
+        key = self._key()
+        return key if key and self.has_written(key) else None
+
+    def may_build(self, name: str | None) -> bool:
+        return self.is_working or self._bpe.is_working
+
+    def explain_absence(self, name: str | None) -> ShardfeedError | None:
+        if self.may_build(name):
+            return None
+        encoder = self._of_the_table()
+        refusals = encoder.warnings if encoder and encoder.key is None else ()
+        rejections = [problem for problem in self._bpe.own_problems() if problem.level == "error"]
+        for problem in (*refusals, *rejections):
+            why = self.context.shortened(problem)
+            return RejectedInputError(f"The daemon has no encoder file. {why}")
+        return None
+
+    def versions(self) -> Iterator[Version]:
+        if key := self.current(None):
+            built = self._encoder.records[SOLE].built
+            yield Version("encoder", ENCODER_NAME, version_of(key), built, title=ENCODER_NAME)
+
+    def own_problems(self) -> Iterator[Problem]:
+        path, record = self.context.config.encoder_file, self._encoder.records.get(SOLE)
+        if path and record and record.lost:
+            yield self.lost_build(path)
+        if encoder := self._of_the_table():
+            yield from encoder.warnings
+
+    @property
+    def _bpe(self) -> BpeJob:
+        return self.context.job(BpeJob)
+
+    def _of_the_table(self) -> Encoder | None:
+        """The last build, unless it is turned off or the table is now of another tokenizer."""
+        encoder, table = self._encoder.last_good(SOLE), self._bpe.in_service
+        if encoder is None or self.context.config.encoder_file is None:
+            return None
+        return encoder if table is None or table.pipeline == encoder.pipeline else None
+
+    def _key(self) -> str | None:
+        encoder = self._of_the_table()
+        return encoder.key if encoder else None

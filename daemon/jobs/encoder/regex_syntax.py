@@ -1,0 +1,221 @@
+"""From a regular expression of tokenizers, in Oniguruma's syntax, to a tree.
+
+Only its structure is parsed. What a class or an escape matches is asked of the library. Whatever
+is not known to mean the same in a DFA is refused.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import NoReturn
+
+from shardfeed.daemon.jobs.encoder.character_sets import CharacterSet, matching, set_of
+from shardfeed.daemon.jobs.encoder.layout import CannotHoldError
+
+
+@dataclass(frozen=True, eq=False)
+class Char:
+    members: CharacterSet
+
+
+@dataclass(frozen=True, eq=False)
+class Ahead:
+    """Takes no text, and holds if the next character is a member."""
+
+    members: CharacterSet
+    holds_at_end: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    items: tuple["Node", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    options: tuple["Node", ...]
+    """The first that leads to a match wins."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Any number of times."""
+
+    body: "Node"
+    is_greedy: bool
+
+
+Node = Char | Ahead | Series | Choice | Loop
+_NOTHING = Series(())
+_MOST_REPEATS, _MOST_DEPTH, _MOST_ATOMS = 100, 20, 256
+_ESCAPE = re.compile(
+    r"\\(?:[pP]\{[^}]+\}|x\{[0-9A-Fa-f]+\}|x[0-7][0-9A-Fa-f]|u[0-9A-Fa-f]{4}|[sSdDwWhHtnrfvae])"
+)
+_REPEAT = re.compile(r"([?*+])([?+]?)|\{([0-9]+)(,([0-9]*))?\}")
+_BOUNDS: dict[str, tuple[int, int | None]] = {"?": (0, 1), "*": (0, None), "+": (1, None)}
+_CASELESS = re.compile(r"\(\?i:((?:[A-Za-z0-9'\u2019 |]|\[[A-Za-z]+\])+)\)")
+_ALSO_ONE_CHARACTER = re.compile(
+    "ss|st|ff|fi|fl", re.IGNORECASE
+)  # such as a sharp s, or a ligature
+
+
+def literal(text: str) -> Node:
+    if not 0 < len(text) <= _MOST_ATOMS:
+        raise CannotHoldError(f"its text is empty, or longer than {_MOST_ATOMS} characters")
+    return Series(tuple(Char(set_of(char)) for char in text))
+
+
+def one_or_more(node: Node) -> Node:
+    return Series((node, Loop(node, is_greedy=True)))
+
+
+def parse(source: str) -> Node:
+    parser = _Parser(source)
+    node = parser.choice(0)
+    if parser.at < len(source):
+        parser.refuse()
+    if _can_be_empty(node):
+        raise CannotHoldError("its pattern can match an empty text")
+    return node
+
+
+def _can_be_empty(node: Node) -> bool:
+    match node:
+        case Series(items):
+            return all(map(_can_be_empty, items))
+        case Choice(options):
+            return any(map(_can_be_empty, options))
+    return not isinstance(node, Char)
+
+
+def _repeated(node: Node, fewest: int, most: int | None, is_greedy: bool) -> Node:
+    rest: Node = Loop(node, is_greedy) if most is None else _NOTHING
+    for _ in range((most or fewest) - fewest):
+        more = Series((node, rest))
+        rest = Choice((more, _NOTHING) if is_greedy else (_NOTHING, more))
+    return Series((*[node] * fewest, rest))
+
+
+class _Parser:
+    def __init__(self, source: str) -> None:
+        self._source, self.at = source, 0
+        self._atoms = 0
+
+    def refuse(self, at: int | None = None) -> NoReturn:
+        at = self.at if at is None else at
+        raise CannotHoldError(
+            f"its pattern has `{self._source[at : at + 8]}` at character {at + 1}"
+        )
+
+    def choice(self, depth: int) -> Node:
+        options = [self._series(depth)]
+        while self._take("|"):
+            options.append(self._series(depth))
+        return options[0] if len(options) == 1 else Choice(tuple(options))
+
+    def _series(self, depth: int) -> Node:
+        items = []
+        while self._source[self.at : self.at + 1] not in ("", "|", ")"):
+            items.append(self._with_repeat(self._atom(depth)))
+        return items[0] if len(items) == 1 else Series(tuple(items))
+
+    def _with_repeat(self, node: Node) -> Node:
+        if not (repeat := _REPEAT.match(self._source, self.at)):
+            return node
+        sign, manner, fewest, comma, most = repeat.groups()
+        low, high = _BOUNDS[sign] if sign else (int(fewest), int(most) if most else None)
+        if not (sign or comma):
+            high = low
+        if _can_be_empty(node) or not low <= (low if high is None else high) <= _MOST_REPEATS:
+            self.refuse()
+        if manner != "+":
+            node = _repeated(node, low, high, is_greedy=not manner)
+        elif isinstance(node, Char):  # possessive: it may stop only where it must
+            stop = Ahead(~node.members, holds_at_end=True)
+            node = (
+                Choice((node, stop)) if high else Series((_repeated(node, low, None, True), stop))
+            )
+        else:
+            self.refuse()
+        self.at = repeat.end()
+        return node
+
+    def _atom(self, depth: int) -> Node:
+        self._count_atoms(1)
+        if self._source.startswith("(", self.at):
+            return self._group(depth + 1)
+        if self._take("$"):
+            return Ahead(set_of("\n"), holds_at_end=True)
+        if self._take(r"\z"):
+            return Ahead(set_of(""), holds_at_end=True)
+        return self._char()
+
+    def _char(self) -> Char:
+        start = self.at
+        first, second = self._source[start], self._source[start + 1 : start + 2]
+        if first == "[":
+            self._skip_class()
+        elif escape := _ESCAPE.match(self._source, start):
+            self.at = escape.end()
+        elif first == "\\" and second and not second.isalnum():
+            self.at += 2
+            return Char(set_of(second))
+        elif first in "\\^?*+{":
+            self.refuse()
+        else:
+            self.at += 1
+            if first != ".":
+                return Char(set_of(first))
+        return Char(matching(self._source[start : self.at]))
+
+    def _skip_class(self) -> None:
+        """Classes nest, and a `]` straight after the `[` is a literal."""
+        start, depth = self.at, 0
+        for token in re.finditer(r"\\[cCM]|\\.|\[\^?\]|.", self._source[start:], re.DOTALL):
+            if token[0] in ("[]", "[^]", r"\c", r"\C", r"\M"):
+                break
+            depth += {"[": 1, "]": -1}.get(token[0], 0)
+            if depth == 0:
+                self.at += token.end()
+                return
+        self.refuse()
+
+    def _group(self, depth: int) -> Node:
+        start = self.at
+        if caseless := _CASELESS.match(self._source, start):
+            return self._caseless(caseless)
+        opening = next(one for one in ("(?:", "(?=", "(?!", "(?", "(") if self._take(one))
+        if opening == "(?" or depth > _MOST_DEPTH:
+            self.refuse(start)
+        node = self.choice(depth)
+        if not self._take(")"):
+            self.refuse(start)
+        if opening in ("(", "(?:"):
+            return node
+        if not isinstance(node, Char):
+            self.refuse(start)
+        is_negative = opening == "(?!"
+        return Ahead(node.members ^ is_negative, holds_at_end=is_negative)
+
+    def _caseless(self, group: re.Match[str]) -> Node:
+        options = [re.findall(r"\[\w+\]|.", option) for option in group[1].split("|")]
+        if any(
+            _ALSO_ONE_CHARACTER.search("".join(o if len(o) == 1 else "." for o in atoms))
+            for atoms in options
+        ):
+            self.refuse()
+        self._count_atoms(sum(map(len, options)))
+        self.at = group.end()
+        return Choice(
+            tuple(Series(tuple(Char(matching(f"(?i:{a})")) for a in atoms)) for atoms in options)
+        )
+
+    def _count_atoms(self, more: int) -> None:
+        """Each holds a set, of a megabyte."""
+        self._atoms += more
+        if self._atoms > _MOST_ATOMS:
+            raise CannotHoldError(f"its pattern has more than {_MOST_ATOMS} parts")
+
+    def _take(self, text: str) -> bool:
+        is_next = self._source.startswith(text, self.at)
+        self.at += len(text) * is_next
+        return is_next
