@@ -33,7 +33,7 @@ The encoder file holds the whole tokenizer. With the table alone, a C reader mus
 
 
 def describe(path: Path, dtype: str | None, separator: int | None) -> Iterator[str]:
-    if is_tokenizer(path):
+    if dtype is None and separator is None and is_tokenizer(path):
         yield from describe_tokenizer(path)
         return
     if path.exists() and not path.is_file():

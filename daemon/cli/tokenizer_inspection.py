@@ -10,7 +10,12 @@ from typing import Any
 from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
 from shardfeed.daemon.jobs.bpe.load import load_tokenizer
 from shardfeed.daemon.jobs.bpe.pipeline import ROLES
-from shardfeed.daemon.jobs.bpe.source import LONE_FILES, read_files
+from shardfeed.daemon.jobs.bpe.source import (
+    LONE_FILES,
+    MAX_SOURCE_BYTES,
+    TOKENIZER_JSON,
+    read_files,
+)
 from shardfeed.daemon.jobs.bpe.spelling import components
 from shardfeed.daemon.jobs.encoder.compile import About, compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import (
@@ -25,8 +30,7 @@ from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.text import listed
 
 _TOKENS_SHOWN = 20
-_SIGNS_OF_A_FOLDER = "tokenizer.json", "tokenizer_config.json", "vocab.json", "*.model"
-_BYTES_TO_RECOGNISE = 1 << 28
+_SIGNS_OF_A_FOLDER = TOKENIZER_JSON, "tokenizer_config.json", "vocab.json", "*.model"
 
 
 def is_tokenizer(path: Path) -> bool:
@@ -35,38 +39,60 @@ def is_tokenizer(path: Path) -> bool:
         return any(any(path.glob(sign)) for sign in _SIGNS_OF_A_FOLDER)
     if not path.is_file() or path.suffix.lower() not in LONE_FILES:
         return False
+    if path.name == TOKENIZER_JSON or path.suffix.lower() == ".model":
+        return True
     with open(path, "rb") as file:
-        return path.suffix.lower() == ".model" or b'"vocab"' in file.read(_BYTES_TO_RECOGNISE)
+        return b'"vocab"' in file.read(MAX_SOURCE_BYTES)
 
 
 def describe_tokenizer(path: Path) -> Iterator[str]:
     """As the daemon loads it, but without `bpe.special_tokens`."""
+    files = read_files(path)
+    if other := _other_than_bpe(files):
+        yield from _overview(path, other)
+        yield "It is not BPE, so it gives no table and no encoder file."
+        return
     with tempfile.TemporaryDirectory(prefix="shardfeed-") as scratch:
-        loaded = load_tokenizer(str(path), read_files(path), Path(scratch), ())
-    pipeline, backend = loaded.pipeline, loaded.backend
-    description = pipeline.description
-    added = description["added_tokens"]
-    yield f"{path}: a BPE tokenizer"
-    yield f"Tokens: {backend.get_vocab_size():,}, of which {len(added):,} are added tokens"
-    yield f"Merges: {len(description['model']['merges']):,}"
+        loaded = load_tokenizer(str(path), files, Path(scratch), ())
+    pipeline = loaded.pipeline
+    yield from _overview(path, loaded.backend)
+    yield f"Merges: {len(pipeline.description['model']['merges']):,}"
+    yield f"Model options: {', '.join(loaded.options) or 'none'}"
     for role, id_ in (
         ("bos", pipeline.bos),
         ("eos", pipeline.eos),
         ("End of text", loaded.end_of_text),
     ):
-        yield f"{role}: {'none' if id_ is None else _shown(id_, backend.id_to_token(id_))}"
-    yield _special_tokens({token["id"]: token["content"] for token in added if token["special"]})
-    for key, role in ROLES.items():
-        steps = components(description[key])
-        yield f"{role.capitalize()}:{'' if steps else ' none'}"
-        yield from (f"  {_step(step)}" for step in steps)
-    yield f"Model options: {', '.join(loaded.options) or 'none'}"
+        yield f"{role}: {'none' if id_ is None else _shown(id_, loaded.backend.id_to_token(id_))}"
     yield from (f"warning: {problem}" for problem in alteration_warnings(path, pipeline))
     try:
         compile_encoder(pipeline)
         yield "An encoder file can hold it."
     except CannotHoldError as what:
         yield f"An encoder file cannot hold {what}."
+
+
+def _other_than_bpe(files: dict[str, bytes]) -> Any:
+    """The tokenizer, if its tokenizer.json has a model of another kind."""
+    from tokenizers import Tokenizer, models
+
+    try:
+        tokenizer = Tokenizer.from_buffer(files[TOKENIZER_JSON])
+    except (KeyError, ValueError):  # loading it as the daemon does will say what is wrong
+        return None
+    return None if isinstance(tokenizer.model, models.BPE) else tokenizer
+
+
+def _overview(path: Path, backend: Any) -> Iterator[str]:
+    description = json.loads(backend.to_str())
+    added = description["added_tokens"]
+    yield f"{path}: a {description['model']['type']} tokenizer"
+    yield f"Tokens: {backend.get_vocab_size():,}, of which {len(added):,} are added tokens"
+    yield _special_tokens({token["id"]: token["content"] for token in added if token["special"]})
+    for key, role in ROLES.items():
+        steps = components(description[key])
+        yield f"{role.capitalize()}:{'' if steps else ' none'}"
+        yield from (f"  {_step(step)}" for step in steps)
 
 
 def describe_encoder(path: Path) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """A state folder, pins and stream states that the release wrote open whole after an upgrade."""
 
+import subprocess
 import time
 from types import SimpleNamespace
 
@@ -7,8 +8,9 @@ import pytest
 
 from tests.compatibility.comparing import lost_in_upgrade
 from tests.compatibility.roots import ALONE, OUTPUTS, RANKS, fill, metrics, new_root, outputs
-from tests.compatibility.running import batches, remainders, resumptions, serving, train
+from tests.compatibility.running import batches, command, remainders, resumptions, serving, train
 from tests.support import tokenizers
+from tests.support.building import mentions
 from tests.support.daemon import until
 from tests.support.root import documents
 
@@ -66,9 +68,28 @@ def test_the_newest_versions_stay_in_service(sides, upgraded):
     assert not list(upgraded.root.path.glob("*.bak"))
 
 
-def test_an_unchanged_set_or_tokenizer_is_not_built_again(upgraded):
+def test_an_unchanged_set_is_not_built_again(upgraded):
+    assert upgraded.daemon.status()["jobs"]["calibration"]["builds"] == 0
+
+
+def test_the_tokenizer_is_loaded_once_for_the_encoder_file_and_the_table_is_not_touched(upgraded):
+    """The release stored only the table, which the encoder file cannot be made from."""
     jobs = upgraded.daemon.status()["jobs"]
-    assert (jobs["calibration"]["builds"], jobs["bpe"]["builds"]) == (0, 0)
+    assert (jobs["bpe"]["builds"], jobs["encoder"]["state"]) == (1, "ready")
+    assert (upgraded.root / "tokenizer.bpe.bin").stat().st_ctime < upgraded.stopped
+
+
+def test_an_old_client_follows_and_fetches_the_encoder_file(sides, upgraded, tmp_path):
+    program = (
+        "import sys, shardfeed; client = shardfeed.Client(sys.argv[1]);"
+        "event = next(event for event in client.events() if event.type == 'encoder');"
+        "client.fetch(event.name, sys.argv[2], event.version)"
+    )
+    arguments = [sides["old"].python, "-P", "-c", program, upgraded.root, tmp_path]
+    subprocess.run(arguments, check=True, timeout=60)
+    name = "tokenizer.enc.bin"
+    assert (tmp_path / name).read_bytes() == (upgraded.root / name).read_bytes()
+    assert mentions(command(sides["old"], "status", upgraded.root).stdout, "encoder", "ready")
 
 
 def test_sets_keep_their_age(upgraded):

@@ -203,7 +203,7 @@ def test_which_keys_end_an_export(tmp_path, change, ends_export):
 @pytest.mark.slow
 def test_a_rejected_tokenizer_is_tried_again_at_the_next_start(root):
     root.land("my.model", tokenizers.sentencepiece_model())
-    root.configure(bpe={"source": "my.model"})
+    root.configure(bpe={"source": "my.model", "encoder_path": False})
     root.land("broken/transformers.py", b"")
     broken = {**os.environ, "PYTHONPATH": str(root / "broken")}
     assert mentions(shardfeed("build", root, env=broken).stderr, "error", "cannot load it")

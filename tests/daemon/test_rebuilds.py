@@ -17,7 +17,7 @@ from tests.support.in_process import Jobs
 from tests.support.root import Root, SampleSet, documents, val_of
 
 DAY = 86_400
-TABLE = "tokenizer.bpe.bin"
+TABLE, ENCODER = "tokenizer.bpe.bin", "tokenizer.enc.bin"
 
 
 class Input(NamedTuple):
@@ -34,6 +34,7 @@ INPUTS = {
     "export_table": Input("tokenizer/tokenizer.json", TABLE, "bpe", (b"<sep>", b"<SEP>")),
 }
 EACH_INPUT = pytest.mark.parametrize("task", INPUTS)
+TOKENIZER_TASKS = "publish_object", "export_encoder"
 OWN_SETTINGS = {
     "survey_shards": {"shards": {"allow_zero_tail": True}},
     "assemble": {"val": {"format": "llmc"}},
@@ -53,7 +54,7 @@ def fill(root):
 
 def built_afresh(root, folder):
     """The versions that these files give with no history."""
-    shutil.copytree(root, folder, ignore=shutil.ignore_patterns(".*", "val.*", TABLE))
+    shutil.copytree(root, folder, ignore=shutil.ignore_patterns(".*", "val.*", TABLE, ENCODER))
     with Jobs(Root(folder)) as jobs:
         jobs.run()
         return jobs.versions
@@ -62,7 +63,7 @@ def built_afresh(root, folder):
 def lead_to(task, jobs):
     """Do what makes `task` due, and return the builder that has it."""
     root = jobs.root
-    if task not in OWN_SETTINGS and task != "publish_object":
+    if task not in OWN_SETTINGS and task not in TOKENIZER_TASKS:
         root.shard("b.bin", documents(2))
         jobs.scan().run()
     if task == "restore":
@@ -85,7 +86,7 @@ EACH_TASK = pytest.mark.parametrize(
     "task",
     [
         *OWN_SETTINGS,
-        "publish_object",
+        *TOKENIZER_TASKS,
         "restore",
         "no_longer_held",
         "find_damaged",
@@ -170,9 +171,9 @@ def test_an_input_that_kills_three_builders_is_set_aside_until_a_reload(root, ta
             jobs.wait(60).run(until=task).die_reading()
         assert jobs.wait(DAY).scan().run(until=task) is None
         assert mentions(jobs.problems, "SIGBUS", "set aside")
-        assert jobs.versions.keys() == {"val.bin", "v6", TABLE} - {INPUTS[task].output}
+        assert jobs.versions.keys() - {ENCODER} == {"val.bin", "v6", TABLE} - {INPUTS[task].output}
         jobs.reload().run()
-        assert (len(jobs.versions), jobs.problems) == (3, "")
+        assert (len(jobs.versions), jobs.problems) == (4, "")
 
 
 @EACH_TASK
@@ -187,7 +188,7 @@ def test_builders_that_never_start_are_not_held_against_an_input(root, task):
         assert "set aside" not in jobs.problems
         jobs.run()
         assert "builder" not in jobs.problems
-        assert len(jobs.versions) == 3
+        assert len(jobs.versions) == 4
 
 
 @EACH_TASK
@@ -290,7 +291,7 @@ def test_val_bin_stays_too_large_when_the_last_good_one_is_put_back(root, monkey
 
 @EACH_INPUT
 def test_an_input_stays_rejected_when_the_outputs_are_put_back(root, task):
-    outputs = [root / name for name in ("val.bin", "val.json", TABLE)]
+    outputs = [root / name for name in ("val.bin", "val.json", TABLE, ENCODER)]
     with Jobs(fill(root).configure(calibration={"partial_wait_seconds": 0})) as jobs:
         jobs.run()
         good, versions = [path.read_bytes() for path in outputs], jobs.versions

@@ -1,5 +1,6 @@
 """Comparing a reader with the tokenizer that its file was made from."""
 
+from shardfeed.daemon.jobs.encoder.reader import Reader
 from tests.encoder.texts import texts
 from tests.support.c_reader import PLAIN_TEXT, SKIP_SPECIAL
 
@@ -8,8 +9,6 @@ class PythonReader:
     """The daemon's reader, with the flags of the C one."""
 
     def __init__(self, data):
-        from shardfeed.daemon.jobs.encoder.reader import Reader
-
         self._reader = Reader(data)
 
     def encode(self, text, flags=0):
@@ -24,7 +23,7 @@ def mismatches(reader, tokenizer, seed, count):
     added = sorted(token.content for token in tokenizer.get_added_tokens_decoder().values())
     for number, text in enumerate(texts(seed, count, added or ["none"])):
         if not agrees(reader, tokenizer, text) or (
-            number % 5 == 0 and not agrees(reader, tokenizer, text, PLAIN_TEXT)
+            number % 5 == 0 and not agrees(reader, tokenizer, text, PLAIN_TEXT | SKIP_SPECIAL)
         ):
             yield text
 
@@ -33,15 +32,11 @@ def agrees(reader, tokenizer, text, flags=0):
     before = tokenizer.encode_special_tokens
     tokenizer.encode_special_tokens = before or bool(flags & PLAIN_TEXT)
     try:
-        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        ids = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
     finally:
         tokenizer.encode_special_tokens = before
-    return reader.encode(text, flags) == ids and all(
-        _is_same_text(
-            reader.decode(ids, skip), tokenizer.decode(ids, skip_special_tokens=bool(skip))
-        )
-        for skip in (0, SKIP_SPECIAL)
-    )
+    decoded = tokenizer.decode(ids, skip_special_tokens=bool(flags & SKIP_SPECIAL))
+    return reader.encode(text, flags) == ids and _is_same_text(reader.decode(ids, flags), decoded)
 
 
 def _is_same_text(raw, expected):

@@ -180,12 +180,20 @@ def files_of(name):
     return read_files(download(name, REAL[name]))
 
 
+def load(name, files, scratch):
+    return load_tokenizer(name, files, Path(scratch), ("<THINK>", "<HALT>"))
+
+
+def file_of(loaded):
+    return compile_encoder(loaded.pipeline).pack()
+
+
 @functools.cache
 def loaded(name):
     with tempfile.TemporaryDirectory() as scratch:
-        return load_tokenizer(name, files_of(name), Path(scratch), ("<THINK>", "<HALT>"))
+        return load(name, files_of(name), scratch)
 
 
 @functools.cache
 def encoder_file(name):
-    return compile_encoder(loaded(name).pipeline).pack()
+    return file_of(loaded(name))

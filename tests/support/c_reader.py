@@ -6,6 +6,7 @@ import functools
 import shutil
 import subprocess
 import tempfile
+from array import array
 from ctypes import POINTER, byref, c_char_p, c_size_t, c_ssize_t, c_uint, c_uint32, c_void_p
 from pathlib import Path
 
@@ -35,12 +36,12 @@ def library():
     atexit.register(shutil.rmtree, folder)
     built = f"{folder}/reader.so"
     run_compiler(*STRICT, "-O2", "-shared", "-fPIC", SOURCES / "shardfeed_bpe.c", "-o", built)
-    loaded, array = ctypes.CDLL(built), (c_void_p, c_size_t)
+    loaded, span = ctypes.CDLL(built), (c_void_p, c_size_t)
     for name, result, arguments in [
-        ("open", ctypes.c_int, array),
+        ("open", ctypes.c_int, span),
         ("work_size", c_size_t, [c_size_t]),
-        ("encode", c_ssize_t, [*array, *array, *array, c_uint]),
-        ("decode", c_ssize_t, [*array, *array, c_uint]),
+        ("encode", c_ssize_t, [*span, *span, *span, c_uint]),
+        ("decode", c_ssize_t, [*span, *span, c_uint]),
         ("token", c_ssize_t, [c_uint32, POINTER(c_char_p)]),
     ]:
         function = getattr(loaded, f"sf_bpe_{name}")
@@ -58,8 +59,9 @@ class _Guarded:
     """Room that is followed by bytes which nothing may write to."""
 
     def __init__(self, size):
-        self.size, self.room = size, ctypes.create_string_buffer(size + len(_GUARD))
+        self.size, self.room = size, bytearray(size + len(_GUARD))
         self.room[size:] = _GUARD
+        self.start = byref(ctypes.c_char.from_buffer(self.room))
 
     def assert_intact(self):
         assert self.room[self.size :] == _GUARD
@@ -80,18 +82,18 @@ class CReader:
         work = _Guarded(self.work_size(len(data)) if work_size is None else work_size)
         ids = _Guarded(4 * capacity)
         count = library().sf_bpe_encode(
-            self.handle, data, len(data), ids.room, capacity, work.room, work.size, flags
+            self.handle, data, len(data), ids.start, capacity, work.start, work.size, flags
         )
         ids.assert_intact()
         work.assert_intact()
-        return ctypes.cast(ids.room, POINTER(c_uint32))[: _checked(count)]
+        return array("I", ids.room[: 4 * _checked(count)]).tolist()
 
     def decode(self, ids, flags=0, capacity=None):
         text = _Guarded(520 * len(ids) if capacity is None else capacity)
-        array = (c_uint32 * len(ids))(*ids)
-        size = library().sf_bpe_decode(self.handle, array, len(ids), text.room, text.size, flags)
+        packed = array("I", ids).tobytes()
+        size = library().sf_bpe_decode(self.handle, packed, len(ids), text.start, text.size, flags)
         text.assert_intact()
-        return text.room[: _checked(size)]
+        return bytes(text.room[: _checked(size)])
 
     def token(self, id_):
         start = c_char_p()

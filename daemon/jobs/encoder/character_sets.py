@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardfeed.daemon.jobs.encoder.layout import CannotHoldError
+
 CODE_POINTS = 0x110000
 CharacterSet = NDArray[np.bool_]
 _SURROGATES = slice(0xD800, 0xE000)
@@ -36,7 +38,10 @@ def matching(atom: str) -> CharacterSet:
     """`atom` is a regular expression that matches a single character."""
     from tokenizers import Regex, normalizers
 
-    remove = normalizers.Replace(Regex(f"(?:{atom})+"), "").normalize_str
+    try:
+        remove = normalizers.Replace(Regex(f"(?:{atom})+"), "").normalize_str
+    except Exception:  # the library raises nothing narrower
+        raise CannotHoldError(f"its pattern has `{atom:.40}`") from None
     return _all_but("".join(map(remove, every_character())))
 
 
