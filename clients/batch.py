@@ -1,8 +1,9 @@
 """What a stream yields."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from shardfeed.protocol.cursor import Cursor
+from shardfeed.protocol.settings import Settings
 
 
 class BatchInfo(NamedTuple):
@@ -13,7 +14,7 @@ class BatchInfo(NamedTuple):
     weight: float
     """Multiply this batch's mean loss by it, and the average over ranks is the step's true mean."""
     sources: tuple[str, ...] = ()
-    """In a validation stream, the names that the batch's `source` column indexes."""
+    """The names that the batch's `source` column indexes, if it has one."""
 
 
 class Place(NamedTuple):
@@ -21,6 +22,10 @@ class Place(NamedTuple):
 
     stream: object
     """Stands for the stream, and keeps nothing of it alive."""
+    settings: Settings
+    segment: Cursor
+    """As it was opened."""
+    before: Cursor
     after: Cursor
 
 
@@ -31,7 +36,7 @@ class Batch(dict[str, Any]):
     place: Place | None = None
 
     @classmethod
-    def of(cls, arrays: dict[str, Any], info: BatchInfo, place: Place | None = None) -> "Batch":
+    def of(cls, arrays: dict[str, Any], info: BatchInfo, place: Place | None = None) -> Self:
         batch = cls(arrays)
         batch.info, batch.place = info, place
         return batch

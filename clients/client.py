@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -27,14 +27,18 @@ from shardfeed.protocol.messages import MAX_CREDIT, Header, field
 from shardfeed.protocol.settings import (
     MAX_SNAPSHOT_LENGTH,
     Settings,
+    Share,
     short_name,
     whole_number,
 )
+from shardfeed.protocol.state import read_state
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.kinds import settings_from_plain
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.validation.settings import ValidationSettings
 
 T = TypeVar("T")
+Mix = Mapping[str, float] | Sequence[tuple[float, Mapping[str, float]]]
 _PREFETCH = 64
 
 
@@ -75,7 +79,7 @@ class Client:
 
     def calibration(
         self,
-        sets: str | Sequence[str],
+        sets: str | Sequence[str] | Mapping[str, float],
         batch_tokens: int = 10_000,
         *,
         seed: int = 0,
@@ -87,10 +91,37 @@ class Client:
         sort_window: int = 65_536,
         pad_to_multiple: int = 1,
         prefetch: int = _PREFETCH,
+        dim: int | None = None,
+        query_prefix: Sequence[int] | None = None,
+        doc_prefix: Sequence[int] | None = None,
+        max_length: int | None = None,
+        role: str = "random",
+        holdout: float = 0.0,
+        split: str = "train",
     ) -> Stream:
-        """Batches of `tokenized`, `embedding`, `eos_pos`, `idx` and `is_query`."""
+        """Batches of `tokenized`, `embedding`, `eos_pos`, `idx` and `is_query`.
+
+        A dict of sets gives their shares of the samples, and adds `source`.
+        """
         names: Any = [sets] if isinstance(sets, str) else sets
-        settings = CalibrationSettings(names, batch_tokens, seed, sort_window, pad_to_multiple)
+        names, weights = (
+            (list(sets), tuple(sets.values())) if isinstance(sets, Mapping) else (names, None)
+        )
+        prefixes: dict[str, Any] = {"query_prefix": query_prefix, "doc_prefix": doc_prefix}
+        settings = CalibrationSettings(
+            names,
+            batch_tokens,
+            seed,
+            sort_window,
+            pad_to_multiple,
+            weights=weights,
+            dim=dim,
+            max_length=max_length,
+            role=role,
+            holdout=holdout,
+            split=split,
+            **prefixes,
+        )
         return self._stream(settings, epochs, rank, world_size, run, snapshot, prefetch)
 
     def tokens(
@@ -106,9 +137,19 @@ class Client:
         run: str | None = None,
         snapshot: str | None = None,
         prefetch: int = _PREFETCH,
+        mix: Mix | None = None,
+        exhausted: str = "repeat",
+        documents: bool = False,
     ) -> Stream:
-        """Batches of `tokens`, shaped (batch_size, seq_len + 1), with no validation token in them."""
-        settings = TokenSettings(seq_len, batch_size, seed, refresh_windows)
+        """Batches of `tokens`, shaped (batch_size, seq_len + 1), with no validation token in them.
+
+        `mix` gives weights by name or glob, or stages of them, and adds `source`. `documents` adds
+        `position_ids`.
+        """
+        given: Any = mix
+        settings = TokenSettings(
+            seq_len, batch_size, seed, refresh_windows, given, exhausted, documents=documents
+        )
         return self._stream(settings, epochs, rank, world_size, run, snapshot, prefetch)
 
     def validation(
@@ -121,11 +162,27 @@ class Client:
         world_size: int | None = None,
         run: str | None = None,
         prefetch: int = _PREFETCH,
+        documents: bool = False,
     ) -> Stream:
         """One pass over a version of val.bin, in batches of `tokens`, `mask` and `source`."""
-        settings = ValidationSettings(seq_len, batch_size)
+        settings = ValidationSettings(seq_len, batch_size, documents=documents)
         marks = self._validation_marks
         return self._stream(settings, 1, rank, world_size, run, version, prefetch, "version", marks)
+
+    def replay(self, state: Mapping[str, Any], *, rank: int = 0, world_size: int = 1) -> Stream:
+        """A stream with a state's settings and position, to look at what follows it.
+
+        It follows the pins of the state's run as far as they go, and makes none.
+        """
+        saved = read_state(state)
+        settings = settings_from_plain(saved.settings)
+        share = Share.checked(rank, world_size, settings)
+        epochs = 1 if isinstance(settings, ValidationSettings) else None
+        options = StreamOptions(share, epochs, saved.run, None, 1, self._shortcut, makes_pins=False)
+        stream = Stream(self._route, settings, options)
+        stream.load_state_dict(state)
+        self._on_close(stream.close)
+        return stream
 
     def events(self) -> Iterator[Event]:
         """What is current, then each change. After a reconnection, what is current comes again."""

@@ -12,6 +12,7 @@ from shardfeed.clients.batch import Batch
 from shardfeed.clients.client import Client
 from shardfeed.clients.stream import Stream
 from shardfeed.protocol.errors import StreamExhaustedError, UsageError
+from shardfeed.protocol.resuming import Allow, checked_allow
 from shardfeed.protocol.state import read_state
 
 _CLIENT_KEYWORDS = (
@@ -27,26 +28,28 @@ _streams: weakref.WeakKeyDictionary[Any, Stream] = weakref.WeakKeyDictionary()
 
 
 def get_cali_stream(
-    version: str | Sequence[str] = "v6",
+    version: str | Sequence[str] | Mapping[str, float] = "v6",
     batch_size: int = 10_000,
     *,
     seed: int | None = None,
     state: Mapping[str, Any] | None = None,
+    allow: Allow = (),
     **more: Any,
 ) -> Any:
     """An `mlx.data` stream over one epoch of the named sets. Each `reset()` takes the next epoch.
 
-    `batch_size` counts tokens. `state` comes from `cali_stream_state`. Other keywords go to
-    `Client` and to `Client.calibration`.
+    `batch_size` counts tokens. `state` comes from `cali_stream_state`, and `allow` is as for
+    `load_state_dict`, where the budget is "batch_tokens". Other keywords go to `Client` and to
+    `Client.calibration`.
     """
-    data = _require("mlx.data")
+    data, allow = _require("mlx.data"), checked_allow(allow)
     if seed is None:
         seed = _unstated_seed(state, more.get("world_size"))
     client = Client(**{key: more.pop(key) for key in _CLIENT_KEYWORDS if key in more})
     more.setdefault("epochs", None)
     stream = client.calibration(version, batch_size, seed=seed, **more)
     if state is not None:
-        stream.load_state_dict(state)
+        stream.load_state_dict(state, allow)
     result = data.stream_python_iterable(_Epochs(stream))
     _streams[result] = stream
     return result

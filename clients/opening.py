@@ -12,6 +12,7 @@ from collections.abc import Collection
 from shardfeed.clients.feeds import FIRST_CREDIT
 from shardfeed.clients.log import warn
 from shardfeed.clients.position import Position, StreamOptions
+from shardfeed.clients.queries import Queries
 from shardfeed.clients.reports import Reporter
 from shardfeed.clients.subscribing import subscribe
 from shardfeed.clients.transport.channel import Channel
@@ -29,45 +30,47 @@ class Opener:
         self,
         channel: Channel,
         reporter: Reporter,
+        queries: Queries,
         settings: Settings,
         options: StreamOptions,
         position: Position,
     ) -> None:
         self._channel, self._reporter, self._position = channel, reporter, position
-        self._settings, self._options, self._kind = settings, options, KINDS[settings.kind]
+        self.settings = settings
+        """A loaded state may replace them."""
+        self._queries, self._options, self._kind = queries, options, KINDS[settings.kind]
         self._daemon_reviews = False
         self._warned: set[str] = set()
 
-    def open(self, *, shortcut: bool) -> Opened:
+    def open(self, *, shortcut: bool, skip: int = 0) -> Opened:
         """One attempt."""
         position, cursor = self._position, self._position.cursor
         snapshot = position.snapshot or self._resolve()
         is_within = cursor.snapshot is not None
         recover = position.may_recover and is_within and self._kind.can_end_early
         # A rank that resumes within a segment makes no pin, and only the first endpoint has marks.
-        has_pins = self._options.run is not None and self._options.snapshot is None
-        lacks_mark = self._channel.spreads and has_pins and is_within and position.mark is None
+        lacks_mark = self._channel.spreads and self._has_pins and is_within and not position.mark
         if recover:
             self._turn_to_first_endpoint()
         elif lacks_mark:
             self._channel.prefer_first_endpoint()
         else:
             self._channel.prefer_own_replica()
-        opened = self._open_here(snapshot, recover=recover, shortcut=shortcut)
+        opened = self._open_here(snapshot, recover=recover, shortcut=shortcut, skip=skip)
         if (recover or lacks_mark) and not opened.ends_early and self._channel.prefer_own_replica():
-            return self._open_here(snapshot, recover=False, shortcut=shortcut)
+            return self._open_here(snapshot, recover=False, shortcut=shortcut, skip=skip)
         return opened
 
-    def _open_here(self, snapshot: str, *, recover: bool, shortcut: bool) -> Opened:
+    def _open_here(self, snapshot: str, *, recover: bool, shortcut: bool, skip: int) -> Opened:
         position, cursor = self._position, self._position.cursor
         self._reporter.waiting_at(cursor)
         shortcut = shortcut and self._channel.endpoint.path is not None
-        opened = self._subscribe(cursor, snapshot, recover=recover, shortcut=shortcut)
+        opened = self._subscribe(cursor, snapshot, recover=recover, shortcut=shortcut, skip=skip)
         if opened.shortcut is not None and not shortcut:
             raise ProtocolError("The daemon offers a shortcut that was not asked for.")
-        self._require("setting", self._settings.added(), opened.applied)
+        self._require("setting", self.settings.added(), opened.applied)
         if not self._kind.features <= set(opened.features) or cursor.features:
-            used = self._kind.features_used(self._settings, cursor, opened.cursor)
+            used = self._kind.features_used(self.settings, cursor, opened.cursor)
             self._require("feature", used, opened.features)
         if opened.pins_lost:
             self._pins_were_lost()
@@ -87,17 +90,18 @@ class Opener:
 
     def _resolve(self) -> str:
         position, cursor = self._position, self._position.cursor
+        if not self._options.makes_pins:
+            return str(self._queries.ask("snapshot", self.settings, cursor))
         self._turn_to_first_endpoint()
         self._reporter.waiting_at(cursor)
-        last = cursor.ledger.get("last") if cursor.ledger else None
-        wanted = SnapshotWanted(cursor.epoch, cursor.round, self._options.share.world_size, last)
+        wanted = SnapshotWanted.at(cursor, self._options.share.world_size)
         run, shared_marks = self._options.run, self._options.shared_marks
         if run and shared_marks:
             position.mark = position.mark or shared_marks.get(run)
-        request = ResolveRequest(self._settings, wanted, run, position.mark)
+        request = ResolveRequest(self.settings, wanted, run, position.mark)
         header, _ = self._channel.request("resolve", request.to_header(), "resolved")
         resolved = Resolved.from_header(header)
-        self._require("setting", self._settings.added(), resolved.applied)
+        self._require("setting", self.settings.added(), resolved.applied)
         if resolved.pins_lost and request.mark:
             self._pins_were_lost()
             return self._resolve()
@@ -115,10 +119,11 @@ class Opener:
         recover: bool = False,
         shortcut: bool = False,
         has_ended: bool = False,
+        skip: int = 0,
     ) -> Opened:
-        has_pins = self._channel.is_at_first_endpoint and self._options.snapshot is None
+        has_pins = self._channel.is_at_first_endpoint and self._has_pins
         request = SubscribeRequest(
-            self._settings,
+            self.settings,
             self._options.share,
             cursor,
             snapshot,
@@ -130,6 +135,7 @@ class Opener:
             mark=self._position.mark,
             has_ended=has_ended,
             compact=True,
+            skip=skip,
         )
         opened = subscribe(self._channel, request)
         for warning in opened.warnings:
@@ -137,6 +143,11 @@ class Opener:
                 self._warned.add(warning)
                 warn(warning)
         return opened
+
+    @property
+    def _has_pins(self) -> bool:
+        options = self._options
+        return options.run is not None and options.snapshot is None and options.makes_pins
 
     def _turn_to_first_endpoint(self) -> None:
         if self._options.run is None:

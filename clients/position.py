@@ -32,6 +32,8 @@ class StreamOptions:
     shortcut: bool
     shared_marks: dict[str, str] | None = None
     """By run, for a kind whose streams follow one another under the same pins."""
+    makes_pins: bool = True
+    """If not, it follows the run's pins as far as they go, and then takes the newest data."""
 
 
 class Position:
@@ -82,7 +84,7 @@ class Position:
         return Cursor(
             opened.epoch,
             opened.round,
-            self.cursor.step + 1,
+            self.cursor.step + step.steps,
             opened.snapshot,
             step.block,
             step.offset,

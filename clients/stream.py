@@ -9,15 +9,17 @@ Invariants:
   word on errors.
 """
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from shardfeed.clients.batch import Batch, BatchInfo, Place
 from shardfeed.clients.feeds import Feed, local_feed, socket_feed
 from shardfeed.clients.opening import Opener
 from shardfeed.clients.position import Position, StreamOptions
+from shardfeed.clients.queries import Queries
 from shardfeed.clients.reports import Reporter
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.clients.transport.endpoints import Route
@@ -28,12 +30,16 @@ from shardfeed.protocol.errors import (
     UsageError,
 )
 from shardfeed.protocol.pages import PagedLedger
-from shardfeed.protocol.settings import Settings
-from shardfeed.protocol.state import StateWriter, load_state
+from shardfeed.protocol.resuming import Allow, resume
+from shardfeed.protocol.settings import Settings, whole_number
+from shardfeed.protocol.state import StateWriter
 from shardfeed.protocol.streams.interface import Reader
 from shardfeed.protocol.streams.kinds import KINDS
 
+T = TypeVar("T")
 _SHORTCUT_FAULTS = OSError, UnicodeError, ShardfeedError
+_MOST_STEPS_A_SKIP = 1 << 16
+"""So that each request is answered well within the timeout."""
 
 
 class Stream:
@@ -46,7 +52,10 @@ class Stream:
         self._states = StateWriter(settings, options.run)
         self._channel = Channel(route, options.share.rank)
         self._reporter = Reporter(self._channel, settings.kind, options)
-        self._opener = Opener(self._channel, self._reporter, settings, options, self._position)
+        self._queries = Queries(Channel(route, guard=self._channel.guard), options)
+        self._opener = Opener(
+            self._channel, self._reporter, self._queries, settings, options, self._position
+        )
         self._feed: Feed | None = None
         self._last_reader: Reader | None = None
         """Held until the next is open, so that a map or a table that stays is not made again."""
@@ -69,23 +78,44 @@ class Stream:
         """
         if after is None:
             return self._states.dump(self._position.cursor)
-        place = after.place if isinstance(after, Batch) else None
-        if place is None or place.stream is not self._identity:
-            raise UsageError(
-                "after= takes a batch as this stream or its Loader gave it: not a copy, and not "
-                "one of another stream. Keep the batch from before it is moved or rebuilt."
-            )
-        return self._states.dump(place.after)
+        place = self._place_of(after, "after=")
+        is_current = place.settings is self.settings
+        states = self._states if is_current else StateWriter(place.settings, self.options.run)
+        return states.dump(place.after)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state`, earlier or later. It may come from any rank of any `world_size`."""
-        self._jump(functools.partial(self._position.load, load_state(state, self.settings)))
+    def load_state_dict(self, state: Mapping[str, Any], allow: Allow = ()) -> None:
+        """Continue from `state`, earlier or later. It may come from any rank of any `world_size`.
+
+        `allow` names the settings that may differ from the state's: "batch_size", "batch_tokens", "mix".
+        """
+        settings, saved = resume(state, self.settings, allow)
+        self._jump(functools.partial(self._position.load, saved), settings)
         self._exhausted = False
 
     def start_again(self) -> None:
         """Go back to the start, and to the snapshot that was read there."""
-        self._jump(self._position.start_again)
+        self._jump(self._position.start_again, dataclasses.replace(self.settings, changed_at=None))
         self._exhausted = False
+
+    def skip(self, steps: int) -> None:
+        """Move on as if that many batches had been taken, or all that are left. No data is read."""
+        steps = whole_number("steps", steps, 0, 1 << 62)
+        self._guarded(functools.partial(self._skip, steps))
+
+    def steps_left(self) -> int:
+        """To this epoch's end, on today's data. For a token mixture it is an estimate."""
+        return 0 if self.has_ended else int(self._ask("steps_left"))
+
+    def origins(self, batch: Batch) -> list[tuple[str, int]]:
+        """For each row, its shard and the tokens before it there; or its set and its row there."""
+        place = self._place_of(batch, "origins")
+        cursor = place.segment._replace(block=place.before.block, offset=place.before.offset)
+        ask = functools.partial(self._queries.ask, "origins", place.settings, cursor)
+        return [(name, at) for name, at in self._guarded(ask)]
+
+    def progress(self) -> dict[str, dict[str, Any]]:
+        """For each source, the whole job's `tokens` or `samples`, and how many `passes` that makes."""
+        return dict(self._ask("progress"))
 
     def skip_to_epoch(self, epoch: int) -> None:
         """Give up whatever is left before `epoch`."""
@@ -93,12 +123,32 @@ class Stream:
             ledger = self._ledger_after_epoch(self._position.cursor)
             self._jump(functools.partial(self._position.skip_to_epoch, epoch, ledger))
 
-    def _jump(self, move: Callable[[], None]) -> None:
+    def _jump(self, move: Callable[[], None], settings: Settings | None = None) -> None:
         def leave_and_move() -> None:
             self._leave_segment()
+            if settings and settings != self.settings:
+                self._states = StateWriter(settings, self.options.run)
+                self.settings = self._opener.settings = settings
             move()
 
-        self._channel.guard.run(leave_and_move, self._release)
+        self._guarded(leave_and_move)
+
+    def _ask(self, question: str) -> Any:
+        return self._guarded(
+            lambda: self._queries.ask(question, self.settings, self._position.cursor)
+        )
+
+    def _guarded(self, work: Callable[[], T]) -> T:
+        return self._channel.guard.run(work, self._release)
+
+    def _place_of(self, batch: Batch, taker: str) -> Place:
+        place = batch.place if isinstance(batch, Batch) else None
+        if place is None or place.stream is not self._identity:
+            raise UsageError(
+                f"{taker} takes a batch as this stream or its Loader gave it: not a copy, and not "
+                "one of another stream. Keep the batch from before it is moved or rebuilt."
+            )
+        return place
 
     def close(self) -> None:
         """Release the connection and the maps. The position stays, and iterating opens them again.
@@ -113,6 +163,7 @@ class Stream:
             self._reporter.send(self._position.cursor, feed)
         self._feed = self._last_reader = None
         self._channel.close()
+        self._queries.close()
 
     def __enter__(self) -> Self:
         return self
@@ -123,13 +174,15 @@ class Stream:
     def __repr__(self) -> str:
         options, cursor = self.options, self._position.cursor
         arguments = {
-            name: value for name, value in self.settings.to_plain().items() if name != "kind"
+            name: value
+            for name, value in self.settings.to_plain().items()
+            if name not in ("kind", "changed_at")
         }
         arguments |= {"epochs": options.epochs, **vars(options.share)}
         arguments |= {
             name: value for name in ("run", "snapshot") if (value := getattr(options, name))
         }
-        listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+        listed = ", ".join(f"{name}={value!r:.300}" for name, value in arguments.items())
         where = "its end" if self.has_ended else f"epoch {cursor.epoch}, step {cursor.step}"
         return f"<Stream {self.settings.kind}({listed}) at {where}>"
 
@@ -148,30 +201,44 @@ class Stream:
         return self._channel.guard.run(self._next_batch, self._release)
 
     def _next_batch(self) -> Batch:
-        asked_at, position = time.monotonic(), self._position
-        while not position.is_at_end:
+        asked_at = time.monotonic()
+        while not self._position.is_at_end:
             feed, step = self._step_by_shortcut() or self._channel.retry(self._step)
-            after = position.after(feed.opened, step)
-            if step.following and step.following.epoch > after.epoch and not step.following.ledger:
-                # The first release's daemons pass nothing on to the next epoch.
-                step = step._replace(following=after.next_epoch(self._ledger_after_epoch(after)))
-            self._reporter.took(step, after, feed, asked_at)
-            info = BatchInfo(
-                after.epoch, position.cursor.step, str(after.snapshot), step.weight, feed.sources
-            )
-            batch = Batch.of(step.arrays, info, Place(self._identity, step.following or after))
-            if position.ends_with(step):
-                self._channel.try_once(functools.partial(self._opener.review, after))
-            position.advance(step, after)
-            if step.following:
-                self._leave_segment()
-            else:
-                self._feed = feed
-            if batch:
+            if batch := self._take(feed, step, asked_at):
                 return batch
         self._exhausted = True
         self._release()
         raise StopIteration
+
+    def _skip(self, steps: int) -> None:
+        """The first release's daemons send batches instead, which count just as well."""
+        if steps:
+            self._leave_segment()
+        while steps and not self._position.is_at_end:
+            attempt = functools.partial(self._step, min(steps, _MOST_STEPS_A_SKIP))
+            feed, step = self._channel.retry(attempt)
+            self._take(feed, step, time.monotonic())
+            steps -= step.steps
+
+    def _take(self, feed: Feed, step: Step, asked_at: float) -> Batch:
+        """Move past `step`. The batch is empty if the step has no arrays."""
+        position = self._position
+        before, after = position.cursor, position.after(feed.opened, step)
+        if step.following and step.following.epoch > after.epoch and not step.following.ledger:
+            # The first release's daemons pass nothing on to the next epoch.
+            step = step._replace(following=after.next_epoch(self._ledger_after_epoch(after)))
+        self._reporter.took(step, after, feed, asked_at)
+        info = BatchInfo(after.epoch, before.step, str(after.snapshot), step.weight, feed.sources)
+        place = Place(self._identity, self.settings, feed.opened, before, step.following or after)
+        batch = Batch.of(step.arrays, info, place)
+        if position.ends_with(step):
+            self._channel.try_once(functools.partial(self._opener.review, after))
+        position.advance(step, after)
+        if step.following or not step.arrays:
+            self._leave_segment()
+        else:
+            self._feed = feed
+        return batch
 
     def _ledger_after_epoch(self, cursor: Cursor) -> PagedLedger | None:
         return KINDS[self.settings.kind].ledger_after_epoch(self.settings, cursor)
@@ -189,20 +256,21 @@ class Stream:
             self._shortcut_failed = True
             return None
 
-    def _step(self) -> tuple[Feed, Step]:
+    def _step(self, skip: int = 0) -> tuple[Feed, Step]:
         """One attempt, which subscribes first if need be."""
         if self._channel.forked:
             self._feed = None
         while self._feed is None:
-            self._feed = self._open()
+            self._feed = self._open(skip)
             if taken := self._step_by_shortcut():
                 return taken
         feed, self._feed = self._feed, None
         return feed, next(feed.steps)
 
-    def _open(self) -> Feed | None:
+    def _open(self, skip: int) -> Feed | None:
         """None if the shortcut was offered, and failed."""
-        opened = self._opener.open(shortcut=self.options.shortcut and not self._shortcut_failed)
+        shortcut = self.options.shortcut and not (self._shortcut_failed or skip)
+        opened = self._opener.open(shortcut=shortcut, skip=skip)
         if opened.shortcut is None:
             return socket_feed(self._channel, opened, self.options.prefetch)
         try:

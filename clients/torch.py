@@ -12,8 +12,9 @@ from shardfeed.clients.batch import Batch
 from shardfeed.clients.log import warn
 from shardfeed.clients.stream import Stream
 from shardfeed.protocol.errors import UsageError
+from shardfeed.protocol.resuming import Allow, checked_allow
 
-_INT64_KEYS = "tokens", "tokenized"
+_INT64_KEYS = "tokens", "tokenized", "position_ids"
 _NO_WORKERS = (
     "A StreamDataset cannot go to worker processes: each would repeat the same batches. "
     "Use num_workers=0; the daemon already does the workers' job."
@@ -31,15 +32,18 @@ class Loader:
     """A stream's batches as dicts of tensors, with token ids as int64 and `weight` as a key.
 
     It is neither a `DataLoader` nor a `Dataset`, so that no framework shards it again. Over a
-    validation stream, every loop is the same whole pass.
+    validation stream, every loop is the same whole pass. `allow` is for `load_state_dict`, which
+    frameworks call with the state alone.
     """
 
-    def __init__(self, stream: Stream, device: torch.device | str | int | None = None) -> None:
+    def __init__(
+        self, stream: Stream, device: torch.device | str | int | None = None, allow: Allow = ()
+    ) -> None:
         if not isinstance(stream, Stream):
             raise UsageError(
                 f"Loader takes a stream, not {stream!r:.80}. Write: Loader(client.tokens(1024, 8))"
             )
-        self.stream = stream
+        self.stream, self._allow = stream, checked_allow(allow)
         self.device = None if device is None else torch.device(device)
         self.starts_again = stream.settings.is_validation
         """Whether each loop goes back to the stream's start."""
@@ -52,8 +56,8 @@ class Loader:
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
         return self.stream.state_dict(after)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.stream.load_state_dict(state)
+    def load_state_dict(self, state: Mapping[str, Any], allow: Allow = ()) -> None:
+        self.stream.load_state_dict(state, (*self._allow, *checked_allow(allow)))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.stream!r}, device={self.device!r})"

@@ -5,7 +5,7 @@ stream, the rounds of a token stream, the single pass of a validation stream. A 
 snapshot stands at the start of a segment. Nothing in a cursor depends on the rank.
 """
 
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 from shardfeed.protocol.messages import Arrays, Header, count, field, optional, texts
@@ -41,6 +41,9 @@ class Cursor(NamedTuple):
     def segment_key(self) -> Hashable:
         """Equal throughout a segment."""
         return self.epoch, self.round, self.snapshot, self.ledger.key() if self.ledger else ()
+
+    def kept_in(self, pages: MutableMapping[str, Page]) -> "Cursor":
+        return self._replace(ledger=self.ledger.kept_in(pages)) if self.ledger else self
 
     def next_epoch(self, ledger: PagedLedger | None = None) -> "Cursor":
         return Cursor(epoch=self.epoch + 1, ledger=ledger)
@@ -79,15 +82,19 @@ class Step(NamedTuple):
     """One rank's batch, and where the job stands after it."""
 
     arrays: Arrays
-    """Empty only in the sole step of a segment that holds no whole batch."""
+    """Empty in the sole step of a segment that holds no whole batch, and in the answer to a skip."""
     weight: float
     block: int
     offset: int
     following: Cursor | None = None
     """In a segment's last step: the start of the next segment."""
+    skipped: int = 0
+    """How many steps were passed over, if it has no arrays."""
 
     def to_header(self, left_out: Container[str] | None = None) -> Header:
         header: Header = {"weight": self.weight, "block": self.block, "offset": self.offset}
+        if self.skipped:
+            header["skipped"] = self.skipped
         if self.following:
             header["next"] = self.following.to_plain(left_out)
         return header
@@ -101,7 +108,13 @@ class Step(NamedTuple):
             count(header, "block"),
             count(header, "offset"),
             None if following is None else Cursor.from_plain(following, known),
+            count(header, "skipped") if "skipped" in header else 0,
         )
+
+    @property
+    def steps(self) -> int:
+        """How many of the job's steps it stands for."""
+        return 1 if self.arrays else self.skipped
 
     @property
     def rows(self) -> int:

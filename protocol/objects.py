@@ -35,8 +35,12 @@ def snapshot_name(versions: Iterable[str]) -> str:
     return "+".join(versions)
 
 
+def versions_in(snapshot: str) -> list[str]:
+    return snapshot.split("+")
+
+
 def keys_in(snapshot: str, kind: str) -> list[str]:
-    return [f"{kind}/{version}" for version in snapshot.split("+")]
+    return [f"{kind}/{version}" for version in versions_in(snapshot)]
 
 
 def digest_of(*parts: bytes) -> str:

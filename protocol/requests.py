@@ -80,6 +80,8 @@ class SubscribeRequest(NamedTuple):
     """The stream is at its end, and wants only the daemon's last warnings."""
     compact: bool = False
     """Whether the client takes outlines of ledgers, and small arrays within a batch's header."""
+    skip: int = 0
+    """Steps to pass over. One `batch` with no arrays then says how far that has led."""
 
     def to_header(self, left_out: Container[str] | None = None) -> Header:
         return {
@@ -96,6 +98,7 @@ class SubscribeRequest(NamedTuple):
             "mark": self.mark,
             "has_ended": self.has_ended,
             "compact": self.compact,
+            "skip": self.skip,
         }
 
     @classmethod
@@ -103,8 +106,7 @@ class SubscribeRequest(NamedTuple):
         settings = settings_from_plain(field(header, "settings", dict))
         cursor = Cursor.from_plain(field(header, "cursor", dict), known)
         snapshot = cursor.snapshot or field(header, "snapshot", str)
-        if len(snapshot) > MAX_SNAPSHOT_LENGTH or cursor.snapshot == "":
-            raise ProtocolError("That is not the name of a snapshot.")
+        _require_snapshot_names(snapshot, cursor.snapshot)
         return cls(
             settings,
             Share.checked(header.get("rank"), header.get("world_size"), settings),
@@ -118,6 +120,7 @@ class SubscribeRequest(NamedTuple):
             mark=_name(header, "mark"),
             has_ended=bool(optional(header, "has_ended", bool)),
             compact=bool(optional(header, "compact", bool)),
+            skip=count(header, "skip") if header.get("skip") else 0,
         )
 
 
@@ -152,6 +155,40 @@ class Opened(NamedTuple):
             bool(optional(header, "pins_lost", bool)),
             bool(optional(header, "ends_early", bool)),
         )
+
+
+class QueryRequest(NamedTuple):
+    """A question about a stream at a cursor. It makes no pin."""
+
+    question: str
+    settings: Settings
+    share: Share
+    cursor: Cursor
+    run: str | None
+    """Whose pins are followed, as far as they go."""
+    snapshot: str | None
+    """The stream's own, if it was opened with one."""
+
+    def to_header(self, left_out: Container[str] | None = None) -> Header:
+        return {
+            "question": self.question,
+            "settings": self.settings.to_plain(),
+            "cursor": self.cursor.to_plain(left_out),
+            "rank": self.share.rank,
+            "world_size": self.share.world_size,
+            "run": self.run,
+            "snapshot": self.snapshot,
+        }
+
+    @classmethod
+    def from_header(cls, header: Header, known: Mapping[str, Page]) -> Self:
+        settings = settings_from_plain(field(header, "settings", dict))
+        cursor = Cursor.from_plain(field(header, "cursor", dict), known)
+        snapshot = optional(header, "snapshot", str)
+        _require_snapshot_names(snapshot, cursor.snapshot)
+        share = Share.checked(header.get("rank"), header.get("world_size"), settings)
+        question = field(header, "question", str)
+        return cls(question, settings, share, cursor, _name(header, "run"), snapshot)
 
 
 class TrainerReport(NamedTuple):
@@ -194,6 +231,11 @@ class TrainerReport(NamedTuple):
             waiting=field(header, "waiting", bool),
             shortcut=bool(optional(header, "shortcut", bool)),
         )
+
+
+def _require_snapshot_names(*names: str | None) -> None:
+    if not all(name is None or 0 < len(name) <= MAX_SNAPSHOT_LENGTH for name in names):
+        raise ProtocolError("That is not the name of a snapshot.")
 
 
 def _name(header: Header, name: str) -> str | None:

@@ -9,7 +9,9 @@ differs from that. So a stream that uses none keeps its states and its pins, and
 
 import operator
 import re
+from collections.abc import Hashable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 from shardfeed.protocol.errors import UsageError, VersionMismatchError
@@ -39,6 +41,18 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     return number
 
 
+def is_number(value: object) -> bool:
+    """numpy's numbers pass, and bools do not."""
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if not isinstance(value, Hashable) or value not in choices:
+        raise UsageError(
+            f"{name} is {value!r:.60}. Give one of {listed(list(map(repr, choices)))}."
+        )
+
+
 def short_name(name: str, value: object, longest: int = MAX_NAME_LENGTH) -> str:
     if not isinstance(value, str) or not 0 < len(value) <= longest:
         raise UsageError(
@@ -65,10 +79,18 @@ def within(low: int, high: int, *, default: Any = MISSING) -> Any:
 @dataclass(frozen=True)
 class Settings:
     kind: ClassVar[str]
+    changeable: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """By their name under `allow`, the settings that may differ from a state's."""
+    changed_at: str | None = field(default=None, kw_only=True)
+    """Stands for where and from what they last changed, so that a change has pins of its own.
+    A stream takes it from the state that it loads."""
 
     def __post_init__(self) -> None:
+        if self.changed_at is not None:
+            short_name("changed_at", self.changed_at)
         for setting in fields(self):
-            if bounds := setting.metadata.get("range"):
+            is_left_out = setting.default is None and getattr(self, setting.name) is None
+            if (bounds := setting.metadata.get("range")) and not is_left_out:
                 number = whole_number(setting.name, getattr(self, setting.name), *bounds)
                 object.__setattr__(self, setting.name, number)
 
@@ -95,8 +117,11 @@ class Settings:
 
     def added(self) -> dict[str, Any]:
         """The settings from after format 1 that differ from their defaults."""
-        values = {name: _plain(getattr(self, name)) for name in self.defaults()}
-        return {name: value for name, value in values.items() if value != self.defaults()[name]}
+        return {
+            one.name: _plain(value)
+            for one in fields(self)
+            if one.default is not MISSING and (value := getattr(self, one.name)) != one.default
+        }
 
     def to_plain(self) -> dict[str, Any]:
         return self.format_1() | self.added()
@@ -128,9 +153,12 @@ class WindowSettings(Settings):
 
     seq_len: int = within(1, MAX_SEQ_LEN)
     batch_size: int = within(1, MAX_STEP_WINDOWS)
+    documents: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        one_of("documents", self.documents, (True, False))
+        object.__setattr__(self, "documents", bool(self.documents))
         whole_number("batch_size * seq_len", self.batch_size * self.seq_len, 1, MAX_BATCH_TOKENS)
 
     def check_world_size(self, world_size: int) -> None:

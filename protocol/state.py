@@ -16,7 +16,6 @@ from shardfeed.protocol.errors import ProtocolError, StateError
 from shardfeed.protocol.messages import field, optional
 from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Settings
-from shardfeed.protocol.text import listed
 
 STATE_FORMAT = 2
 _CHECKED_KEYS = ("format", "settings", "run", "cursor")
@@ -60,13 +59,6 @@ class StateWriter:
         self._ledger, self._fields, self._packed, self._digest = ledger, fields, packed, digest
 
 
-def load_state(state: object, settings: Settings) -> SavedState:
-    """A state that a stream with these settings saved."""
-    saved = read_state(state)
-    _require_same(saved.settings, settings)
-    return saved
-
-
 def read_state(state: object) -> SavedState:
     """A state of any format so far."""
     saved = _verified(state)
@@ -100,28 +92,6 @@ def _verified(state: object) -> dict[str, Any]:
     if not intact:
         raise _damaged("Its content does not match its checksum.")
     return saved
-
-
-def _require_same(saved: dict[str, Any], settings: Settings) -> None:
-    defaults = settings.defaults()
-    before, now = defaults | saved, defaults | settings.to_plain()
-    if before.get("kind") != settings.kind:
-        names = ["kind"]
-    elif unknown := sorted(before.keys() - now.keys()):
-        raise StateError(
-            f"The state uses the setting {listed(unknown)}, which is from a newer shardfeed. "
-            "Upgrade shardfeed."
-        )
-    else:
-        names = [name for name in now if before.get(name) != now[name]]
-    if names:
-        differences = (
-            f"{name} is {before.get(name)!r} in the state and {now[name]!r} here" for name in names
-        )
-        raise StateError(
-            f"The state is from a stream with other settings: {'; '.join(differences)}. "
-            "Open the stream with the state's settings, or start without the state."
-        )
 
 
 def _ledger_digest(state: dict[str, Any]) -> str | None:

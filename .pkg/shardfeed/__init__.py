@@ -2,6 +2,7 @@
 
 from shardfeed.clients.batch import Batch, BatchInfo
 from shardfeed.clients.client import Client
+from shardfeed.clients.documents import cu_seqlens
 from shardfeed.clients.events import Event
 from shardfeed.clients.stream import Stream
 from shardfeed.protocol.errors import (
@@ -39,4 +40,5 @@ __all__ = [
     "UnreachableError",
     "UsageError",
     "VersionMismatchError",
+    "cu_seqlens",
 ]

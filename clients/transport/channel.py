@@ -34,9 +34,9 @@ SILENCE_SECONDS = 2.5
 
 
 class Channel:
-    def __init__(self, route: Route, rank: int = 0) -> None:
+    def __init__(self, route: Route, rank: int = 0, guard: Guard | None = None) -> None:
         self._route = route
-        self.guard = Guard()
+        self.guard = guard or Guard()
         self._clock = WaitClock()
         spread = Spread(rank, len(route.endpoints)) if route.spread else None
         self._failover = Failover(route, self._clock.waited, spread)

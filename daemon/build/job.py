@@ -134,6 +134,10 @@ class Job(ABC):
         """Why `current(name)` is not of today's files and settings, if it is not."""
         return None
 
+    def facts(self) -> dict[str, Any]:
+        """What streams need to know beside its objects, whose layouts are frozen."""
+        return {}
+
     def may_build(self, name: str | None) -> bool:
         """Whether a new object of this name may be on its way."""
         return any(job.is_working for job in self.context.group_of(self))

@@ -54,6 +54,10 @@ class RequireUpToDate(NamedTuple):
     objects: Objects
 
 
+class GetFacts(NamedTuple):
+    objects: Objects
+
+
 class Register(NamedTuple):
     """The feeder has put this object in the store."""
 
@@ -108,7 +112,7 @@ class GetStatus(NamedTuple):
     pass
 
 
-DataQuestion = FindNewest | Locate | RequireUpToDate | Register | LocateOutput
+DataQuestion = FindNewest | Locate | RequireUpToDate | GetFacts | Register | LocateOutput
 PinQuestion = FindPin | MakePin | GetMark
 Question = DataQuestion | PinQuestion | GetStatus
 

@@ -9,6 +9,7 @@ from shardfeed.daemon.feeder.control import (
     FindNewest,
     FindPin,
     FoundPin,
+    GetFacts,
     GetMark,
     JournalKey,
     Locate,
@@ -37,6 +38,7 @@ class DaemonHost:
     answers: RecentAnswers
     settings: Settings
     run: str | None
+    makes_pins: bool = True
     _held: list[Result[Any]] = field(default_factory=list)
 
     @property
@@ -52,7 +54,7 @@ class DaemonHost:
         return self.config.shards_include
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
-        result = self.work.result((self.settings, self.run, key), make)
+        result = self._result(key, make)
         self._held.append(result)
         return result.value
 
@@ -64,6 +66,9 @@ class DaemonHost:
 
     def require_up_to_date(self) -> None:
         self.ask(RequireUpToDate(self._objects(None)))
+
+    def facts(self) -> Plain:
+        return dict(self.ask(GetFacts(self._objects(None))))
 
     def store(self, data: bytes) -> str:
         key = Store(self.config.state_dir).put(self._objects(None).kind, data)
@@ -84,10 +89,9 @@ class DaemonHost:
 
         def decide() -> str:
             found: FoundPin = self.ask(FindPin(journal, (0, 0)))
-            if found.pin is None:
+            if found.pin is None and self.makes_pins:
                 found = self.ask(MakePin(journal, (0, 0), Pin(propose())))
-            assert found.pin is not None
-            return found.pin.snapshot
+            return found.pin.snapshot if found.pin else propose()
 
         return self.together(("agree", repr(question)), decide)
 
@@ -95,7 +99,7 @@ class DaemonHost:
 
     def together(self, key: Hashable, make: Callable[[], T]) -> T:
         """As `shared`, but only among those who ask at the same time."""
-        return self.work.result((self.settings, self.run, key), make).value
+        return self._result(key, make).value
 
     def recently(self, key: Hashable, world_size: int, ask: Callable[[], T]) -> T:
         """What `ask` gives, or gave another of this job's ranks within the second."""
@@ -111,6 +115,10 @@ class DaemonHost:
 
     def mark(self) -> str:
         return str(self.ask(GetMark(self._journal)))
+
+    def _result(self, key: Hashable, make: Callable[[], T]) -> Result[T]:
+        # What was worked out with no pin has not been agreed on, so no rank may read by it.
+        return self.work.result((self.settings, self.run, self.makes_pins, key), make)
 
     @property
     def _journal(self) -> JournalKey:

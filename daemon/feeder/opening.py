@@ -12,6 +12,7 @@ from shardfeed.protocol.errors import (
     VersionMismatchError,
 )
 from shardfeed.protocol.requests import Resolved, ResolveRequest, SubscribeRequest
+from shardfeed.protocol.settings import Settings, Share
 from shardfeed.protocol.streams.interface import Reader, Segment, SegmentWanted
 from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.text import listed
@@ -45,11 +46,7 @@ def start_segment(request: SubscribeRequest, host: DaemonHost) -> Segment:
     """The kind's segment, with the warnings of its review."""
     settings, cursor = request.settings, request.cursor
     kind = KINDS[settings.kind]
-    if unknown := [f"{name:.60}" for name in cursor.features if name not in kind.features]:
-        raise VersionMismatchError(
-            f"This daemon lacks the feature {listed(unknown)}, which the stream's position "
-            "depends on. Upgrade shardfeed on the daemon's host."
-        )
+    require_features(settings, cursor)
     segment = Segment(cursor, {})
     if not request.has_ended:
         wanted = SegmentWanted(cursor, request.snapshot, request.recover, request.features)
@@ -58,6 +55,15 @@ def start_segment(request: SubscribeRequest, host: DaemonHost) -> Segment:
         except SnapshotGoneError as gone:
             raise SnapshotGoneError(f"{gone} {_without_snapshot(request)}") from None
     return segment._replace(warnings=(*segment.warnings, *_review(request, segment.cursor, host)))
+
+
+def require_features(settings: Settings, cursor: Cursor) -> None:
+    known = KINDS[settings.kind].features
+    if unknown := [f"{name:.60}" for name in cursor.features if name not in known]:
+        raise VersionMismatchError(
+            f"This daemon lacks the feature {listed(unknown)}, which the stream's position "
+            "depends on. Upgrade shardfeed on the daemon's host."
+        )
 
 
 def _review(request: SubscribeRequest, cursor: Cursor, host: DaemonHost) -> list[str]:
@@ -70,10 +76,10 @@ def _review(request: SubscribeRequest, cursor: Cursor, host: DaemonHost) -> list
         return []  # the segment does not depend on the newest data, and the next is reviewed too
 
 
-def open_reader(request: SubscribeRequest, segment: Segment, host: DaemonHost) -> Reader:
+def open_reader(settings: Settings, share: Share, segment: Segment, host: DaemonHost) -> Reader:
     """One for all the ranks that read this segment."""
-    settings, cursor, location = request.settings, segment.cursor, segment.location
-    plan_bytes = _SHARED_PLAN_BYTES if request.share.world_size > 1 else 0
+    cursor, location = segment.cursor, segment.location
+    plan_bytes = _SHARED_PLAN_BYTES if share.world_size > 1 else 0
     return host.shared(
         ("reader", cursor.segment_key, repr(location), plan_bytes),
         lambda: KINDS[settings.kind].open_reader(

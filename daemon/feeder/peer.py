@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from shardfeed.daemon.feeder.queries import Query
 from shardfeed.daemon.feeder.router import Outbox, Reply
 from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.protocol.pages import Page
@@ -32,6 +33,8 @@ class Peer:
         self.subscription: Subscription | None = None
         self.pages: list[Page] = []
         """Of a ledger that it has yet to send the rest of."""
+        self.query: Query | None = None
+        """Its last, which holds the ledger and the plan for the next."""
         self.events_id: int | None = None
         self.events_sent: object = None
         self.last_sent = time.monotonic()
@@ -44,7 +47,7 @@ class Peer:
 
     @property
     def is_idle(self) -> bool:
-        wanted = self.is_trainer or self.pages or self.events_id is not None
+        wanted = self.is_trainer or self.pages or self.query or self.events_id is not None
         return not (wanted or self.busy or self.stream_work or self.requests or self.outbox.backlog)
 
     def take_report(self, report: TrainerReport) -> None:

@@ -10,6 +10,7 @@ from shardfeed.daemon.feeder.control import FeederConfig, GetStatus, LocateOutpu
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.opening import resolve
 from shardfeed.daemon.feeder.peer import Peer, StreamWork
+from shardfeed.daemon.feeder.queries import Query
 from shardfeed.daemon.feeder.router import Reply, reply
 from shardfeed.daemon.feeder.sharing import RecentAnswers, SharedWork
 from shardfeed.daemon.feeder.subscription import Subscription
@@ -18,7 +19,7 @@ from shardfeed.protocol.errors import ProtocolError, SnapshotGoneError
 from shardfeed.protocol.messages import Header, count
 from shardfeed.protocol.objects import version_of
 from shardfeed.protocol.pages import Page, PagesMissingError
-from shardfeed.protocol.requests import ResolveRequest, SubscribeRequest
+from shardfeed.protocol.requests import QueryRequest, ResolveRequest, SubscribeRequest
 from shardfeed.protocol.settings import short_name
 
 
@@ -41,6 +42,8 @@ class Requests:
                 return [self._fetch(header)]
             case "subscribe":
                 return self._subscribe(peer, header)
+            case "query":
+                return self._query(peer, header)
             case other:
                 raise ProtocolError(f"There is no request of the type {other!r:.60}.")
 
@@ -59,8 +62,7 @@ class Requests:
         try:
             request = SubscribeRequest.from_header(header, self._pages)
         except PagesMissingError as lack:
-            peer.pages = [self._pages.setdefault(page.digest, page) for page in lack.found]
-            return [reply("opened", header["id"], {"missing": lack.missing})]
+            return [reply("opened", header["id"], self._ask_for_pages(peer, lack))]
         host = self._host_for(request)
         peer.subscription = Subscription(
             header["id"], request, host, self._pages, peer.subscription
@@ -68,9 +70,31 @@ class Requests:
         peer.pages = []
         return []  # the subscription's first turn answers
 
-    def _host_for(self, request: ResolveRequest | SubscribeRequest) -> DaemonHost:
-        shared = self._work, self._answers
-        return DaemonHost(self._config, self._ask, *shared, request.settings, request.run)
+    def _query(self, peer: Peer, header: Header) -> list[Reply]:
+        try:
+            request = QueryRequest.from_header(header, self._pages)
+        except PagesMissingError as lack:
+            return [reply("answer", header["id"], self._ask_for_pages(peer, lack))]
+        request = request._replace(cursor=request.cursor.kept_in(self._pages))
+        query = Query(request, self._host_for(request))
+
+        def answer() -> list[Reply]:
+            value = query.answer()
+            peer.query, peer.pages = query, []
+            return [reply("answer", header["id"], {"value": value})]
+
+        peer.stream_work = StreamWork(request.settings.kind, header["id"], answer)
+        return []
+
+    def _ask_for_pages(self, peer: Peer, lack: PagesMissingError) -> Header:
+        peer.pages = [self._pages.setdefault(page.digest, page) for page in lack.found]
+        return {"missing": lack.missing}
+
+    def _host_for(self, request: ResolveRequest | SubscribeRequest | QueryRequest) -> DaemonHost:
+        shared, makes_pins = (self._work, self._answers), not isinstance(request, QueryRequest)
+        return DaemonHost(
+            self._config, self._ask, *shared, request.settings, request.run, makes_pins
+        )
 
     def _fetch(self, header: Header) -> Reply:
         name, version = short_name("name", header.get("name")), header.get("version")

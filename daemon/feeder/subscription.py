@@ -73,10 +73,13 @@ class Subscription:
             self._finished = True
         elif segment.skip_to:
             self._steps = iter([Step({}, 0.0, 0, segment.cursor.offset, segment.skip_to)])
+        elif request.skip:
+            reader = open_reader(settings, request.share, segment, self._host)
+            self._steps = _skipping(reader, segment.cursor, request)
         elif request.shortcut and kind.has_shortcut and kind.features <= request.features:
             shortcut, self._finished = segment.location, True
         else:
-            reader = open_reader(request, segment, self._host)
+            reader = open_reader(settings, request.share, segment, self._host)
             self._steps = reader.steps(segment.cursor, request.share)
         self._reader, self._previous = reader, None
         opened = Opened(
@@ -105,7 +108,7 @@ class Subscription:
             replies.append(Reply(frames, step.rows, step.nbytes))
             size += replies[-1].bytes
             self._sent += 1
-            self._finished = step.following is not None
+            self._finished = step.following is not None or not step.arrays
         was_quick = time.monotonic() - started < _QUICK_TURN_SECONDS
         self.is_quick = was_quick and self._reader is not None and self._reader.is_quick
         return replies
@@ -124,7 +127,10 @@ class Subscription:
         return None
 
     def _kept(self, cursor: Cursor) -> Cursor:
-        if cursor.ledger:
-            cursor = cursor._replace(ledger=cursor.ledger.kept_in(self._pages))
-        self._cursors.append(cursor)
-        return cursor
+        self._cursors.append(cursor.kept_in(self._pages))
+        return self._cursors[-1]
+
+
+def _skipping(reader: Reader, cursor: Cursor, request: SubscribeRequest) -> Iterator[Step]:
+    """A generator, so that the work is done after `opened` has been sent."""
+    yield reader.skip(cursor, request.share.world_size, request.skip)

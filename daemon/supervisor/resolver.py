@@ -6,6 +6,7 @@ from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.feeder.control import (
     DataQuestion,
     FindNewest,
+    GetFacts,
     Locate,
     LocatedOutput,
     LocateOutput,
@@ -42,6 +43,8 @@ class Resolver:
                 job = self._job_storing[objects.kind]
                 _raise_worst(filter(None, map(job.explain_lag, objects.names)))
                 return None
+            case GetFacts(objects):
+                return self._job_storing[objects.kind].facts()
             case Register(key):
                 return self._inventory.register(key)
             case LocateOutput():

@@ -1,10 +1,11 @@
 """What a kind of stream gives to feeders and clients, and what it may ask of the daemon."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from shardfeed.protocol.cursor import Cursor, Step
+from shardfeed.protocol.messages import optional
 from shardfeed.protocol.objects import StoredObject
 from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Settings, Share
@@ -12,6 +13,7 @@ from shardfeed.protocol.settings import Settings, Share
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 Plain = dict[str, Any]
+Progress = dict[str, dict[str, float]]
 Location = Plain
 """Where a segment's data lies on the daemon's host. Each kind has its own fields."""
 
@@ -57,6 +59,9 @@ class Host(Protocol):
     def require_up_to_date(self) -> None:
         """Raise, and say why, if an object of the newest snapshot lags behind its inputs."""
 
+    def facts(self) -> Plain:
+        """What the job behind the stream's objects knows today, and no snapshot holds."""
+
     def store(self, data: bytes) -> str:
         """Add an object of the stream's kind, and give its name as a snapshot."""
 
@@ -75,6 +80,11 @@ class SnapshotWanted(NamedTuple):
     world_size: int
     last: Plain | None
     """The field `last` of the cursor's ledger."""
+
+    @classmethod
+    def at(cls, cursor: Cursor, world_size: int) -> "SnapshotWanted":
+        last = optional(cursor.ledger, "last", dict) if cursor.ledger else None
+        return cls(cursor.epoch, cursor.round, world_size, last)
 
 
 class SegmentWanted(NamedTuple):
@@ -109,6 +119,23 @@ class Reader(Protocol):
     def steps(self, cursor: Cursor, share: Share) -> Iterator[Step]:
         """One rank's steps from `cursor` to the segment's end."""
 
+    def skip(self, cursor: Cursor, world_size: int, steps: int) -> Step:
+        """Where those steps lead, or as many as the segment still has. It reads no data."""
+
+    def origins(self, cursor: Cursor, share: Share) -> list[tuple[str, int]]:
+        """Where each row of a rank's next batch comes from."""
+
+    def progress(self, cursor: Cursor) -> Progress:
+        """What the whole job has been dealt by then."""
+
+
+def progress_of(counts: Mapping[str, tuple[int, int]], unit: str, per_row: int = 1) -> Progress:
+    """From each source's rows that were dealt, and the rows that it has."""
+    return {
+        source: {unit: rows * per_row, "passes": rows / size if size else 0.0}
+        for source, (rows, size) in counts.items()
+    }
+
 
 @dataclass(frozen=True)
 class StreamKind(Generic[S]):
@@ -136,3 +163,8 @@ class StreamKind(Generic[S]):
     """What a later epoch inherits from this cursor."""
     features_used: Callable[[S, Cursor, Cursor], list[str]] = lambda _, cursor, __: cursor.features
     """Those that a daemon must know, judging by a cursor and what the daemon made of it."""
+    cursor_after_change: Callable[[S, S, Cursor], Cursor] = lambda _, __, cursor: cursor
+    """The same position under other settings, as `changeable` permits. Runs in the client."""
+    steps_in_rounds: Callable[[S, Cursor, int], int] = lambda *_: 0
+    """For a kind whose epochs have several segments: at this world size, the steps from an opened
+    one's start to the epoch's end, if the data stays as it is."""

@@ -15,6 +15,7 @@ Ints = NDArray[np.int64]
 _Words = NDArray[np.uint64]
 _FEISTEL_ROUNDS = 6
 _GOLDEN = 0x9E3779B97F4A7C15
+_PASS_STEP = 0xD1B54A32D192ED03
 
 
 def derive_key(*parts: int | str) -> int:
@@ -30,9 +31,21 @@ def derive_keys(parts: tuple[int | str, ...], names: Iterable[str]) -> _Words:
     return np.frombuffer(b"".join([blake2b(text, digest_size=8).digest() for text in texts]), "<u8")
 
 
-def coin_flips(values: Ints, key: int) -> NDArray[np.bool_]:
-    """A fair draw for each value."""
-    return _hash(values.astype(np.uint64) ^ np.uint64(key)) >= np.uint64(1 << 31)
+def coin_flips(values: Ints, key: ArrayLike, chance: float = 0.5) -> NDArray[np.bool_]:
+    """A draw for each value."""
+    hashed = _hash(values.astype(np.uint64) ^ np.asarray(key, np.uint64))
+    return hashed >= np.uint64((1 << 32) - round(chance * (1 << 32)))
+
+
+def fractions(count: int, bits: int, key: int) -> Ints:
+    """So many draws from range(2 ** bits)."""
+    hashed = _hash(np.arange(count, dtype=np.uint64) ^ np.uint64(key))
+    return (hashed >> np.uint64(32 - bits)).view(np.int64)
+
+
+def keys_of_passes(keys: ArrayLike, passes: Ints) -> _Words:
+    """A key for each pass over some data. The first pass keeps the key that was given."""
+    return np.asarray(keys, np.uint64) + passes.astype(np.uint64) * np.uint64(_PASS_STEP)
 
 
 def permute(places: Ints, size: ArrayLike, key: ArrayLike) -> Ints:

@@ -72,3 +72,18 @@ def test_any_batch_becomes_mx_arrays(served):
     converted = to_mlx(batch)
     assert (converted["mask"].dtype, converted.info) == (mx.bool_, batch.info)
     assert converted["tokens"].tolist() == batch["tokens"].tolist()
+
+
+def test_it_takes_a_streams_own_settings_and_another_budget(served):
+    options = {"dim": 4, "role": "doc", "doc_prefix": [2], "max_length": 9, "holdout": 0.1}
+    stream = get_cali_stream({"v6": 1, "v7": 0}, 90, **options)
+    batches = list(islice(stream, 3))
+    state = cali_stream_state(stream)
+    batches += get_cali_stream(
+        {"v6": 1, "v7": 0}, 200, state=state, allow=["batch_tokens"], **options
+    )
+    assert sorted(order(batches)) == sorted(
+        order(Client(served.root).calibration("v6", holdout=0.1))
+    )
+    assert {batch["embedding"].shape[1] for batch in batches} == {4}
+    assert 90 < max(batch["tokenized"].size for batch in batches) <= 200

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from shardfeed import StateError
 from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.calibration.order import EpochOrder
 from shardfeed.protocol.streams.calibration.plan import EpochPlan, padded
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 
@@ -16,7 +17,11 @@ def plan_of(lengths, batch_tokens=100, seed=0, sort_window=65_536, multiple=1, e
     """A query is one token longer than a document."""
     lengths = np.array(lengths)
     chosen = CalibrationSettings(("s",), batch_tokens, seed, sort_window, multiple)
-    return EpochPlan(chosen, epoch, len(lengths), lambda at, query: (lengths[at] + query, at[None]))
+    return EpochPlan(
+        chosen,
+        EpochOrder(chosen, epoch, [len(lengths)]),
+        lambda at, query: (lengths[at] + query, at[None]),
+    )
 
 
 def samples(dealt):
@@ -112,7 +117,8 @@ def test_a_resume_plans_only_its_own_window():
         measured.append(len(at))
         return np.full(len(at), 10), at[None]
 
-    plan = EpochPlan(CalibrationSettings(("s",), 100, 0, 1000, 1), 0, 10**9, measure)
+    chosen = CalibrationSettings(("s",), 100, 0, 1000, 1)
+    plan = EpochPlan(chosen, EpochOrder(chosen, 0, [10**9]), measure)
     next(plan.deal(999_999, 5, Share()))
     assert measured == [1000]
 

@@ -6,13 +6,18 @@ import pytest
 from shardfeed import StateError
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.pages import PagedLedger
-from shardfeed.protocol.state import StateWriter, load_state
+from shardfeed.protocol.resuming import resume
+from shardfeed.protocol.state import StateWriter
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 
 SETTINGS = CalibrationSettings(("v6",), 10_000, 3, 65_536, 1)
 CURSOR = Cursor(epoch=2, step=17, snapshot="ab" * 16, block=1, offset=5)
 STATE = StateWriter(SETTINGS, "job").dump(CURSOR)
+
+
+def load_state(state, settings):
+    return resume(state, settings).state
 
 
 def test_a_state_survives_json_in_any_key_order():

@@ -44,7 +44,7 @@ class BpeJob(OutputJob):
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec | None:
-        location = _location(config)
+        location = source_location(config)
         if isinstance(location, str):
             return None
         if location.suffix.lower() in LONE_FILES:
@@ -119,7 +119,7 @@ class BpeJob(OutputJob):
         yield from (problem for problem in exported.warnings if not concerns_shards(problem))
         if self._is_absent():
             cause = "there is no tokenizer here now, so the table stays as it was"
-            yield warning(_location(config), cause, "Put it back, or change bpe.source")
+            yield warning(source_location(config), cause, "Put it back, or change bpe.source")
         if config.bpe.matches_shards and self.context.job(ShardsJob).has_shards:
             for problem in _mismatches(config, exported):
                 yield problem._replace(remedy=f"{problem.remedy}. {_UNLESS_UNRELATED}")
@@ -139,7 +139,7 @@ class BpeJob(OutputJob):
             fingerprint = Fingerprint(settings=f"{settings_text(settings)} at {self._reloaded_at}")
             stamps = {}
         store, before = self.context.inventory.store, self._table.last_good(SOLE)
-        task = Task(export_table, store, settings, _location(config), stamps, before)
+        task = Task(export_table, store, settings, source_location(config), stamps, before)
         yield from self.build(self._table, SOLE, fingerprint, task, settings.source, self._register)
 
     def _register(self, exported: Exported) -> Exported:
@@ -171,7 +171,7 @@ def _mismatches(config: Config, exported: Exported) -> Iterator[Problem]:
         )
 
 
-def _location(config: Config) -> Path | str:
+def source_location(config: Config) -> Path | str:
     """A path, or the name of a repository on the hub."""
     source = config.bpe.source
     if source.startswith(HUB_PREFIX):

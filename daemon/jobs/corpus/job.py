@@ -10,12 +10,14 @@ from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Outcome
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.corpus.holdouts import holdout_warnings, with_all_holdouts
+from shardfeed.daemon.jobs.corpus.sources import by_source
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.shards.selection import select
 from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.protocol.objects import DamagedObjectError, version_of
+from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.tokens.corpus import pack_corpus, unpack_corpus
 from shardfeed.protocol.streams.tokens.shard import Shard
 
@@ -41,6 +43,8 @@ class CorpusJob(Job):
         self._corpus = self.targets("corpus", Corpus, lambda corpus: (corpus.key,))
         self._shards: list[Shard] | None = None
         self._warnings: list[Problem] = []
+        self._sources: list[dict[str, Any]] = []
+        self._listed_for: object = None
         self._serve_from_folder()
 
     @classmethod
@@ -88,7 +92,20 @@ class CorpusJob(Job):
     def status_sections(self) -> dict[str, Any]:
         corpus = self._corpus.last_good(SOLE) or Corpus("", 0, 0)
         snapshot = version_of(corpus.key) or None
-        return {"corpus": {"snapshot": snapshot, "shards": corpus.shards, "tokens": corpus.tokens}}
+        if self._listed_for != (listed_for := (corpus.key, self.context.config.val.group_by)):
+            self._listed_for = listed_for
+            self._sources = by_source(self._last_shards() if corpus.key else [], listed_for[1])
+        return {
+            "corpus": {"snapshot": snapshot, "shards": corpus.shards, "tokens": corpus.tokens},
+            "corpus_sources": self._sources,
+        }
+
+    def facts(self) -> dict[str, Any]:
+        shards = self.context.config.shards
+        return {
+            "separator": Separator(shards.separator, shards.separator_position == "before"),
+            "unseparated": self.context.job(ShardsJob).unseparated(),
+        }
 
     def _is_of_another_folder(self) -> bool:
         config = self.context.config

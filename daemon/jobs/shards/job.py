@@ -86,6 +86,10 @@ class ShardsJob(Job):
     def readable_shards(self) -> list[Shard]:
         return list(filter(None, map(readable_shard, self._surveys.records.values())))
 
+    def unseparated(self) -> set[str]:
+        records = self._surveys.records.items()
+        return {name for name, one in records if one.result and one.result.is_unseparated}
+
     def reloaded(self) -> None:
         super().reloaded()
         for name, record in self._surveys.records.items():

@@ -36,13 +36,19 @@ def select(
     return Selection(_grouped(chosen, group_by), frozenset(chosen), missing)
 
 
+def source_names(shards: Sequence[str], group_by: str | None) -> Sequence[str]:
+    """The source that each shard belongs to."""
+    if group_by is None:
+        return shards
+    pattern = re.compile(group_by)
+    group, matches = 1 if pattern.groups else 0, map(pattern.search, shards)
+    return [(match and match[group]) or name for name, match in zip(shards, matches, strict=True)]
+
+
 def _grouped(chosen: list[str], group_by: str | None) -> list[tuple[str, list[str]]]:
     if group_by is None:
         return [(name, [name]) for name in chosen]
-    search = re.compile(group_by).search
     groups: dict[str, set[str]] = {}
-    for name in chosen:
-        match = search(name)
-        group = match and match[1 if match.re.groups else 0]
-        groups.setdefault(group or name, set()).add(name)
+    for name, group in zip(chosen, source_names(chosen, group_by), strict=True):
+        groups.setdefault(group, set()).add(name)
     return [(group, sorted(members)) for group, members in groups.items()]

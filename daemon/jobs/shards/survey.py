@@ -29,7 +29,7 @@ class SurveySettings:
     allow_zero_tail: bool
     documents: int
     """0 for a shard that `[val]` does not match."""
-    checks: int = 2
+    checks: int = 3
     """Raised by a release that surveys differently, so that each shard is surveyed once more."""
 
 
@@ -62,6 +62,8 @@ class Survey:
     """What was surveyed. The job fills in this and the next."""
     was_edited: bool = False
     """Whether it was written to in place, with no change to its size or its sampled blocks."""
+    is_unseparated: bool = False
+    """Whether only an index shows where its documents end."""
 
 
 def survey_shards(
@@ -109,7 +111,15 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
             file.descriptor, layout.start, layout.tokens * layout.dtype.itemsize
         )
         shard = Shard(request.name, layout.dtype.str, layout.start, layout.tokens, digest, held_out)
-        return Survey(shard, head, layout.warnings + _doubts(file, layout, settings))
+        warnings = layout.warnings + _doubts(file, layout, settings)
+        is_unseparated = bool(layout.documents) and not _has(file, layout, settings.separator)
+        return Survey(shard, head, warnings, is_unseparated=is_unseparated)
+
+
+def _has(file: ShardFile, layout: ShardLayout, separator: int) -> bool:
+    """Going by its end and its start, the cheapest look first."""
+    spans = (layout.tokens - 1, layout.tokens), (0, 1 << 14), (0, 1 << 20)
+    return any(separator in file.read(layout, *span) for span in spans)
 
 
 def _head(

@@ -1,144 +1,157 @@
-"""Choosing, starting and opening an epoch of a calibration stream.
+"""Starting and opening an epoch of a calibration stream.
 
-The ledger's one field, `last`, holds the snapshot of the last epoch that was begun, and its sets'
-shapes. The next epoch takes the newest snapshot only if that has the same shapes.
+Its ledger has `last` (see `choosing`), `stretches` (see `stretches`), and `dealt`: how many samples
+of each set the earlier epochs dealt.
 """
 
-from typing import NamedTuple
+from contextlib import suppress
+from itertools import groupby
 
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.errors import NotReadyError, ProtocolError, SnapshotGoneError
-from shardfeed.protocol.messages import field
-from shardfeed.protocol.objects import DamagedObjectError
+from shardfeed.protocol.errors import SnapshotGoneError, UsageError
+from shardfeed.protocol.objects import snapshot_name, versions_in
 from shardfeed.protocol.pages import PagedLedger
-from shardfeed.protocol.stamp import Stamp
-from shardfeed.protocol.streams.calibration.reader import CalibrationReader
-from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.calibration.shapes import (
-    Shape,
-    differences,
-    require_one_width,
-    shape_of,
+from shardfeed.protocol.streams.calibration.choosing import (
+    Last,
+    choose_snapshot,
+    how_to_take,
+    shapes_of,
 )
-from shardfeed.protocol.streams.calibration.snapshot import (
-    CalibrationFile,
-    Trailer,
-    open_calibration_file,
+from shardfeed.protocol.streams.calibration.files import Located, locate, locate_any, open_files
+from shardfeed.protocol.streams.calibration.reader import CalibrationReader
+from shardfeed.protocol.streams.calibration.samples import Samples
+from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.calibration.shapes import as_streamed, differences, shape_of
+from shardfeed.protocol.streams.calibration.stretches import (
+    Replay,
+    Stretch,
+    dealt_before,
+    stretches_of,
 )
 from shardfeed.protocol.streams.interface import (
     Host,
     Location,
-    Pin,
+    Plain,
     Segment,
     SegmentWanted,
     Shared,
-    SnapshotWanted,
     StreamKind,
 )
 
 SHAPES = "shapes"
 
 
-class _Last(NamedTuple):
-    snapshot: str
-    shapes: list[Shape]
-
-
-def choose_snapshot(settings: CalibrationSettings, wanted: SnapshotWanted, host: Host) -> Pin:
-    newest, last = host.newest(), _last_epoch(settings, wanted, host)
-    if last and last.snapshot == newest:
-        return Pin(newest)
-    trailers = _trailers(host, newest)
-    if last is None:
-        _require_agreement(trailers, newest, host)
-    elif changes := differences(last.shapes, list(map(shape_of, trailers))):
-        try:
-            host.locate(last.snapshot)
-        except SnapshotGoneError:
-            raise SnapshotGoneError(
-                f"In the newest sets {changes}, and this stream's own snapshot is gone. Put back "
-                f"the files and settings that it was built from. {_how_to_take(wanted.epoch)}"
-            ) from None
-        return Pin(last.snapshot)
-    return Pin(newest)
-
-
 def start_segment(settings: CalibrationSettings, wanted: SegmentWanted, host: Host) -> Segment:
-    location, cursor = (
-        _locate(host, wanted.snapshot),
-        wanted.cursor._replace(snapshot=wanted.snapshot),
-    )
+    location: Location = {"files": locate(host, wanted.snapshot)}
+    cursor = wanted.cursor._replace(snapshot=wanted.snapshot)
+    _require_same_sets(settings, cursor)
     # A released client's states must keep their keys, so it gets no ledger.
     if SHAPES in wanted.features:
-        last = _Last(wanted.snapshot, [shape_of(file.trailer) for file in _open(location)])
-        ledger = PagedLedger.of({**(cursor.ledger or {}), "last": last._asdict()})
-        cursor = cursor._replace(ledger=ledger)
+        ledger = host.shared(
+            ("count", cursor.segment_key), lambda: _counted(settings, cursor, host)
+        )
+        trailers = (as_streamed(file.trailer, settings) for file in open_files(location["files"]))
+        last = Last(wanted.snapshot, list(map(shape_of, trailers)))
+        cursor = cursor._replace(ledger=PagedLedger.of({**ledger, "last": last.to_plain()}))
+    if ended := _ended_in_epoch(settings, cursor):
+        location["ended"] = [locate_any(host, stretch.snapshot) for stretch in ended]
     return Segment(cursor, location)
 
 
 def open_reader(
     settings: CalibrationSettings, cursor: Cursor, location: Location, shared: Shared
 ) -> CalibrationReader:
-    return CalibrationReader(settings, _open(location), shared)
+    ended = _with_samples(_ended_in_epoch(settings, cursor), location.get("ended", []))
+    return CalibrationReader(settings, open_files(location["files"]), shared, cursor.epoch, ended)
 
 
 def review(settings: CalibrationSettings, cursor: Cursor, host: Host) -> list[str]:
     if cursor.snapshot is None or (newest := host.newest()) == cursor.snapshot:
         return []
-    ours, others = (list(map(shape_of, _trailers(host, one))) for one in (cursor.snapshot, newest))
+    ours, others = (shapes_of(settings, one, host) for one in (cursor.snapshot, newest))
     if changes := differences(ours, others):
         return [
             f"In the newest sets {changes}. So this stream keeps its snapshot, and takes no new "
-            f"data. {_how_to_take('EPOCH')}"
+            f"data. {how_to_take('EPOCH')}"
         ]
     return []
 
 
-def _how_to_take(epoch: int | str) -> str:
-    return (
-        "To take the new sets, open the stream under a new run name (or none), and call "
-        f"skip_to_epoch({epoch}) in place of loading its state."
-    )
-
-
-def _last_epoch(settings: CalibrationSettings, wanted: SnapshotWanted, host: Host) -> _Last | None:
-    if wanted.last:
-        last = _Last(field(wanted.last, "snapshot", str), field(wanted.last, "shapes", list))
-        if [type(shape) for shape in last.shapes] != [dict] * len(settings.sets):
-            raise ProtocolError("The ledger does not hold one shape for each set.")
-        return last
-    # Released clients and their states do not say, but the run's pins do.
-    pin = host.pinned(settings.pin_key(), wanted.epoch - 1) if wanted.epoch else None
-    try:
-        return pin and _Last(pin.snapshot, list(map(shape_of, _trailers(host, pin.snapshot))))
-    except SnapshotGoneError:
+def ledger_after_epoch(settings: CalibrationSettings, cursor: Cursor) -> PagedLedger | None:
+    """Only the daemon can count what a stretch has dealt. It does so as the next epoch starts."""
+    if not cursor.ledger:
         return None
+    ledger = _with_stretch_ended(settings, cursor)
+    ledger.get("last", {}).pop("goes_on", None)
+    return PagedLedger.of(ledger)
 
 
-def _require_agreement(trailers: list[Trailer], snapshot: str, host: Host) -> None:
-    """After a reload the sets are rebuilt one at a time."""
-    first, *others = map(shape_of, trailers)
-    if all(shape == first for shape in others):
-        return
-    host.require_up_to_date()
-    if host.newest() != snapshot:
-        raise NotReadyError("The sets are being rebuilt.")
-    require_one_width(trailers)  # all else comes from the configuration, and so agrees by now
+def cursor_after_change(
+    before: CalibrationSettings, now: CalibrationSettings, cursor: Cursor
+) -> Cursor:
+    """Other sets need another snapshot, in which those that stay keep their versions."""
+    ledger, snapshot = _with_stretch_ended(before, cursor), cursor.snapshot
+    if before.sets != now.sets and (last := _last_of(before, cursor)):
+        versions = dict(zip(before.sets, versions_in(last.snapshot), strict=True))
+        kept = snapshot_name(versions.get(name, "") for name in now.sets)
+        shapes = last.shapes and last.shapes[:1] * len(now.sets)
+        ledger["last"] = Last(kept, shapes, last.goes_on or snapshot is not None).to_plain()
+        snapshot = None
+    paged = PagedLedger.of(ledger) if ledger else None
+    return Cursor(cursor.epoch, cursor.round, cursor.step, snapshot, ledger=paged)
 
 
-def _locate(host: Host, snapshot: str) -> Location:
-    return {"files": [(f"{host.store_dir}/{key}", stamp) for key, stamp in host.locate(snapshot)]}
+def _last_of(settings: CalibrationSettings, cursor: Cursor) -> Last | None:
+    if cursor.ledger and "last" in cursor.ledger:
+        return Last.from_plain(cursor.ledger["last"], len(settings.sets))
+    return Last(cursor.snapshot, None) if cursor.snapshot else None
 
 
-def _open(location: Location) -> list[CalibrationFile]:
-    try:
-        return [open_calibration_file(path, Stamp(*stamp)) for path, stamp in location["files"]]
-    except FileNotFoundError:
-        raise DamagedObjectError from None
+def _require_same_sets(settings: CalibrationSettings, cursor: Cursor) -> None:
+    """Only a `snapshot=` can differ."""
+    last, snapshot = _last_of(settings, cursor), str(cursor.snapshot)
+    if last and last.goes_on and (needed := last.filled_from(snapshot)) != snapshot:
+        raise UsageError(
+            f"The state's epoch began with other versions of its sets than snapshot= has. Pass "
+            f'snapshot="{needed}", or none.'
+        )
 
 
-def _trailers(host: Host, snapshot: str) -> list[Trailer]:
-    return [file.trailer for file in _open(_locate(host, snapshot))]
+def _with_stretch_ended(settings: CalibrationSettings, cursor: Cursor) -> Plain:
+    ledger = dict(cursor.ledger or {})
+    if cursor.snapshot and (cursor.block or cursor.offset):
+        stretch = Stretch(settings, cursor.epoch, cursor.snapshot, cursor.block, cursor.offset)
+        ledger["stretches"] = [*ledger.get("stretches", ()), stretch.to_plain()]
+    return ledger
+
+
+def _counted(settings: CalibrationSettings, cursor: Cursor, host: Host) -> Plain:
+    """The ledger, with the stretches of epochs that were given up turned into counts."""
+    for epoch, group in groupby(stretches_of(settings, cursor), lambda stretch: stretch.epoch):
+        if epoch >= cursor.epoch:
+            break
+        assert cursor.ledger is not None
+        ledger, stretches = dict(cursor.ledger), list(group)
+        del ledger["stretches"][: len(stretches)]
+        with suppress(SnapshotGoneError):  # no batch depends on the count
+            ended = _with_samples(stretches, [locate_any(host, one.snapshot) for one in stretches])
+            dealt = dealt_before(cursor, epoch, ended[0][1]) + Replay(epoch, ended).dealt()
+            ledger["dealt"] = dict(sorted(dealt.items()))
+        cursor = cursor._replace(ledger=PagedLedger.of(ledger))
+    return dict(cursor.ledger or {})
+
+
+def _ended_in_epoch(settings: CalibrationSettings, cursor: Cursor) -> list[Stretch]:
+    return [one for one in stretches_of(settings, cursor) if one.epoch == cursor.epoch]
+
+
+def _with_samples(
+    stretches: list[Stretch], located: list[Located]
+) -> list[tuple[Stretch, Samples]]:
+    return [
+        (stretch, Samples(stretch.settings, open_files(files)))
+        for stretch, files in zip(stretches, located, strict=True)
+    ]
 
 
 KIND = StreamKind(
@@ -150,4 +163,6 @@ KIND = StreamKind(
     features=frozenset({SHAPES}),
     choose_snapshot=choose_snapshot,
     review=review,
+    ledger_after_epoch=ledger_after_epoch,
+    cursor_after_change=cursor_after_change,
 )

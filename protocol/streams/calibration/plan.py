@@ -1,6 +1,6 @@
 """Which samples make up each batch of a calibration epoch, and which rank takes it. No I/O.
 
-The shuffled samples are split into equal sort windows. Each window is planned on its own: sorted
+The epoch's order comes in equal sort windows. Each window is planned on its own: sorted
 by length, cut into batches, and its batches shuffled. So the first batch of an epoch, or after a
 resume, costs one window however large the set. A cursor's `block` is the window, and its `offset`
 the number of that window's batches already dealt.
@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 
 from shardfeed.protocol.errors import StateError
 from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.calibration.order import EpochOrder
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.interface import Shared, unshared
-from shardfeed.protocol.streams.shuffle import Ints, coin_flips, derive_key, permutation, permute
+from shardfeed.protocol.streams.shuffle import Ints, permutation
 
 _BATCH_BYTES = 160  # as Python holds a batch's three numbers
 Measure = Callable[[Ints, NDArray[np.bool_]], tuple[Ints, Ints]]
@@ -74,16 +75,13 @@ class EpochPlan:
     def __init__(
         self,
         settings: CalibrationSettings,
-        epoch: int,
-        samples: int,
+        order: EpochOrder,
         measure: Measure,
         shared: Shared = unshared,
     ) -> None:
-        self._settings, self._shared = settings, shared
-        self._epoch = epoch
-        self._samples = samples
+        self._settings, self.order, self._shared = settings, order, shared
         self._measure = measure
-        self._windows = -(-samples // settings.sort_window)
+        self._windows = order.windows
 
     def deal(self, block: int, offset: int, share: Share) -> Iterator[Dealt]:
         """One rank's part of every step from the given place to the epoch's end."""
@@ -111,23 +109,33 @@ class EpochPlan:
             offset = 0
         raise _outside_epoch()
 
-    def _key(self, purpose: str, window: int = 0) -> int:
-        return derive_key("calibration", purpose, self._settings.seed, self._epoch, window)
+    def undealt(self, block: int, offset: int) -> Ints:
+        """The places, in the order's window, of the samples in the batches from `offset` on."""
+        if block >= self._windows:
+            raise _outside_epoch()
+        window, places = self._arranged(block)
+        if offset > len(window.batches):
+            raise _outside_epoch()
+        return np.concatenate(
+            [places[:0], *(places[slice(*cut)] for cut in window.batches[offset:])]
+        )
 
     def _window(self, index: int) -> Window:
-        start, stop = (self._samples * edge // self._windows for edge in (index, index + 1))
-        samples = permute(np.arange(start, stop, dtype=np.int64), self._samples, self._key("order"))
-        is_query = coin_flips(samples, self._key("role"))
+        return self._arranged(index)[0]
+
+    def _arranged(self, index: int) -> tuple[Window, Ints]:
+        """A window, and where the order has each of its samples."""
+        samples, is_query = self.order.window(index)
         lengths, details = self._measure(samples, is_query)
         shortfall = lengths.max() - lengths
         # numpy sorts narrow integers by radix. A stable sort has one result whatever the method.
-        order = np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")
-        lengths = lengths[order]
-        cuts = self._cut(lengths, self._key("cut", index))
-        shuffled = permutation(len(cuts), self._key("batches", index)).tolist()
+        places = np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")
+        details, is_query, lengths = details.take(places, axis=1), is_query[places], lengths[places]
+        cuts = self._cut(lengths, self.order.key("cut", index))
+        shuffled = permutation(len(cuts), self.order.key("batches", index)).tolist()
         batches = [cuts[i] for i in shuffled]
         rows_before = list(accumulate([stop - start for start, stop in batches], initial=0))
-        return Window(details.take(order, axis=1), is_query[order], lengths, batches, rows_before)
+        return Window(details, is_query, lengths, batches, rows_before), places
 
     def _cut(self, lengths: Ints, key: int) -> list[tuple[int, int]]:
         """Full batches from the longest sample down.

@@ -1,9 +1,11 @@
 """A set's shape: all that a trainer depends on besides the samples. It never changes in a stream."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from shardfeed.protocol.errors import UsageError
+from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.snapshot import Trailer
 
 Shape = dict[str, Any]
@@ -14,6 +16,17 @@ _KEYS = {
     "eos": "calibration.eos",
     "pad": "calibration.pad",
 }
+
+
+def as_streamed(trailer: Trailer, settings: CalibrationSettings) -> Trailer:
+    """The set as it would be, had it been built with the stream's own width and prefixes."""
+    query, doc = settings.query_prefix, settings.doc_prefix
+    return replace(
+        trailer,
+        width=min(trailer.width, settings.dim or trailer.width),
+        query_prefix=trailer.query_prefix if query is None else list(query),
+        doc_prefix=trailer.doc_prefix if doc is None else list(doc),
+    )
 
 
 def shape_of(trailer: Trailer) -> Shape:
@@ -31,10 +44,32 @@ def differences(ours: Sequence[Shape], others: Sequence[Shape]) -> str:
     return "; ".join(found)
 
 
-def require_one_width(trailers: Sequence[Trailer]) -> None:
+def require_servable(trailers: Sequence[Trailer], settings: CalibrationSettings) -> None:
+    """`trailers` are as streamed."""
+    if (names := tuple(trailer.name for trailer in trailers)) != settings.sets:
+        raise UsageError(
+            f"The snapshot is of the sets {list(names)}, not {list(settings.sets)}. "
+            "Pass a batch.info.snapshot from a stream over the same sets."
+        )
+    for trailer in trailers:
+        if settings.dim and trailer.width < settings.dim:
+            raise UsageError(
+                f"dim is {settings.dim:,}, and the set {trailer.name!r} is only {trailer.width:,} wide "
+                f"as built. Pass dim={trailer.width} or less, or raise calibration.dim if its "
+                "archives are wider."
+            )
+        prefixes = {"query": trailer.query_prefix, "doc": trailer.doc_prefix}
+        longest = max(
+            len(one) for role, one in prefixes.items() if settings.role in (role, "random")
+        )
+        if settings.max_length and settings.max_length <= longest:
+            raise UsageError(
+                f"max_length is {settings.max_length:,}, which has no room for a prefix of "
+                f"{longest:,} tokens and eos. Pass max_length={longest + 1} or more."
+            )
     if len({trailer.width for trailer in trailers}) > 1:
         widths = ", ".join(f"{trailer.name!r} is {trailer.width} wide" for trailer in trailers)
         raise UsageError(
             f"Sets of different widths cannot share a stream: {widths}. "
-            "Stream them apart, or lower calibration.dim to the narrowest."
+            "Stream them apart, or lower calibration.dim to the narrowest, or pass that as dim=."
         )

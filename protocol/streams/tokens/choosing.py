@@ -1,15 +1,21 @@
 """Which corpus a round reads: the newest, holding out the run's validation version as well."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
+from shardfeed.protocol.messages import count, field
 from shardfeed.protocol.objects import read_object
 from shardfeed.protocol.streams.interface import Host, Pin, SnapshotWanted
 from shardfeed.protocol.streams.tokens.corpus import pack_corpus, read_corpus, unpack_corpus
 from shardfeed.protocol.streams.tokens.identity import with_holdouts_of
+from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.mixture import Mixture, as_mixture, new_record
 from shardfeed.protocol.streams.tokens.reader import too_few_windows
+from shardfeed.protocol.streams.tokens.selection import NO_STAGE, rows_to_end
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import Shard, folder_at
+from shardfeed.protocol.streams.tokens.sources import require_sources
 from shardfeed.protocol.streams.validation.manifest import Manifest, Source
 from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY
 from shardfeed.protocol.text import listed
@@ -21,7 +27,9 @@ def choose_snapshot(settings: TokenSettings, wanted: SnapshotWanted, host: Host)
     if validation := host.pinned(RUNS_PIN_KEY):
         held_out = _held_out_by(validation, newest, host)
         shards = tuple(with_holdouts_of(held_out, newest, folder_at(host.shards_dir).has_grown))
-    if wanted.round == 0:
+    if settings.mix:
+        _require_mixture(settings, wanted, shards)
+    elif wanted.round == 0:
         windows = sum([shard.windows(settings.seq_len) for shard in shards])
         if windows < (stride := settings.batch_size * wanted.world_size):
             raise too_few_windows(settings, windows, stride, may_be_pinned=shards != newest)
@@ -32,6 +40,24 @@ def choose_snapshot(settings: TokenSettings, wanted: SnapshotWanted, host: Host)
             "[shards] or [val] was just changed, put it back, and the stream goes on."
         )
     return Pin(snapshot if shards == newest else host.store(pack_corpus(shards)))
+
+
+def _require_mixture(
+    settings: TokenSettings, wanted: SnapshotWanted, shards: Sequence[Shard]
+) -> None:
+    last = wanted.last or {"rows": 0, "stage": NO_STAGE}
+    record = replace(new_record(len(settings.sources)), stage=field(last, "stage", int))
+    unread = Ledger(
+        shards, [0] * len(shards), [True] * len(shards), rows=count(last, "rows"), mixture=record
+    )
+    mixture = Mixture(settings, as_mixture(settings, wanted.epoch, unread))
+    require_sources(settings, mixture)
+    if wanted.last is None:
+        stride, rows = settings.batch_size * wanted.world_size, 0
+        for more in rows_to_end(settings, mixture.standing):
+            if (rows := rows + more) >= stride:
+                return
+        raise too_few_windows(settings, rows, stride, may_be_pinned=False)
 
 
 def _held_out_by(validation: Pin, newest: Sequence[Shard], host: Host) -> Sequence[Shard]:

@@ -8,7 +8,7 @@ Invariants:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardfeed.protocol.streams.tokens.identity import HasGrown, successors, with_largest_holdouts
 from shardfeed.protocol.streams.tokens.ledger import Ledger
@@ -94,13 +94,15 @@ def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tupl
         (at, window) for at, window in ledger.carry if live[at] and not shards[at].is_held_out_whole
     ]
     shards += arrivals
-    joined = Ledger(
-        ledger.shards if ledger.shards == shards else shards,  # keeps the table, and its pages
-        [*taken, *[0] * len(arrivals)],
-        [*live, *[True] * len(arrivals)],
-        carry,
-        first_names,
-        earlier,
+    joined = replace(
+        ledger,
+        shards=ledger.shards if ledger.shards == shards else shards,  # keeps the table's pages
+        taken=[*taken, *[0] * len(arrivals)],
+        live=[*live, *[True] * len(arrivals)],
+        carry=carry,
+        first_names=first_names,
+        earlier=earlier,
+        passes=() if ledger.first_epoch is None else [*ledger.passes, *[0] * len(arrivals)],
     )
     return joined, changes
 

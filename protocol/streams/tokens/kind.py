@@ -1,9 +1,10 @@
 """Starting and opening a round of a token stream."""
 
+from dataclasses import replace
+
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.errors import NotReadyError, ProtocolError, UsageError
-from shardfeed.protocol.messages import MAX_ITEMS
-from shardfeed.protocol.pages import MAX_LEDGER_BYTES, PagedLedger
+from shardfeed.protocol.errors import NotReadyError, ProtocolError
+from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.streams.interface import (
     Host,
     Location,
@@ -12,33 +13,34 @@ from shardfeed.protocol.streams.interface import (
     Shared,
     StreamKind,
 )
+from shardfeed.protocol.streams.tokens.beginning import begin_round
 from shardfeed.protocol.streams.tokens.choosing import choose_snapshot, unchecked_validation
 from shardfeed.protocol.streams.tokens.corpus import read_corpus
 from shardfeed.protocol.streams.tokens.identity import with_largest_holdouts
-from shardfeed.protocol.streams.tokens.joining import Changes, join
+from shardfeed.protocol.streams.tokens.joining import join
 from shardfeed.protocol.streams.tokens.ledger import HOLDOUTS, RENAMES, Ledger
 from shardfeed.protocol.streams.tokens.matching import may_match
+from shardfeed.protocol.streams.tokens.mixture import Mixture, as_mixture, for_another_mix
+from shardfeed.protocol.streams.tokens.mixture_plan import plan_round
 from shardfeed.protocol.streams.tokens.names import MAX_NAME_LENGTH, is_shard_name, is_visible
-from shardfeed.protocol.streams.tokens.plan import RoundPlan
 from shardfeed.protocol.streams.tokens.reader import TokenReader
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import folder_at
 from shardfeed.protocol.text import listed
 
 _ENDS, _GOES_ON = "ends", "goes-on"
-_MOST_JOINED_BYTES = MAX_LEDGER_BYTES - (16 << 20)  # the counts and the carry grow in the round
 
 
 def start_segment(settings: TokenSettings, wanted: SegmentWanted, host: Host) -> Segment:
     cursor, location = wanted.cursor, {"folder": host.shards_dir}
     before = _checked_ledger(settings, cursor, host)
     if cursor.snapshot is None:
-        _, paged, changes = host.shared(
+        beginning = host.shared(
             ("join", cursor.segment_key, wanted.snapshot),
-            lambda: _join(before, wanted.snapshot, host),
+            lambda: begin_round(settings, cursor, before, wanted.snapshot, host),
         )
-        opened = cursor._replace(snapshot=wanted.snapshot, ledger=paged)
-        return Segment(opened, location, tuple(changes.warnings(cursor.epoch)))
+        opened = cursor._replace(snapshot=wanted.snapshot, ledger=beginning.paged)
+        return Segment(opened, location, beginning.warnings)
     if wanted.recover:
         return _recovered(settings, cursor, before, location, host)
     return Segment(cursor, location)
@@ -74,7 +76,38 @@ def review(settings: TokenSettings, cursor: Cursor, host: Host) -> list[str]:
 def ledger_after_epoch(settings: TokenSettings, cursor: Cursor) -> PagedLedger | None:
     if not cursor.ledger:
         return None
-    return Ledger.read(cursor.ledger, settings.seq_len).for_next_epoch().paged()
+    if not settings.mix:
+        ledger = Ledger.read(cursor.ledger, settings.seq_len)
+        rows = ledger.rows_before(cursor.epoch, settings.seq_len) + cursor.offset
+        return ledger.for_next_epoch(rows).paged()
+    ledger = as_mixture(settings, cursor.epoch, _between_rounds(settings, cursor))
+    return Mixture(settings, ledger).with_passes_given_up().paged()
+
+
+def cursor_after_change(before: TokenSettings, now: TokenSettings, cursor: Cursor) -> Cursor:
+    """No plan depends on the batch size. Another mix ends the round where it stands."""
+    if (before.mix, before.exhausted) == (now.mix, now.exhausted) or not cursor.ledger:
+        return cursor
+    ledger = _between_rounds(before, cursor)
+    ledger = replace(ledger, rows=ledger.rows_before(cursor.epoch, now.seq_len))
+    round_ = cursor.round + 1 if cursor.snapshot else cursor.round
+    return Cursor(
+        cursor.epoch, round_, cursor.step, ledger=for_another_mix(before, now, ledger).paged()
+    )
+
+
+def steps_in_rounds(settings: TokenSettings, cursor: Cursor, world_size: int) -> int:
+    ledger = Ledger.read(cursor.ledger, settings.seq_len)
+    slots = plan_round(settings, cursor.epoch, cursor.round, ledger).slots_to_epochs_end()
+    return slots // (settings.batch_size * world_size)
+
+
+def _between_rounds(settings: TokenSettings, cursor: Cursor) -> Ledger:
+    """The ledger, were the cursor's round to end where it stands."""
+    ledger = Ledger.read(cursor.ledger, settings.seq_len)
+    if cursor.snapshot is None:
+        return ledger
+    return plan_round(settings, cursor.epoch, cursor.round, ledger).cut_short(cursor.offset)
 
 
 def features_used(settings: TokenSettings, cursor: Cursor, opened: Cursor) -> list[str]:
@@ -85,20 +118,6 @@ def features_used(settings: TokenSettings, cursor: Cursor, opened: Cursor) -> li
     arrivals = list(after.shards[len(before.shards) :])
     shrinks = with_largest_holdouts(arrivals, before.earlier) != with_largest_holdouts(arrivals)
     return [*cursor.features, HOLDOUTS] if shrinks else cursor.features
-
-
-def _join(before: Ledger, snapshot: str, host: Host) -> tuple[Ledger, PagedLedger, Changes]:
-    """The ledger itself is given too, since its table is shared only while it is held."""
-    shards = read_corpus(host, snapshot)
-    ledger, changes = join(before, shards, folder_at(host.shards_dir).has_grown)
-    paged = ledger.paged()
-    if paged.nbytes > _MOST_JOINED_BYTES or len(ledger.shards) > MAX_ITEMS:
-        raise UsageError(
-            f"So many shards have come and gone that this stream's record of them passes the limit "
-            f"of {_MOST_JOINED_BYTES >> 20} MiB or {MAX_ITEMS:,} shards. Open a new stream, and call "
-            "skip_to_epoch with the next epoch in place of loading the state."
-        )
-    return ledger, paged, changes
 
 
 def _checked_ledger(settings: TokenSettings, cursor: Cursor, host: Host) -> Ledger:
@@ -132,7 +151,7 @@ def _recovered(
     """The cursor's round, which ends at once if it has lost a shard that it needs."""
     folder, key = folder_at(host.shards_dir), cursor.segment_key
     plan = host.shared(
-        ("plan", key), lambda: RoundPlan(settings, cursor.epoch, cursor.round, ledger)
+        ("plan", key), lambda: plan_round(settings, cursor.epoch, cursor.round, ledger)
     )
     offset = min(cursor.offset, plan.slots)
     lost: list[str] = []
@@ -171,4 +190,6 @@ KIND = StreamKind(
     can_end_early=True,
     ledger_after_epoch=ledger_after_epoch,
     features_used=features_used,
+    cursor_after_change=cursor_after_change,
+    steps_in_rounds=steps_in_rounds,
 )

@@ -6,7 +6,7 @@ not fill a step. They come first in this one, which is how a step spans two roun
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from shardfeed.protocol import messages
 from shardfeed.protocol.errors import ProtocolError
 from shardfeed.protocol.pages import PagedLedger
+from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.tokens.shard import Shard
 from shardfeed.protocol.streams.tokens.table import ShardTable, column, columns_of, shards_in
 
@@ -22,6 +23,39 @@ MAX_NAMES_BYTES = 48 << 20
 """Of a root's shards together. A ledger then has room for each to be renamed."""
 RENAMES, HOLDOUTS = "renames", "holdouts"
 """The features of the cursor: `first_names` and `earlier`."""
+
+
+@dataclass(frozen=True)
+class MixtureRecord:
+    """What a mixture adds to the ledger. See `Standing` for most of it."""
+
+    given: Sequence[int]
+    """For each shard, the rows that were dealt from it in the whole job."""
+    retired: Sequence[int]
+    """For each source, the rows that were dealt from shards that have left the ledger."""
+    repeats: Sequence[int]
+    stage: int
+    sharing: Sequence[bool]
+    counts: Sequence[int]
+
+    def to_plain(self) -> dict[str, Any]:
+        return {f"mix_{name}": value for name, value in vars(self).items()}
+
+    @classmethod
+    def read(cls, plain: PagedLedger) -> "MixtureRecord":
+        repeats = messages.field(plain, "mix_repeats", list)
+        record = cls(
+            column(plain, "mix_given", int),
+            column(plain, "mix_retired", int),
+            repeats,
+            messages.field(plain, "mix_stage", int),
+            column(plain, "mix_sharing", bool),
+            column(plain, "mix_counts", int),
+        )
+        lengths = set(map(len, (record.retired, repeats, record.sharing, record.counts)))
+        if len(lengths) > 1 or set(map(type, repeats)) - {int}:
+            raise ProtocolError("The ledger's record of its sources is impossible.")
+        return record
 
 
 @dataclass(frozen=True)
@@ -36,10 +70,26 @@ class Ledger:
     """By place, the name under which a renamed shard joined the epoch, which decides its order."""
     earlier: Sequence[Shard] = ()
     """The shards of earlier epochs that have not joined this one, kept for their hold-outs."""
+    rows: int | None = None
+    """Dealt before this round, in the whole job. See `rows_before`."""
+    separator: Separator | None = None
+    """Of a stream with `documents`."""
+    first_epoch: int | None = None
+    """Once a mixture has read the shards: the epoch whose order each one's first pass has."""
+    passes: Sequence[int] = ()
+    """With `first_epoch`, each shard's pass, which `taken` counts within."""
+    mixture: MixtureRecord | None = None
 
-    def for_next_epoch(self) -> "Ledger":
+    def for_next_epoch(self, rows: int | None = None) -> "Ledger":
         known = list(dict.fromkeys([*self.shards, *self.earlier]))
-        return Ledger(earlier=known[:MAX_SHARDS])
+        return Ledger(earlier=known[:MAX_SHARDS], rows=rows, separator=self.separator)
+
+    def rows_before(self, epoch: int, seq_len: int) -> int:
+        """Where no count was kept, as by the first release, earlier epochs count at this one's size."""
+        if self.rows is not None:
+            return self.rows
+        windows = sum(self.table.windows(seq_len).tolist())
+        return max(0, epoch * windows + sum(self.taken) - len(self.carry))
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shards", self.table)
@@ -62,6 +112,16 @@ class Ledger:
         if self.earlier:
             # No feature is named: it is needed only if a hold-out would shrink, which shows later.
             plain["earlier"] = columns_of(self.earlier)
+        if self.rows is not None:
+            plain["rows"] = self.rows
+        if self.separator:
+            plain["separator"] = self.separator._asdict()
+        if self.first_epoch is not None:
+            plain |= {"first_epoch": self.first_epoch, "passes": list(self.passes)}
+        if self.mixture:
+            # A client sends `last` with `resolve`, which so knows the sources that must have shards.
+            last = {"rows": (self.rows or 0) + len(self.carry), "stage": self.mixture.stage}
+            plain |= {**self.mixture.to_plain(), "last": last}
         return self.table.columns() | PagedLedger.of(plain)
 
     @classmethod
@@ -83,7 +143,26 @@ class Ledger:
             _pairs(plain, "renamed_shard", "renamed_from", str) if "renamed_shard" in plain else []
         )
         earlier = messages.optional(plain, "earlier", dict)
-        return cls(shards, taken, live, carry, dict(renamed), shards_in(earlier) if earlier else ())
+        ledger = cls(
+            shards,
+            taken,
+            live,
+            carry,
+            dict(renamed),
+            shards_in(earlier) if earlier else (),
+            messages.count(plain, "rows") if "rows" in plain else None,
+            _separator(plain["separator"]) if "separator" in plain else None,
+            mixture=MixtureRecord.read(plain) if "mix_stage" in plain else None,
+        )
+        if "first_epoch" not in plain:
+            return ledger
+        if len(passes := column(plain, "passes", int)) != len(shards):
+            raise ProtocolError("The ledger's columns differ in length.")
+        return replace(ledger, first_epoch=messages.count(plain, "first_epoch"), passes=passes)
+
+
+def _separator(plain: object) -> Separator:
+    return Separator(messages.count(plain, "token"), messages.field(plain, "is_before", bool))
 
 
 def _pairs(plain: PagedLedger, places: str, values: str, kind: type) -> list[tuple[int, Any]]:

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -33,6 +33,24 @@ class NameMatcher:
 
     def match_any(self, entries: Iterable[str]) -> set[str]:
         return {name for entry in entries for name in self.match(entry).names}
+
+    def first_matches(self, names: Iterable[str], entries: Sequence[str]) -> list[int]:
+        """For each name, the place of the first entry that means it, or else `len(entries)`.
+
+        "*" is tried last. One regular expression for all is many times as fast as one for each.
+        """
+        places = sorted(range(len(entries)), key=lambda place: entries[place] == "*")
+        match = re.compile("|".join([f"({self._pattern(entries[at])})" for at in places])).match
+        found = (match(name if name.isascii() else _composed(name)) for name in names)
+        return [
+            places[one.lastindex - 1] if one and one.lastindex else len(entries) for one in found
+        ]
+
+    def _pattern(self, entry: str) -> str:
+        composed = _composed(entry).removeprefix("./")
+        if composed in self._by_composed:
+            return rf"{re.escape(composed)}\Z"
+        return fnmatch.translate(composed)
 
     @functools.cached_property
     def _by_composed(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ was taken. A cursor's `offset` counts the round's slots that were dealt, the car
 """
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,8 +15,16 @@ import numpy as np
 
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.interface import Shared, unshared
-from shardfeed.protocol.streams.shuffle import Ints, derive_key, derive_keys, permutation, permute
+from shardfeed.protocol.streams.shuffle import (
+    Ints,
+    derive_key,
+    derive_keys,
+    keys_of_passes,
+    permutation,
+    permute,
+)
 from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.mix import EVERY_SHARD
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 
 _BLOCK_SLOTS = 65_536
@@ -27,21 +35,33 @@ class RoundPlan:
     """A block's slots are worked out once for all ranks. Each finds the windows of its own alone."""
 
     def __init__(self, settings: TokenSettings, epoch: int, round_: int, ledger: Ledger) -> None:
-        self._ledger, self._batch_size = ledger, settings.batch_size
-        self._epoch_key = ("tokens", settings.seed, epoch)
-        self._round = round_
+        self._settings, self._ledger, self._batch_size = settings, ledger, settings.batch_size
+        self._epoch, self._round = epoch, round_
         self._windows = ledger.table.windows(settings.seq_len)
         self._taken = np.array(ledger.taken, np.int64)
+        self._passes = np.array(ledger.passes, np.int64)
         self._carry = np.array(ledger.carry, np.int64).reshape(-1, 2)
-        left = (self._windows - self._taken) * np.array(ledger.live, bool)
-        total = sum(left.tolist())
-        drawn = min(settings.refresh_windows, total)
-        self.slots = len(ledger.carry) + drawn
-        self.ends_epoch = drawn == total
-        self._quotas = _apportion(left, total, drawn, self._key("quotas"))
-        self._blocks = max(1, -(-drawn // _BLOCK_SLOTS))
+        self._left = (self._windows - self._taken) * np.array(ledger.live, bool)
+        self._quotas, self._blocks, self.ends_epoch = self._choose()
+        self.slots = len(ledger.carry) + int(self._quotas.sum())
         # Without a phase of its own, each small quota would fall in the last block.
-        self._phases = np.arange(len(left), dtype=np.int64) % self._blocks
+        self._phases = np.arange(len(self._left), dtype=np.int64) % self._blocks
+
+    def _choose(self) -> tuple[Ints, int, bool]:
+        """Each shard's quota, the number of blocks, and whether the epoch ends with this round."""
+        total = sum(self._left.tolist())
+        drawn = min(self._settings.refresh_windows, total)
+        quotas = apportion(self._left, total, drawn, self._key("quotas"))
+        return quotas, max(1, -(-drawn // _BLOCK_SLOTS)), drawn == total
+
+    def slots_to_epochs_end(self) -> int:
+        """From this round's start, if no shard comes or goes."""
+        return len(self._carry) + sum(self._left.tolist())
+
+    def progress(self, offset: int) -> dict[str, tuple[int, int]]:
+        """For each source, the rows that the whole job was dealt by `offset`, and its windows."""
+        windows = self._windows * np.array(self._ledger.live, bool)
+        return {EVERY_SHARD: (self._rows_by(offset), sum(windows.tolist()))}
 
     def draws(self, offset: int, share: Share = _ALL, shared: Shared = unshared) -> Iterator[Ints]:
         """A rank's slots from `offset` on, in pieces: rows of a shard's place and a window.
@@ -64,17 +84,27 @@ class RoundPlan:
 
     def cut_short(self, offset: int) -> Ledger:
         """The ledger when the round is given up at `offset`. Slots past it go back to their shards."""
-        taken = self._taken + self._drawn_by(offset)
-        return replace(self._ledger, taken=taken.tolist(), carry=self._ledger.carry[offset:])
+        return self._ledger_at(offset, self._drawn_by(offset), self._ledger.carry[offset:])
 
     def completed(self, offset: int, shared: Shared = unshared) -> Ledger:
         """The ledger at the round's end, with the slots from `offset` on carried over."""
         rest = self.draws(offset, _ALL, shared) if offset < self.slots else ()
         carry = [(place, window) for piece in rest for place, window in piece.tolist()]
-        return replace(self._ledger, taken=(self._taken + self._quotas).tolist(), carry=carry)
+        return self._ledger_at(offset, self._quotas, carry)
+
+    def next_epoch(self, offset: int, shared: Shared = unshared) -> Ledger:
+        """The ledger at the epoch's end, when the slots from `offset` on fill no step."""
+        return self._ledger.for_next_epoch(self._rows_by(offset))
+
+    def _ledger_at(self, offset: int, drawn: Ints, carry: Sequence[tuple[int, int]]) -> Ledger:
+        taken = (self._taken + drawn).tolist()
+        return replace(self._ledger, taken=taken, carry=carry, rows=self._rows_by(offset))
+
+    def _rows_by(self, offset: int) -> int:
+        return self._ledger.rows_before(self._epoch, self._settings.seq_len) + offset
 
     def _key(self, purpose: str, block: int = 0) -> int:
-        return derive_key(*self._epoch_key, purpose, self._round, block)
+        return derive_key("tokens", self._settings.seed, self._epoch, purpose, self._round, block)
 
     def _own(self, slots: Ints, dealt: int, share: Share) -> Ints:
         """A rank's part of slots that follow `dealt` others."""
@@ -121,11 +151,16 @@ class RoundPlan:
         distinct, which = np.unique(places, return_inverse=True)
         renamed, shards = self._ledger.first_names, self._ledger.shards
         names = [renamed.get(place) or shards[place].name for place in distinct.tolist()]
-        keys = derive_keys((*self._epoch_key, "shard"), names)[which]
-        return np.stack([places, permute(draws, self._windows[places], keys)], axis=1)
+        first_epoch, windows = self._ledger.first_epoch, self._windows[places]
+        epoch = self._epoch if first_epoch is None else first_epoch
+        keys = derive_keys(("tokens", self._settings.seed, epoch, "shard"), names)[which]
+        if first_epoch is not None:
+            begun, draws = np.divmod(draws, windows)
+            keys = keys_of_passes(keys, self._passes[places] + begun)
+        return np.stack([places, permute(draws, windows, keys)], axis=1)
 
 
-def _apportion(left: Ints, total: int, drawn: int, key: int) -> Ints:
+def apportion(left: Ints, total: int, drawn: int, key: int) -> Ints:
     """Whole quotas that add up to `drawn`, each within one of its exact share and right on average."""
     total = total or 1
     # The products pass 64 bits on a large corpus. Python's integers then take over.

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import RejectedInputError, StateError, UsageError
-from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Share
-from shardfeed.protocol.streams.interface import Shared, unshared
+from shardfeed.protocol.streams.documents import position_ids
+from shardfeed.protocol.streams.interface import Progress, Shared, progress_of, unshared
 from shardfeed.protocol.streams.read_ahead import is_cold, one_ahead
 from shardfeed.protocol.streams.shuffle import Ints
 from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.mix import sources_of
+from shardfeed.protocol.streams.tokens.mixture_plan import plan_round
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import TOKEN_BYTES, Shard, ShardFolder, shard_lost
@@ -24,6 +26,7 @@ _GROUP_WINDOWS, _GROUP_TOKENS = 512, 1 << 19
 _JOB_TOKENS = 1 << 25
 """The groups of all ranks together, since a feeder holds one for each."""
 _WINDOWS_A_SAMPLE = 64
+_Rows = NDArray[np.integer]
 
 
 def too_few_windows(
@@ -35,11 +38,16 @@ def too_few_windows(
         if may_be_pinned
         else ""
     )
+    holds = "An epoch of this mix has" if settings.mix else "The shards hold"
     return UsageError(
-        f"The shards hold {windows:,} windows of {settings.seq_len:,} tokens outside the validation "
+        f"{holds} {windows:,} windows of {settings.seq_len:,} tokens outside the validation "
         f"hold-out, and one step takes {stride:,}. Add shards, or lower seq_len, batch_size or "
         f"val.docs_per_source.{pinned}"
     )
+
+
+def _past_the_end() -> StateError:
+    return StateError("The cursor lies past its round's end. Use a state from state_dict().")
 
 
 class _Buffer:
@@ -48,7 +56,7 @@ class _Buffer:
     def __init__(self, rows: int, tokens: int, dtype: str) -> None:
         size = tokens * TOKEN_BYTES[dtype]
         data = memoryview(bytearray(rows * size))
-        self.array: NDArray[np.integer] = np.frombuffer(data, dtype).reshape(rows, tokens)
+        self.array: _Rows = np.frombuffer(data, dtype).reshape(rows, tokens)
         self.rows = [[data[at : at + size]] for at in range(0, len(data), size)]
 
 
@@ -62,46 +70,77 @@ class TokenReader:
     ) -> None:
         self._settings, self._folder, self._ledger = settings, folder, ledger
         self._shared = shared
-        self.sources: tuple[str, ...] = ()
+        self.sources = settings.sources
+        self._source_of = sources_of(ledger.table.names, self.sources) if self.sources else None
         self.is_quick = False  # the shards may be on a slow or hung volume
 
     def steps(self, cursor: Cursor, share: Share) -> Iterator[Step]:
-        settings, size = self._settings, self._settings.batch_size
-        plan = self._shared(
-            "plan", partial(RoundPlan, settings, cursor.epoch, cursor.round, self._ledger)
-        )
-        if cursor.offset > plan.slots:
-            raise StateError("The cursor lies past its round's end. Use a state from state_dict().")
+        plan, size = self._plan(cursor), self._settings.batch_size
         stride = size * share.world_size
         whole_steps = (plan.slots - cursor.offset) // stride
         end = cursor.offset + whole_steps * stride
         if not whole_steps:
-            yield Step({}, 0.0, 0, end, self._following(plan, cursor, 0, end, stride))
+            yield Step({}, 0.0, 0, end, self._following(plan, cursor, 0, stride))
             return
         offset = cursor.offset
         groups = self._groups(plan.draws(offset, share, self._shared), whole_steps * size, share)
         buffers: dict[str, _Buffer] = {}
         for draws in one_ahead(groups, self._announce):
-            for batch in self._read(draws, buffers).reshape(-1, size, settings.seq_len + 1):
+            columns = self._columns(draws, self._read(draws, buffers))
+            for first in range(0, len(draws), size):
                 offset += stride
                 last = offset == end
-                following = (
-                    self._following(plan, cursor, whole_steps, end, stride) if last else None
-                )
+                following = self._following(plan, cursor, whole_steps, stride) if last else None
                 # Always a copy, since the buffer is used again.
-                yield Step({"tokens": batch.astype(np.int32)}, 1.0, 0, offset, following)
+                arrays = {
+                    name: rows[first : first + size].astype(np.int32) for name, rows in columns
+                }
+                yield Step(arrays, 1.0, 0, offset, following)
 
-    def _following(
-        self, plan: RoundPlan, cursor: Cursor, steps: int, end: int, stride: int
-    ) -> Cursor:
-        def ledger_after() -> PagedLedger:
-            if plan.ends_epoch:
-                return self._ledger.for_next_epoch().paged()
-            return plan.completed(end, self._shared).paged()
+    def skip(self, cursor: Cursor, world_size: int, steps: int) -> Step:
+        plan, stride = self._plan(cursor), self._settings.batch_size * world_size
+        whole_steps = (plan.slots - cursor.offset) // stride
+        steps = min(steps, whole_steps)
+        following = self._following(plan, cursor, steps, stride) if steps == whole_steps else None
+        return Step({}, 0.0, 0, cursor.offset + steps * stride, following, skipped=steps)
 
-        if plan.ends_epoch and cursor.step + steps == 0:
+    def origins(self, cursor: Cursor, share: Share) -> list[tuple[str, int]]:
+        plan, size = self._plan(cursor), self._settings.batch_size
+        if cursor.offset + size * share.world_size > plan.slots:
+            raise _past_the_end()
+        (draws,) = self._groups(plan.draws(cursor.offset, share, self._shared), size, share)
+        rows = ((self._ledger.shards[place], window) for place, window in draws.tolist())
+        seq_len = self._settings.seq_len
+        return [(shard.name, shard.held_out + window * seq_len) for shard, window in rows]
+
+    def progress(self, cursor: Cursor) -> Progress:
+        counts = self._plan(cursor).progress(cursor.offset)
+        return progress_of(counts, "tokens", self._settings.seq_len)
+
+    def _plan(self, cursor: Cursor) -> RoundPlan:
+        plan = self._shared(
+            "plan", partial(plan_round, self._settings, cursor.epoch, cursor.round, self._ledger)
+        )
+        if cursor.offset > plan.slots:
+            raise _past_the_end()
+        return plan
+
+    def _columns(self, draws: Ints, tokens: _Rows) -> list[tuple[str, _Rows]]:
+        columns = [("tokens", tokens)]
+        if self._source_of is not None:
+            columns.append(("source", self._source_of[draws[:, 0]]))
+        if self._ledger.separator:
+            columns.append(("position_ids", position_ids(tokens, self._ledger.separator)))
+        return columns
+
+    def _following(self, plan: RoundPlan, cursor: Cursor, steps: int, stride: int) -> Cursor:
+        end = cursor.offset + steps * stride
+        # Such a mixture's rows are carried into its next epoch, and not lost.
+        goes_on = self.sources and self._settings.exhausted == "repeat" and cursor.epoch
+        if plan.ends_epoch and cursor.step + steps == 0 and not goes_on:
             raise too_few_windows(self._settings, plan.slots, stride, may_be_pinned=True)
-        ledger = self._shared(("after", end), ledger_after)
+        ledger_after = plan.next_epoch if plan.ends_epoch else plan.completed
+        ledger = self._shared(("after", end), lambda: ledger_after(end, self._shared).paged())
         if plan.ends_epoch:
             return cursor.next_epoch(ledger)
         return Cursor(cursor.epoch, cursor.round + 1, cursor.step + steps, ledger=ledger)
@@ -130,7 +169,7 @@ class TokenReader:
             for shard, windows, _ in self._by_shard(draws, np.lexsort(draws.T[::-1])):
                 self._folder.will_read(shard, *self._spans(shard, windows))
 
-    def _read(self, draws: Ints, buffers: dict[str, _Buffer]) -> NDArray[np.integer]:
+    def _read(self, draws: Ints, buffers: dict[str, _Buffer]) -> _Rows:
         """The windows in the order of `draws`, in a type that holds every shard's ids."""
         shape = len(draws), self._settings.seq_len + 1
         filled: dict[str, list[int]] = {}
@@ -162,7 +201,7 @@ class TokenReader:
         first, stride = shard.start + shard.held_out * width, self._settings.seq_len * width
         return [first + window * stride for window in windows], stride + width
 
-    def _checked(self, rows: NDArray[np.integer], draws: Ints) -> NDArray[np.integer]:
+    def _checked(self, rows: _Rows, draws: Ints) -> _Rows:
         may_be_no_ids = rows.itemsize > 2 or rows.dtype.kind == "i"
         for place in (rows.argmin(), rows.argmax()) if may_be_no_ids else ():
             if not 0 <= (value := rows.item(place)) < 1 << 31:

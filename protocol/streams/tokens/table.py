@@ -1,6 +1,7 @@
 """A ledger's list of shards. Rounds and ranks share one for as long as no shard comes or goes."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, overload
 from weakref import WeakValueDictionary
@@ -37,6 +38,10 @@ class ShardTable(Sequence[Shard]):
             self._columns = PagedLedger.of(columns_of(self._shards))
             _in_use[self._columns.key(*_COLUMNS)] = self
         return self._columns
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple([shard.name for shard in self._shards])
 
     def windows(self, seq_len: int) -> Ints:
         """`Shard.windows` of each."""

@@ -35,13 +35,22 @@ class PassPlan:
         self._targets = np.array(source_tokens) - 1
         self._first_row = np.concatenate([[0], np.cumsum(-(-self._targets // settings.seq_len))])
 
-    def deal(self, offset: int, share: Share) -> Iterator[Dealt]:
-        """One rank's part of every step from `offset` to the end."""
-        total, world = int(self._first_row[-1]), share.world_size
-        if offset >= total:
+    def rows_left(self, offset: int) -> int:
+        if offset >= self._first_row[-1]:
             raise StateError(
                 "The cursor lies past the end of val.bin. Use a state from state_dict()."
             )
+        return int(self._first_row[-1]) - offset
+
+    def rows_by_source(self, passes: int, offset: int) -> list[tuple[int, int]]:
+        """Those that are dealt in whole passes and `offset` more, and those that it has."""
+        sizes = np.diff(self._first_row)
+        dealt = passes * sizes + np.clip(offset - self._first_row[:-1], 0, sizes)
+        return list(zip(dealt.tolist(), sizes.tolist(), strict=True))
+
+    def deal(self, offset: int, share: Share) -> Iterator[Dealt]:
+        """One rank's part of every step from `offset` to the end."""
+        total, world = offset + self.rows_left(offset), share.world_size
         seq_len, stride = self._settings.seq_len, self._settings.batch_size * world
         for first in range(offset, total, stride):
             stop = min(first + stride, total)

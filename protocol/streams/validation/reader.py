@@ -18,7 +18,8 @@ from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.messages import Arrays
 from shardfeed.protocol.objects import read_object
 from shardfeed.protocol.settings import Share
-from shardfeed.protocol.streams.interface import Shared
+from shardfeed.protocol.streams.documents import Separator, position_ids
+from shardfeed.protocol.streams.interface import Progress, Shared, progress_of
 from shardfeed.protocol.streams.read_ahead import is_cold, one_ahead, will_read
 from shardfeed.protocol.streams.validation.manifest import Manifest
 from shardfeed.protocol.streams.validation.piece import tokens_in
@@ -48,6 +49,27 @@ class ValidationReader:
                 following = cursor.next_epoch() if last else None
                 yield Step(self._batch(rows, tokens_of), weight, 0, offset, following)
 
+    def skip(self, cursor: Cursor, world_size: int, steps: int) -> Step:
+        left, stride = self._plan.rows_left(cursor.offset), self._settings.batch_size * world_size
+        rows = min(left, steps * stride)
+        following = cursor.next_epoch() if rows == left else None
+        return Step({}, 0.0, 0, cursor.offset + rows, following, skipped=-(-rows // stride))
+
+    def origins(self, cursor: Cursor, share: Share) -> list[tuple[str, int]]:
+        rows = self._filled(next(self._plan.deal(cursor.offset, share)).rows)
+        return [(self.sources[row.source], row.start) for row in rows]
+
+    def progress(self, cursor: Cursor) -> Progress:
+        counts: dict[str, tuple[int, int]] = {}
+        by_source = self._plan.rows_by_source(cursor.epoch, cursor.offset)
+        for name, (dealt, size) in zip(self.sources, by_source, strict=True):
+            before = counts.get(name, (0, 0))  # val.sources may list a shard twice
+            counts[name] = before[0] + dealt, before[1] + size
+        return progress_of(counts, "tokens", self._settings.seq_len)
+
+    def _filled(self, rows: list[Row]) -> list[Row]:
+        return rows + [rows[-1]._replace(targets=0)] * (self._settings.batch_size - len(rows))
+
     def _announce(self, announced: set[int], group: list[Dealt]) -> None:
         new = sorted({row.source for one in group for row in one.rows} - announced)
         announced.update(new)
@@ -59,17 +81,20 @@ class ValidationReader:
 
     def _batch(self, rows: list[Row], tokens_of: Callable[[int], NDArray[Any]]) -> Arrays:
         size, seq_len = self._settings.batch_size, self._settings.seq_len
-        rows = rows + [rows[-1]._replace(targets=0)] * (size - len(rows))
-        tokens = np.full((size, seq_len + 1), self._manifest.encoding.separator, np.int32)
+        rows, separator = self._filled(rows), self._manifest.encoding.separator
+        tokens = np.full((size, seq_len + 1), separator, np.int32)
         for place, row in enumerate(rows):
             window = tokens_of(row.source)[row.start : row.start + seq_len + 1]
             tokens[place, : len(window)] = window
         targets = np.array([row.targets for row in rows])
-        return {
+        arrays = {
             "tokens": tokens,
             "mask": np.arange(seq_len) < targets[:, None],
             "source": np.array([row.source for row in rows], np.int32),
         }
+        if self._settings.documents:  # in val.bin a separator always closes its document
+            arrays["position_ids"] = position_ids(tokens, Separator(separator, is_before=False))
+        return arrays
 
     def _tokens_of(self, source: int) -> NDArray[Any]:
         def read() -> NDArray[Any]:

@@ -1,7 +1,8 @@
 """What decides a validation stream's batches."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from shardfeed.protocol.settings import WindowSettings
 
@@ -12,6 +13,7 @@ RUNS_PIN_KEY = {"kind": "validation"}
 @dataclass(frozen=True)
 class ValidationSettings(WindowSettings):
     kind = "validation"
+    changeable: ClassVar[Mapping[str, tuple[str, ...]]] = {"batch_size": ("batch_size",)}
 
     @property
     def is_validation(self) -> bool:

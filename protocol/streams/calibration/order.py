@@ -1,0 +1,219 @@
+"""The order in which an epoch draws its samples, and how it is split into sort windows. No I/O.
+
+A **source** is one set if the sets have weights, and else all of them together. Its draws are
+numbered: draw n is place n % size in the keyed permutation of pass n // size. Its queue lists the
+draws that are still to come. So when the settings change within an epoch, the undealt draws of the
+current window go back to the front of their queues, and the rest of the epoch is split anew.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.shares import interleaving, quotas, rows_until, whole_weights
+from shardfeed.protocol.streams.shuffle import (
+    Ints,
+    coin_flips,
+    derive_key,
+    keys_of_passes,
+    permutation,
+    permute,
+)
+
+_LEAST_WINDOW_BUDGETS = 4
+"""A window of fewer samples than so many times `batch_tokens` would leave its batches less full."""
+_NONE: Ints = np.empty(0, np.int64)
+
+
+class Queue(NamedTuple):
+    """The draws in `first`, in rising order, and then all from `then` on."""
+
+    first: Ints = _NONE
+    then: int = 0
+
+    def take(self, start: int, stop: int) -> Ints:
+        shift = self.then - len(self.first)
+        rest = np.arange(max(start, len(self.first)) + shift, stop + shift, dtype=np.int64)
+        return np.concatenate([self.first[start:stop], rest]) if start < len(self.first) else rest
+
+    def after(self, taken: int, returned: Ints) -> "Queue":
+        first = np.concatenate([np.sort(returned), self.first[taken:]])
+        return Queue(first, self.then + max(0, taken - len(self.first)))
+
+    def count_below(self, draw: int) -> int:
+        return int(np.searchsorted(self.first, draw)) + max(0, draw - self.then)
+
+
+class _Source(NamedTuple):
+    name: str | None
+    """None for all sets together."""
+    first_sample: int
+    size: int
+    queue: Queue
+    draws: int
+    """How many the epoch still takes."""
+
+
+Queues = Mapping[tuple[str, int], Queue]
+"""By a set's name and size."""
+
+
+class EpochOrder:
+    """The rest of an epoch under one set of settings. Samples are numbered across the sets."""
+
+    def __init__(self, settings: CalibrationSettings, epoch: int, sizes: Sequence[int]) -> None:
+        self._settings, self._sizes = settings, list(sizes)
+        self._first_samples: list[int] = np.cumsum([0, *sizes]).tolist()
+        self._seed_and_epoch = (0, 0) if settings.is_validation else (settings.seed, epoch)
+        self._idle: Queues = {}
+        """Those of sets that have left in this epoch, and may come back."""
+        whole = self._by_weight({}) if settings.weights else [self._together(Queue())]
+        self._split(whole)
+
+    def key(self, purpose: str, window: int | str = 0) -> int:
+        return derive_key("calibration", purpose, *self._seed_and_epoch, window)
+
+    def window(self, index: int) -> tuple[Ints, NDArray[np.bool_]]:
+        """A sort window's samples, and which of them are queries."""
+        drawn = list(map(self._drawn, self._sources, self._draws_in(index)))
+        if len(drawn) == 1:
+            return drawn[0]
+        samples, is_query = map(np.concatenate, zip(*drawn, strict=True))
+        order = self._interleaving(index)
+        return samples[order], is_query[order]
+
+    def dealt(self, index: int, undealt: Ints) -> Counter[str]:
+        """By set, the samples up to a window's end, but for those at the places `undealt` in it."""
+        counts = np.zeros(len(self._sizes), np.int64)
+        for place, source in enumerate(self._sources):
+            taken = self._edge(place, index + 1)
+            if source.name is not None or len(counts) == 1:
+                counts[place] = taken
+            elif taken == source.size:
+                counts += self._sizes
+            else:
+                for earlier in range(index + 1):
+                    counts += self._count_by_set(self.window(earlier)[0])
+        if len(undealt):
+            counts -= self._count_by_set(self.window(index)[0][undealt])
+        by_name: Counter[str] = Counter()
+        for name, count in zip(self._settings.sets, counts.tolist(), strict=True):
+            by_name[name] += count
+        return by_name
+
+    def follow(self, before: "EpochOrder", index: int, undealt: Ints) -> None:
+        """Take over from `before`, which stopped in a window with the places `undealt` left."""
+        sources = before._rest(index, undealt)
+        old, new = before._settings, self._settings
+        self._idle = before._idle
+        if (old.sets, old.weights) != (new.sets, new.weights):
+            self._idle = queues = {**before._idle, **before._by_set(sources)}
+            sources = self._by_weight(queues) if new.weights else [self._merged(queues)]
+        self._split(sources)
+
+    def _split(self, sources: list[_Source]) -> None:
+        """Into as many windows as `sort_window` asks, or as keep a sample's repeats apart."""
+        self._sources, total = sources, sum([source.draws for source in sources])
+        passes = max(-(-source.draws // (source.size or 1)) for source in sources)
+        apart = min(passes, total // (_LEAST_WINDOW_BUDGETS * self._settings.batch_tokens))
+        wanted = max(apart, -(-total // self._settings.sort_window))
+        self.windows = min(wanted, max(source.draws for source in sources))  # so that none is empty
+
+    def _edge(self, place: int, index: int) -> int:
+        """How many of a source's draws the windows before this one hold."""
+        windows = self.windows or 1
+        return (self._sources[place].draws * index + place % windows) // windows
+
+    def _draws_in(self, index: int) -> list[Ints]:
+        return [
+            source.queue.take(self._edge(place, index), self._edge(place, index + 1))
+            for place, source in enumerate(self._sources)
+        ]
+
+    def _interleaving(self, index: int) -> Ints:
+        """Samples of one length stay in this order, so a batch mixes the sets."""
+        places = range(len(self._sources))
+        counts = [self._edge(place, index + 1) - self._edge(place, index) for place in places]
+        return interleaving(counts, self.key("sets", index))
+
+    def _drawn(self, source: _Source, draws: Ints) -> tuple[Ints, NDArray[np.bool_]]:
+        if source.name is None:
+            samples = permute(draws, source.size, self.key("order"))
+            return samples, self._roles(samples, self.key("role"))
+        passes, places = np.divmod(draws, source.size or 1)
+        keys = keys_of_passes(self.key("order", source.name), passes)
+        samples = permute(places, source.size or 1, keys) + source.first_sample
+        return samples, self._roles(draws, self.key("role", source.name))
+
+    def _roles(self, values: Ints, key: int) -> NDArray[np.bool_]:
+        if self._settings.role == "random":
+            return coin_flips(values, key)
+        return np.full(len(values), self._settings.role == "query")
+
+    def _count_by_set(self, samples: Ints) -> Ints:
+        owners = np.searchsorted(self._first_samples, samples, side="right") - 1
+        return np.bincount(owners, minlength=len(self._sizes))
+
+    def _rest(self, index: int, undealt: Ints) -> list[_Source]:
+        draws = self._draws_in(index)
+        is_undealt = np.zeros(sum(map(len, draws)), bool)
+        is_undealt[self._interleaving(index)[undealt] if len(draws) > 1 else undealt] = True
+        masks = np.split(is_undealt, np.cumsum(list(map(len, draws)))[:-1])
+        rest = []
+        for place, source in enumerate(self._sources):
+            taken, returned = self._edge(place, index + 1), draws[place][masks[place]]
+            left = source.draws - taken + len(returned)
+            rest.append(source._replace(queue=source.queue.after(taken, returned), draws=left))
+        return rest
+
+    def _sets(self) -> list[tuple[str, int, int]]:
+        """Each one's name, first sample and size."""
+        return list(zip(self._settings.sets, self._first_samples, self._sizes, strict=False))
+
+    def _by_weight(self, queues: Queues) -> list[_Source]:
+        """The epoch lasts until each set has finished its first pass."""
+        weights, sets = whole_weights(self._settings.weights or ()), self._sets()
+        own = [queues.get((name, size), Queue()) for name, _, size in sets]
+        unread = [queue.count_below(size) for queue, size in zip(own, self._sizes, strict=True)]
+        zeros = [0] * len(sets)
+        due = rows_until(weights, zeros, unread)
+        total = max(due.values(), default=0)
+        draws = quotas(weights, zeros, total, {at: unread[at] for at in due if due[at] == total})
+        return [
+            _Source(*one, queue, count) for one, queue, count in zip(sets, own, draws, strict=True)
+        ]
+
+    def _together(self, queue: Queue) -> _Source:
+        size = self._first_samples[-1]
+        return _Source(None, 0, size, queue, queue.count_below(size))
+
+    def _by_set(self, sources: list[_Source]) -> Queues:
+        if self._settings.weights:
+            return {(str(source.name), source.size): source.queue for source in sources}
+        (source,) = sources
+        unread = permute(source.queue.take(0, source.draws), source.size, self.key("order"))
+        queues = {}
+        for name, first, size in self._sets():
+            own = unread[(first <= unread) & (unread < first + size)] - first
+            queues[name, size] = _queue_of(own, size, self.key("order", name))
+        return queues
+
+    def _merged(self, queues: Queues) -> _Source:
+        unread = []
+        for name, first, size in self._sets():
+            queue = queues.get((name, size), Queue())
+            draws = queue.take(0, queue.count_below(size))
+            unread.append(permute(draws, size or 1, self.key("order", name)) + first)
+        total = self._first_samples[-1]
+        return self._together(_queue_of(np.concatenate(unread), total, self.key("order")))
+
+
+def _queue_of(samples: Ints, size: int, key: int) -> Queue:
+    """The queue whose first pass has only these samples left."""
+    is_left = np.zeros(size, bool)
+    is_left[samples] = True
+    return Queue(np.flatnonzero(is_left[permutation(size, key)]) if size else _NONE, size)

@@ -1,0 +1,84 @@
+"""The ledger with which a round begins, and its warnings. This runs in a feeder, once for all ranks."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardfeed.protocol.cursor import Cursor
+from shardfeed.protocol.errors import UsageError
+from shardfeed.protocol.messages import MAX_ITEMS
+from shardfeed.protocol.pages import MAX_LEDGER_BYTES, PagedLedger
+from shardfeed.protocol.streams.documents import Separator
+from shardfeed.protocol.streams.interface import Host
+from shardfeed.protocol.streams.tokens.corpus import read_corpus
+from shardfeed.protocol.streams.tokens.joining import join
+from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.mix import sources_of
+from shardfeed.protocol.streams.tokens.mixture import Mixture, as_mixture, with_counts_of
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.tokens.shard import folder_at
+from shardfeed.protocol.streams.tokens.sources import require_sources, source_warnings
+from shardfeed.protocol.text import listed
+
+_MOST_JOINED_BYTES = MAX_LEDGER_BYTES - (16 << 20)  # the counts and the carry grow in the round
+
+
+class Beginning(NamedTuple):
+    ledger: Ledger
+    """Its table is shared only while this is held."""
+    paged: PagedLedger
+    warnings: tuple[str, ...]
+
+
+def begin_round(
+    settings: TokenSettings, cursor: Cursor, before: Ledger, snapshot: str, host: Host
+) -> Beginning:
+    shards, has_grown = read_corpus(host, snapshot), folder_at(host.shards_dir).has_grown
+    if settings.mix and cursor.round == 0 and before.shards:
+        fresh, changes = join(before.for_next_epoch(), shards, has_grown)
+        before = as_mixture(settings, cursor.epoch, before)
+        ledger = with_counts_of(settings, before, fresh, has_grown)
+    else:
+        ledger, changes = join(before, shards, has_grown)
+    warnings = changes.warnings(cursor.epoch)
+    if settings.mix:
+        ledger = as_mixture(settings, cursor.epoch, ledger)
+        require_sources(settings, mixture := Mixture(settings, ledger))
+        warnings += source_warnings(settings, mixture)
+    if settings.documents:
+        facts = host.facts()
+        ledger = replace(ledger, separator=ledger.separator or _agreed(facts["separator"], host))
+        warnings += _unseparated(settings, ledger, facts["unseparated"])
+    paged = ledger.paged()
+    if paged.nbytes > _MOST_JOINED_BYTES or len(ledger.shards) > MAX_ITEMS:
+        raise UsageError(
+            f"So many shards have come and gone that this stream's record of them passes the limit "
+            f"of {_MOST_JOINED_BYTES >> 20} MiB or {MAX_ITEMS:,} shards. Open a new stream, and call "
+            "skip_to_epoch with the next epoch in place of loading the state."
+        )
+    return Beginning(ledger, paged, tuple(warnings))
+
+
+def _agreed(own: Separator, host: Host) -> Separator:
+    """A reload may come between two ranks' first batches."""
+    word = host.agree({"separator": True}, lambda: f"{own.token}:{own.is_before:d}")
+    token, is_before = map(int, word.split(":"))
+    return Separator(token, bool(is_before))
+
+
+def _unseparated(settings: TokenSettings, ledger: Ledger, unseparated: set[str]) -> list[str]:
+    names = ledger.table.names
+    places = [
+        place
+        for place, name in enumerate(names)
+        if name in unseparated and not ledger.shards[place].is_held_out_whole
+    ]
+    if settings.mix:
+        sources = sources_of(names, settings.sources)
+        places = [place for place in places if sources[place] < len(settings.sources)]
+    if not places:
+        return []
+    return [
+        f"documents=True goes by separators, and {listed([names[place] for place in places])} has an "
+        "index but no shards.separator. So its documents are not kept apart. Check that key, or "
+        "tokenize again with a separator after each document (Megatron's --append-eod)."
+    ]

@@ -1,0 +1,83 @@
+"""A round of a mixture. No I/O.
+
+`select` gives each source its rows. A source's shards share those as a plain round's shards do,
+pass by pass. The round is one block, in which each source's rows are shuffled and evenly spread.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from shardfeed.protocol.streams.interface import Shared, unshared
+from shardfeed.protocol.streams.shares import interleaving
+from shardfeed.protocol.streams.shuffle import Ints, permutation
+from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.mixture import Mixture, carried
+from shardfeed.protocol.streams.tokens.plan import RoundPlan, apportion
+from shardfeed.protocol.streams.tokens.selection import Selection, rows_to_end, select
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+
+_MOST_ROUND_ROWS = 1 << 20
+
+
+def plan_round(settings: TokenSettings, epoch: int, round_: int, ledger: Ledger) -> RoundPlan:
+    return (MixturePlan if settings.mix else RoundPlan)(settings, epoch, round_, ledger)
+
+
+def select_round(settings: TokenSettings, mixture: Mixture) -> Selection:
+    return select(settings, mixture.standing, min(settings.refresh_windows, _MOST_ROUND_ROWS))
+
+
+class MixturePlan(RoundPlan):
+    def _choose(self) -> tuple[Ints, int, bool]:
+        self._mixture = mixture = Mixture(self._settings, self._ledger)
+        self._selection = selection = select_round(self._settings, mixture)
+        quotas, key = np.zeros_like(self._taken), self._key("quotas")
+        for source, rows in enumerate(selection.quotas):
+            if rows:
+                own = np.flatnonzero(mixture.sources == source)
+                quotas[own] = _shard_quotas(mixture.left[own], mixture.windows[own], rows, key)
+        return quotas, 1, selection.ends_epoch
+
+    def slots_to_epochs_end(self) -> int:
+        return len(self._carry) + sum(rows_to_end(self._settings, self._mixture.standing))
+
+    def progress(self, offset: int) -> dict[str, tuple[int, int]]:
+        mixture = Mixture(self._settings, self.cut_short(offset))
+        counts = zip(mixture.rows_given(), mixture.standing.sizes, strict=True)
+        return dict(zip(self._settings.sources, counts, strict=True))
+
+    def next_epoch(self, offset: int, shared: Shared = unshared) -> Ledger:
+        mixture = Mixture(self._settings, self.completed(offset, shared))
+        if self._settings.exhausted == "repeat":
+            return mixture.with_passes_continued()
+        return mixture.with_passes_given_up()
+
+    def _ledger_at(self, offset: int, drawn: Ints, carry: Sequence[tuple[int, int]]) -> Ledger:
+        ledger = self._mixture.after(self._selection.start, drawn)
+        ledger = replace(ledger, carry=carry, rows=self._rows_by(offset))
+        assert ledger.mixture is not None
+        given = ledger.mixture.given + drawn + carried(self._ledger) - carried(ledger)
+        return replace(ledger, mixture=replace(ledger.mixture, given=given.tolist()))
+
+    def _shuffled_places(self, block: int) -> Ints:
+        places = np.repeat(np.arange(len(self._quotas), dtype=np.int64), self._quotas)
+        if not len(places):
+            return places
+        first_draws = self._taken - (np.cumsum(self._quotas) - self._quotas)
+        passes = (np.arange(len(places)) + first_draws[places]) // self._windows[places]
+        runs = self._mixture.sources[places] * (passes.max() + 1) + passes
+        shuffled = permutation(len(places), self._key("mix"))
+        # numpy sorts narrow integers by radix.
+        by_run = np.argsort(runs.astype(np.min_scalar_type(runs.max()))[shuffled], kind="stable")
+        return places[shuffled[by_run[interleaving(self._selection.quotas, self._key("times"))]]]
+
+
+def _shard_quotas(left: Ints, windows: Ints, rows: int, key: int) -> Ints:
+    """The rest of the current pass comes first, then whole passes, then part of one."""
+    if rows <= (total := sum(left.tolist())):
+        return apportion(left, total, rows, key)
+    size = sum(windows.tolist())
+    passes, rest = divmod(rows - total, size)
+    return left + passes * windows + apportion(windows, size, rest, key)

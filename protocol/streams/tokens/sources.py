@@ -1,0 +1,77 @@
+"""What a trainer is told of a mixture's sources: those that have no shard, and those that repeat."""
+
+from collections.abc import Sequence
+
+from shardfeed.protocol.errors import NotReadyError, UsageError
+from shardfeed.protocol.streams.tokens.matching import NameMatcher
+from shardfeed.protocol.streams.tokens.mixture import Mixture
+from shardfeed.protocol.streams.tokens.mixture_plan import select_round
+from shardfeed.protocol.streams.tokens.selection import NO_STAGE, weights_at
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.text import listed
+
+
+def require_sources(settings: TokenSettings, mixture: Mixture) -> None:
+    """A new mixture needs every source that has weight. Later, one is enough."""
+    empty, filled = _with_weight(settings, mixture)
+    if empty and mixture.standing.stage == NO_STAGE:
+        raise UsageError(_no_shard(empty[0], mixture.ledger.table.names))
+    if not filled:
+        raise NotReadyError(
+            f"No source that has weight in mix has a shard to read now: {_keys(empty)}. Land "
+            'some, or load the state with another mix and allow=["mix"].'
+        )
+
+
+def source_warnings(settings: TokenSettings, mixture: Mixture) -> list[str]:
+    """For the round that begins. A client shows each text once."""
+    empty, _ = _with_weight(settings, mixture)
+    warnings = [
+        f"The source {key!r} of mix has no shard to read, so the others take its share meanwhile."
+        for key in empty
+    ]
+    start, quotas, _ = select_round(settings, mixture)
+    if mixture.standing.stage == NO_STAGE and (later := _empty_later(settings, mixture)):
+        warnings.append(
+            f"A later stage of mix reads {_keys(later)}, which has no shard yet. Check the key, or "
+            "land shards before that stage begins."
+        )
+    return warnings + [
+        f"The source {key!r} of mix is read through in this round, and begins another pass. To "
+        'repeat nothing, lower its weight, or pass exhausted="drop" or "stop".'
+        for key, left, rows in zip(settings.sources, start.left, quotas, strict=True)
+        if rows > left
+    ]
+
+
+def _with_weight(settings: TokenSettings, mixture: Mixture) -> tuple[list[str], list[str]]:
+    """The keys of the sources that have weight: those with no window, and the others."""
+    _, weights = weights_at(settings, mixture.standing.rows)
+    sources = zip(settings.sources, weights, mixture.standing.sizes, strict=True)
+    sizes = {key: size for key, weight, size in sources if weight}
+    return [key for key in sizes if not sizes[key]], [key for key in sizes if sizes[key]]
+
+
+def _empty_later(settings: TokenSettings, mixture: Mixture) -> list[str]:
+    assert settings.mix is not None
+    stage, _ = weights_at(settings, mixture.standing.rows)
+    wanted = {key for later in settings.mix[stage + 1 :] for key, weight in later.weights if weight}
+    sources = zip(settings.sources, mixture.standing.sizes, strict=True)
+    return [key for key, size in sources if key in wanted and not size]
+
+
+def _no_shard(key: str, names: Sequence[str]) -> str:
+    if matched := NameMatcher(set(names)).match(key).names:
+        return (
+            f"The source {key!r} of mix has nothing to read. It matches {listed(matched)}, but each "
+            "of those belongs to an earlier key, is held out, or is shorter than a row. Put the "
+            "narrower key first, or give this one the weight 0."
+        )
+    return (
+        f"The key {key!r} of mix matches no shard. The names are {listed(sorted(names), 20)}. "
+        'Give one of those, or a glob such as "web*".'
+    )
+
+
+def _keys(keys: list[str]) -> str:
+    return listed(list(map(repr, keys)))

@@ -1,0 +1,93 @@
+"""A token stream with no daemon and no shard files: the real planners, on lists of shards."""
+
+import json
+from pathlib import Path
+
+from shardfeed.protocol.cursor import Cursor
+from shardfeed.protocol.objects import StoredObject, digest_of
+from shardfeed.protocol.resuming import resume
+from shardfeed.protocol.settings import Share
+from shardfeed.protocol.state import StateWriter
+from shardfeed.protocol.streams.interface import SegmentWanted
+from shardfeed.protocol.streams.tokens.corpus import pack_corpus
+from shardfeed.protocol.streams.tokens.kind import KIND
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.tokens.shard import Shard
+
+SEQ_LEN = 4
+
+
+def settings_of(mix, batch_size=1, refresh=16, **more):
+    return TokenSettings(SEQ_LEN, batch_size, 0, refresh, mix, **more)
+
+
+class _Host:
+    shards_dir, shards_include = "nowhere", ()
+
+    def __init__(self, folder):
+        self.store_dir = str(folder)
+
+    def store(self, data):
+        Path(self.store_dir, "corpus").mkdir(exist_ok=True)
+        Path(self.store_dir, "corpus", digest_of(data)).write_bytes(data)
+        return digest_of(data)
+
+    def locate(self, snapshot):
+        return [StoredObject(f"corpus/{snapshot}", None)]
+
+    def shared(self, key, make):
+        return make()
+
+
+class PlannedJob:
+    """`windows` has each shard's size by its name, and may be changed as the job goes."""
+
+    def __init__(self, folder, windows, settings, world_size=1):
+        self.windows, self.settings, self.world_size = dict(windows), settings, world_size
+        self.cursor, self.rows, self.warnings = Cursor(), [], []
+        self.round_ends = []
+        """How many rows had been dealt at each."""
+        self._host, self._reader = _Host(folder), None
+
+    def resume(self, settings=None, world_size=None):
+        state = json.loads(json.dumps(StateWriter(self.settings, None).dump(self.cursor)))
+        self.settings, saved = resume(state, settings or self.settings, ["batch_size", "mix"])
+        self.cursor, self._reader = saved.cursor, None
+        self.world_size = world_size or self.world_size
+
+    def take(self, steps=1 << 30, epochs=1):
+        """The new rows, as a shard's name and a window."""
+        before = len(self.rows)
+        while steps and self.cursor.epoch < epochs:
+            step = self._open().skip(self.cursor, self.world_size, 1)
+            for rank in range(self.world_size * step.skipped):
+                origins = self._reader.origins(self.cursor, Share(rank, self.world_size))
+                self.rows += [(name, offset // SEQ_LEN) for name, offset in origins]
+            steps -= step.skipped
+            self.cursor = self.cursor._replace(step=self.cursor.step + 1, offset=step.offset)
+            if step.following:
+                self.cursor, self._reader = step.following, None
+                self.round_ends.append(len(self.rows))
+        return self.rows[before:]
+
+    def progress(self):
+        return self._open().progress(self.cursor)
+
+    def _open(self):
+        if self._reader is None:
+            shards = [Shard(n, "<u2", 0, w * SEQ_LEN + 1, n, 0) for n, w in self.windows.items()]
+            snapshot = self.cursor.snapshot or self._host.store(pack_corpus(shards))
+            wanted = SegmentWanted(self.cursor, snapshot, False, KIND.features)
+            self.cursor, location, warnings, _ = KIND.start_segment(
+                self.settings, wanted, self._host
+            )
+            self.warnings += warnings
+            self._reader = KIND.open_reader(self.settings, self.cursor, location, _Kept())
+        return self._reader
+
+
+class _Kept(dict):
+    def __call__(self, key, make):
+        if key not in self:
+            self[key] = make()
+        return self[key]
