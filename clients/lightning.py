@@ -3,6 +3,7 @@
 One of Lightning's epochs is the whole stream, or `limit_train_batches` of it.
 """
 
+import functools
 import inspect
 import itertools
 from collections import deque
@@ -19,6 +20,7 @@ from shardfeed.clients.factory import Factory, StreamFactory
 from shardfeed.clients.log import warn
 from shardfeed.clients.torch import Loader
 from shardfeed.protocol.errors import StateError, UsageError
+from shardfeed.protocol.resuming import Allow, checked_allow
 from shardfeed.protocol.settings import Share
 
 
@@ -34,29 +36,35 @@ class StreamDataModule(LightningDataModule):
     """`train` and `val` are called with `rank=` and `world_size=` to open streams.
 
     Each checkpoint holds the position after its last optimizer step, and a resume seeks there.
+    `allow` names the settings of `train` that may differ from the checkpoint's.
     """
 
     def __init__(
-        self, train: StreamFactory | None = None, val: StreamFactory | None = None
+        self,
+        train: StreamFactory | None = None,
+        val: StreamFactory | None = None,
+        *,
+        allow: Allow = (),
     ) -> None:
         super().__init__()
         self._train = None if train is None else Factory(train, "train", trains=True)
         self._val = None if val is None else Factory(val, "val", trains=False)
         if val is not None:  # Lightning expects a validation_step whenever this hook is overridden
             self.val_dataloader = self._val_dataloader  # type: ignore[method-assign]
+        self._wrap = functools.partial(Loader, allow=checked_allow(allow))
         self._position = _Position()
 
     def train_dataloader(self) -> Any:
         if self._train is None:
             raise UsageError("To train, write: StreamDataModule(train, val)")
         if self.trainer is None or self.trainer.state.status != "running":
-            return self._train.loader(self._share)
+            return self._train.loader(self._share, self._wrap)
         if self._val:
             self._val_dataloader()  # so that a wrong one is refused before the first step
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         feeds = [one for one in callbacks if isinstance(one, _Feed)]
         feed = next((one for one in feeds if one.position is self._position), None)
-        feed = feed or _Feed(self._train.loader(self._share), self._position)
+        feed = feed or _Feed(self._train.loader(self._share, self._wrap), self._position)
         # First, so that whatever saves a checkpoint finds the position up to date. But the search
         # for a learning rate looks for its own callback there.
         others = [one for one in callbacks if one not in feeds]

@@ -51,12 +51,12 @@ class CausalLoss:
             outputs = model(**(inputs if self._is_the_models else _without_targets(inputs)))
         if self._is_the_models:
             return _loss_in(outputs), outputs
-        return _losses(_logits_in(outputs), inputs["shift_labels"], self._smoothing).mean(), outputs
+        return _losses(logits_in(outputs), inputs["shift_labels"], self._smoothing).mean(), outputs
 
 
 def target_losses(model: Any, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
     """The plain cross-entropy of each target, which is 0 where it is ignored; and the logits."""
-    logits = _logits_in(model(**_without_targets(inputs)))
+    logits = logits_in(model(**_without_targets(inputs)))
     return _losses(logits, inputs["shift_labels"]), logits
 
 
@@ -83,7 +83,7 @@ def _loss_in(outputs: Any) -> Any:
     return next((one for one in _tensors_in(outputs) if one.dim() <= 1), None)
 
 
-def _logits_in(outputs: Any) -> torch.Tensor:
+def logits_in(outputs: Any) -> torch.Tensor:
     found = [outputs.get("logits")] if isinstance(outputs, Mapping) else outputs
     for logits in _tensors_in(found):
         if logits.dim() == 3:

@@ -17,9 +17,13 @@ from shardfeed.clients.batch import Batch
 from shardfeed.clients.factory import Factory, StreamFactory
 from shardfeed.clients.log import warn
 from shardfeed.clients.losses import IGNORED, CausalLoss, causal_inputs, keywords_of, target_losses
+from shardfeed.clients.packing import Packing
+from shardfeed.clients.scores import Scores
+from shardfeed.clients.stream import Stream
 from shardfeed.clients.torch import Loader
 from shardfeed.protocol.atomic import written_whole
 from shardfeed.protocol.errors import StateError, UsageError
+from shardfeed.protocol.resuming import Allow, checked_allow
 from shardfeed.protocol.settings import Share
 
 STATE_FILE = "stream_state.json"
@@ -29,6 +33,7 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
     """`train_stream` and `eval_stream` are called with `rank=` and `world_size=` to open streams.
 
     Each checkpoint holds the position after its last optimizer step, and a resume seeks there.
+    `allow` names the settings of `train_stream` that may differ from the checkpoint's.
     """
 
     compute_metrics: Any
@@ -38,24 +43,27 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         *arguments: Any,
         train_stream: StreamFactory | None = None,
         eval_stream: StreamFactory | None = None,
+        allow: Allow = (),
         **keywords: Any,
     ) -> None:
-        self._train_stream = None
+        self._train_stream, self._allow = None, checked_allow(allow)
         if train_stream is not None:
             self._train_stream = Factory(train_stream, "train_stream", trains=True)
         self._eval_factory = cache(partial(Factory, argument="eval_stream", trains=False))
         if eval_stream is not None:
+            if keywords.get("eval_dataset") is not None:
+                raise UsageError("StreamTrainer takes eval_stream in place of eval_dataset.")
             self._eval_factory(eval_stream)
-            keywords = dict(**keywords, eval_dataset=eval_stream)
+            keywords["eval_dataset"] = eval_stream
         super().__init__(*arguments, **keywords)
         if self.train_dataset is not None:
             raise UsageError("StreamTrainer takes train_stream in place of train_dataset.")
         self._position = _Position()
         self.add_callback(self._position)
         self._resumed_state: dict[str, Any] | None = None
-        self._scores: list[tuple[float, int]] = []
-        """Of each batch of an evaluation: its summed loss, and how many targets or rows that is of."""
+        self._scores = Scores()
         self._takes = keywords_of(self.model)
+        self._packing = Packing(self.model, self._takes)
         self._causal_loss = CausalLoss(self._takes, self.args.label_smoothing_factor)
         # Around the bound method, so that a subclass's own loss is weighted too.
         self.compute_loss = _weighted(self.compute_loss)  # type: ignore[method-assign]
@@ -82,7 +90,7 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
             self.get_eval_dataloader()  # so that a wrong one is refused before the first step
         loader = self._loader_from(self._train_stream)
         if self._resumed_state is not None:
-            loader.load_state_dict(self._resumed_state)
+            loader.load_state_dict(self._resumed_state, self._allow)
         return loader
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
@@ -125,6 +133,8 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        if isinstance(inputs, Batch):
+            self._packing.check_once(model, inputs)
         if self.compute_loss_func or not isinstance(inputs, Batch):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         # A step's batches hold equally many targets, so the mean of their means is exact.
@@ -146,6 +156,12 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
             return super().get_eval_dataloader(eval_dataset)
         return self._loader_from(self._eval_factory(given))
 
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """`predict` takes what `evaluate` takes."""
+        if callable(test_dataset) and not hasattr(test_dataset, "__getitem__"):
+            return self.get_eval_dataloader(test_dataset)
+        return super().get_test_dataloader(test_dataset)
+
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -154,7 +170,7 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        self._scores = []
+        self._scores = Scores()
         batches, compute_metrics = dataloader, self.compute_metrics
         if isinstance(dataloader, Loader) and compute_metrics and self.args.batch_eval_metrics:
             batches = _Lookahead(dataloader)
@@ -169,8 +185,9 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         finally:
             self.compute_metrics = compute_metrics
         if isinstance(dataloader, Loader):
-            total, count = map(sum, zip(*gather_object(self._scores), strict=True))
-            output.metrics[f"{metric_key_prefix}_loss"] = total / count
+            output.metrics.update(
+                Scores.joined(gather_object([self._scores])).metrics(metric_key_prefix)
+            )
         return output
 
     def prediction_step(
@@ -183,14 +200,20 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         with torch.no_grad(), self.compute_loss_context_manager():
             if (targets := inputs.get("shift_labels")) is None:
                 loss = self.compute_loss(model, self._prepare_inputs(inputs)).mean()
-                self._scores.append((loss.item() * rows if rows else 0.0, rows))
+                self._scores.add(None, loss.item() * rows, rows)
                 return None, None, None
+            self._packing.check_once(model, inputs)
             losses, logits = target_losses(model, inputs)
-        self._scores.append((losses.sum().item(), int((targets != IGNORED).sum())))
+        sums, counts = losses.sum(1).tolist(), (targets != IGNORED).sum(1).tolist()
+        sources = (
+            inputs.row_sources if isinstance(inputs, _ValidationInputs) else [None] * len(sums)
+        )
+        for score in zip(sources, sums, counts, strict=True):
+            self._scores.add(*score)
         return (None, None, None) if prediction_loss_only else (None, logits, targets)
 
     def _loader_from(self, factory: Factory) -> Loader:
-        return factory.loader(self._share, partial(_ModelLoader, device=self.args.device))
+        return factory.loader(self._share, partial(_ModelLoader, self.args.device, self._packing))
 
     @property
     def _share(self) -> Share:
@@ -201,10 +224,28 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
         return Share(self.args.process_index // together, self.args.world_size // together)
 
 
+class _ValidationInputs(Batch):
+    row_sources: list[str]
+    """An attribute, since every key goes to the model."""
+
+
 class _ModelLoader(Loader):
+    def __init__(self, device: torch.device, packing: Packing, stream: Stream) -> None:
+        super().__init__(stream, device)
+        self._packing = packing
+
     def convert(self, batch: Batch) -> Batch:
         tensors = super().convert(batch)
-        return tensors.holding(causal_inputs(tensors)) if "tokens" in tensors else tensors
+        if "tokens" not in tensors:
+            return tensors
+        inputs: dict[str, Any] = causal_inputs(tensors)
+        if "position_ids" in tensors:
+            inputs |= self._packing.keywords(tensors["position_ids"])
+        if "mask" not in tensors:
+            return tensors.holding(inputs)
+        validation = _ValidationInputs.of(inputs, batch.info, batch.place)
+        validation.row_sources = [batch.info.sources[source] for source in batch["source"].tolist()]
+        return validation
 
 
 class _Lookahead:

@@ -1,7 +1,6 @@
 """The programs of docs/frameworks.md and of the README, as they are written there."""
 
 import json
-import re
 import subprocess
 import sys
 
@@ -9,15 +8,10 @@ import pytest
 
 from tests.support import torchrun
 from tests.support.daemon import shardfeed
-from tests.support.released import REPOSITORY
+from tests.support.manual import code_under
 from tests.support.root import documents
 
 pytestmark = pytest.mark.usefixtures("autostarts")
-
-
-def program(page, heading):
-    text = (REPOSITORY / page).read_text().partition(f"\n## {heading}\n")[2]
-    return re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
 
 
 @pytest.fixture
@@ -46,7 +40,7 @@ def run(root):
 )
 def test_a_loop_resumes_on_two_ranks(run, heading, needs):
     pytest.importorskip(needs)
-    code = program("docs/frameworks.md", heading)
+    code = code_under("docs/frameworks.md", heading)
     assert "at epoch 0, step 10>" in run(code)
     assert run(code, 2).count("at epoch 0, step 20>") == 2
 
@@ -56,7 +50,7 @@ def test_a_loop_resumes_on_two_ranks(run, heading, needs):
 )
 def test_a_trainer_resumes(run, root, page, heading):
     pytest.importorskip("accelerate")
-    run(code := program(page, heading))
+    run(code := code_under(page, heading))
     saved = root.path.parent / "out/checkpoint-10/stream_state.json"
     written = saved.stat().st_mtime_ns
     run(code.replace("max_steps=10,", "max_steps=15,"))
@@ -69,7 +63,7 @@ def test_lightning_resumes(run, root):
     pytest.importorskip("lightning")
     import torch
 
-    run(code := program("docs/frameworks.md", "Lightning"))
+    run(code := code_under("docs/frameworks.md", "Lightning"))
     run(code.replace("max_steps=10,", "max_steps=15,"), 2)
     checkpoint = torch.load(root.path.parent / "out/last.ckpt")
     state = checkpoint["StreamDataModule"]["stream"]

@@ -1,0 +1,11 @@
+"""The manual's programs, for tests to run."""
+
+import re
+
+from tests.support.released import REPOSITORY
+
+
+def code_under(page, heading, language="python"):
+    """The first block after that heading."""
+    _, text = re.split(rf"\n#+ {re.escape(heading)}\n", (REPOSITORY / page).read_text())
+    return re.search(rf"```{language}\n(.*?)```", text, re.DOTALL)[1]
