@@ -4,6 +4,9 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from shardfeed.daemon.cli.decoding import Decoder, decoder_of_root, root_above
 from shardfeed.daemon.cli.tokenizer_inspection import (
     describe_encoder,
     describe_tokenizer,
@@ -21,7 +24,7 @@ from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.streams.tokens.names import is_shard_name
 from shardfeed.protocol.streams.validation.manifest import Manifest
 
-_DOCUMENTS_SHOWN, _TOKENS_SHOWN = 3, 12
+_DOCUMENTS_SHOWN, _TOKENS_SHOWN, _TOKENS_DECODED = 3, 12, 200
 _MAX_JSON_BYTES = 1 << 28
 _GIVE_A_KNOWN_KIND = "Give a shard, a val.bin, a tokenizer, a BPE table or an encoder file"
 _BEYOND_THE_TABLE = """\
@@ -32,7 +35,9 @@ The encoder file holds the whole tokenizer. With the table alone, a C reader mus
   4. implement byte_fallback and ignore_merges, if the build warned that they are on."""
 
 
-def describe(path: Path, dtype: str | None, separator: int | None) -> Iterator[str]:
+def describe(
+    path: Path, dtype: str | None, separator: int | None, text: bool = False
+) -> Iterator[str]:
     if dtype is None and separator is None and is_tokenizer(path):
         yield from describe_tokenizer(path)
         return
@@ -48,13 +53,17 @@ def describe(path: Path, dtype: str | None, separator: int | None) -> Iterator[s
         yield from describe_encoder(path)
     elif manifest := _manifest_of(path):
         yield from _val(path, manifest)
+        if text:
+            yield from _val_documents(path, manifest, decoder_of_root(root_above(path)))
     else:
         try:
             # Whoever gives a dtype or a separator takes it for a shard, as `shards.include` may.
             is_named_like_one = is_shard_name(path.name) and not is_index_cache(path.name)
             if not is_named_like_one and dtype is None and separator is None:
                 raise NotAShardError("going by its name, a file of another kind")
-            yield from _shard(path, dtype, separator)
+            yield from _shard(
+                path, dtype, separator, decoder_of_root(root_above(path)) if text else None
+            )
         except NotAShardError as what:
             raise InputError(
                 path, f"it is {what}, not a shard", "The daemon passes over it; see shards.include"
@@ -106,7 +115,16 @@ def _val(path: Path, manifest: Manifest) -> Iterator[str]:
         yield f"  {name}: {documents:,} documents, tokens {start:,} to {end:,}"
 
 
-def _shard(path: Path, dtype: str | None, separator: int | None) -> Iterator[str]:
+def _val_documents(path: Path, manifest: Manifest, decoder: Decoder) -> Iterator[str]:
+    with mapped(path, manifest.encoding.dtype) as file:
+        dtype = np.dtype(manifest.encoding.dtype).newbyteorder("<")
+        layout = ShardLayout("val.bin", dtype, len(manifest.header), manifest.tokens)
+        yield from _documents(file, layout, manifest.encoding.separator, decoder)
+
+
+def _shard(
+    path: Path, dtype: str | None, separator: int | None, decoder: Decoder | None
+) -> Iterator[str]:
     with mapped(path, dtype or guess_dtype(path, separator)) as file:
         layout = recognise(file)
         yield f"{path}: a shard"
@@ -118,10 +136,14 @@ def _shard(path: Path, dtype: str | None, separator: int | None) -> Iterator[str
             yield "It ends in a long run of zeros, so it looks unfinished."
         if (likely := likely_separator(file, layout)) is not None:
             yield f"Likely separator: {likely.token}"
-            yield from _documents(file, layout, likely.token if separator is None else separator)
+            yield from _documents(
+                file, layout, likely.token if separator is None else separator, decoder
+            )
 
 
-def _documents(file: ShardFile, layout: ShardLayout, separator: int) -> Iterator[str]:
+def _documents(
+    file: ShardFile, layout: ShardLayout, separator: int, decoder: Decoder | None
+) -> Iterator[str]:
     before = (
         layout.format == "llm.c"
         and file.read(layout, layout.tokens - 1, layout.tokens)[0] != separator
@@ -133,7 +155,8 @@ def _documents(file: ShardFile, layout: ShardLayout, separator: int) -> Iterator
         return
     by = "its index" if layout.documents else f"the separator {separator}"
     yield f"First documents, by {by}:" if documents else f"No whole document, by {by}."
+    shown = _TOKENS_DECODED if decoder else _TOKENS_SHOWN
     for start, stop, _ in documents:
-        tokens = file.read(layout, start, min(stop, start + _TOKENS_SHOWN)).tolist()
-        more = " ..." if stop - start > _TOKENS_SHOWN else ""
-        yield f"  {stop - start:,} tokens at {start:,}: {' '.join(map(str, tokens))}{more}"
+        ids = file.read(layout, start, min(stop, start + shown)).tolist()
+        content = decoder.text_of(ids) if decoder else " ".join(map(str, ids))
+        yield f"  {stop - start:,} tokens at {start:,}: {content}{' ...' if stop - start > shown else ''}"

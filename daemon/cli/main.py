@@ -130,7 +130,7 @@ def status(
     ] = False,
     timeout: Timeout = 3,
 ) -> None:
-    """Show jobs, sets, trainers and problems. Exits with 1 on an error, so it is a health check."""
+    """Show problems, jobs, the corpus and trainers. Exits with 1 on an error, so it is a health check."""
     from shardfeed.daemon.cli import status_view
 
     client = Client(target, timeout, autostart=False)  # a health check changes nothing
@@ -154,14 +154,31 @@ def inspect(
     separator: Annotated[
         int | None, typer.Option(min=0, help="The id that delimits documents.")
     ] = None,
+    text: Annotated[
+        bool, typer.Option("--text", help="Decode documents with the root's tokenizer.")
+    ] = False,
 ) -> None:
     """Say what a shard, a val.bin, a tokenizer, a BPE table or an encoder file holds."""
     from shardfeed.daemon.cli.inspection import describe
 
     if dtype not in (None, "uint16", "uint32"):
         raise typer.BadParameter("it must be uint16 or uint32.", param_hint="--dtype")
-    for line in describe(file, dtype, separator):
+    for line in describe(file, dtype, separator, text):
         echo(line)
+
+
+@app.command()
+def show(
+    target: Target,
+    state: Annotated[Path, typer.Argument(metavar="STATE", help="A stream's state, as JSON.")],
+    skip: Annotated[int, typer.Option(min=0, metavar="N", help="Steps to pass over first.")] = 0,
+    world_size: Annotated[int, typer.Option(min=1, metavar="N", help="The job's ranks.")] = 1,
+    timeout: Timeout = 30,
+) -> None:
+    """Print the step that follows a state: each row's shard, offset and text. It makes no pin."""
+    from shardfeed.daemon.cli.show import show as show_step
+
+    show_step(target, state, skip, world_size, timeout)
 
 
 @app.command()

@@ -7,26 +7,23 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from rich.console import Console
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
 from shardfeed.clients.client import Client
-from shardfeed.daemon.cli.terminal import echo, passed_over_lines
+from shardfeed.daemon.cli.layout import Cell, Page
+from shardfeed.daemon.cli.terminal import passed_over_lines
 from shardfeed.protocol.errors import UnreachableError
-from shardfeed.protocol.text import printable
 
 Status = dict[str, Any]
-_SOURCES_SHOWN = 20
-_NEVER_WRAPPED = 100_000
+_SOURCES_SHOWN, _SOURCES_WATCHED = 20, 5
+_STYLES = {"ready": "green", "error": "red", "failing": "red", "rejected": "red"}
 
 
 def show(status: Status) -> None:
-    for line in _overview(status, _SOURCES_SHOWN):
-        echo(line)
-    for line in _problems(status):
-        echo(line, is_error=True)
+    errors, page = Page(is_error=True), Page()
+    errors.print(_problems(errors, status))
+    page.print(_overview(page, status, _SOURCES_SHOWN))
 
 
 def watch(client: Client, as_json: bool) -> None:
@@ -34,69 +31,84 @@ def watch(client: Client, as_json: bool) -> None:
     live = Live(auto_refresh=False) if sys.stdout.isatty() and not as_json else None
     with suppress(KeyboardInterrupt), live or nullcontext():
         while True:
-            lines = _as_json(client) if as_json else _for_people(client)
-            if live:
-                live.update(Text("\n".join(map(printable, lines))), refresh=True)
+            if as_json:
+                print(json.dumps(_status_or_error(client)), flush=True)
+            elif live:
+                live.update(Text("\n").join(_for_people(Page(), client)), refresh=True)
             else:
-                for line in lines:
-                    echo(line)
+                (page := Page()).print(_for_people(page, client))
             time.sleep(1)
 
 
-def _as_json(client: Client) -> list[str]:
+def _status_or_error(client: Client) -> Status:
     try:
-        return [json.dumps(client.status())]
+        return client.status()
     except UnreachableError as failure:
-        return [json.dumps({"healthy": False, "error": str(failure)})]
+        return {"healthy": False, "error": str(failure)}
 
 
-def _for_people(client: Client) -> list[str]:
-    try:
-        status = client.status()
-    except UnreachableError as failure:
-        return [str(failure)]
-    return [*_overview(status, 0), *_problems(status), ""]
+def _for_people(page: Page, client: Client) -> list[Text]:
+    if "error" in (status := _status_or_error(client)):
+        return list(page.lines(status["error"], "red"))
+    return [*_problems(page, status), *_overview(page, status, _SOURCES_WATCHED), Text()]
 
 
-def _problems(status: Status) -> list[str]:
-    return [f"{problem['level']}: {problem['message']}" for problem in status["problems"]]
+def _problems(page: Page, status: Status) -> Iterator[Text]:
+    for problem in sorted(status["problems"], key=lambda one: one["level"] != "error"):
+        level = problem["level"]
+        yield from page.lines(f"{level}: {problem['message']}", _STYLES.get(level, "yellow"))
 
 
-def _overview(status: Status, sources: int) -> Iterator[str]:
-    health, corpus = "healthy" if status["healthy"] else "has errors", status["corpus"]
-    yield f"{status['root']}: {health}, pid {status['pid']}, up {_age(status['started'])}"
-    yield f"Store: {status['store']['bytes'] / 1e6:,.1f} MB in {status['store']['objects']:,} objects"
-    yield f"Corpus: {corpus['tokens']:,} tokens in {corpus['shards']:,} shards"
-    yield from passed_over_lines(status)
-    yield from _table(
+def _overview(page: Page, status: Status, sources: int) -> Iterator[Text]:
+    health, style = ("healthy", "green") if status["healthy"] else ("has errors", "red")
+    store, corpus, age = status["store"], status["corpus"], _age(status["started"])
+    yield from page.lines(f"{status['root']}: {health}, pid {status['pid']}, up {age}", style)
+    yield from page.lines(f"Store: {store['bytes'] / 1e6:,.1f} MB in {store['objects']:,} objects")
+    yield from page.lines(f"Corpus: {corpus['tokens']:,} tokens in {corpus['shards']:,} shards")
+    for line in passed_over_lines(status):
+        yield from page.lines(line)
+    yield from page.table(
         ("JOB", "STATE", "VERSION", "AGE", "DETAIL"),
         [
-            (name, job["state"], job.get("version"), _age(job.get("built")), _detail(job))
+            (name, _state(job), job.get("version"), _age(job.get("built")), _detail(job))
             for name, job in status["jobs"].items()
         ],
     )
-    listed = status["sources"][:sources]
-    yield from _table(("SOURCE", "DOCUMENTS"), [(one["name"], one["documents"]) for one in listed])
-    if listed and len(status["sources"]) > sources:
-        yield f"... and {len(status['sources']) - sources:,} more; --json lists all"
-    yield from _table(
+    yield from _sources(page, status, sources)
+    yield from page.table(
         ("SET", "STATE", "SNAPSHOT", "SAMPLES", "WIDTH", "WAITING FOR"),
-        [
-            (
-                s["name"],
-                s["state"],
-                s["snapshot"],
-                s["samples"],
-                s["width"],
-                ", ".join(s["waiting_for"]),
-            )
-            for s in status["sets"]
-        ],
+        list(map(_set, status["sets"])),
     )
-    yield from _table(
+    yield from page.table(
         ("TRAINER", "STREAM", "RUN", "RANK", "EPOCH", "STEP", "SAMPLES/S", "WAITING"),
         sorted(map(_trainer, status["subscribers"]), key=str),
     )
+
+
+def _sources(page: Page, status: Status, most: int) -> Iterator[Text]:
+    """An earlier release tells only val.bin's documents."""
+    corpus = {source["name"]: source for source in status.get("corpus_sources", [])}
+    documents = {source["name"]: source["documents"] for source in status["sources"]}
+    names, total = list(corpus | documents), sum([source["tokens"] for source in corpus.values()])
+    rows = []
+    for name in names[:most]:
+        source = corpus.get(name, {})
+        share = page.bar(source["tokens"] / total) if source and total else None
+        rows.append(
+            (name, source.get("tokens"), source.get("held_out"), share, documents.get(name))
+        )
+    yield from page.table(("SOURCE", "TO TRAIN ON", "HELD OUT", "SHARE", "VAL DOCUMENTS"), rows)
+    if len(names) > most:
+        yield from page.lines(f"... and {len(names) - most:,} more; --json lists all")
+
+
+def _state(row: Status) -> Cell:
+    return Cell(row["state"], _STYLES.get(row["state"], "yellow"))
+
+
+def _set(row: Status) -> tuple[object, ...]:
+    sizes = row["samples"], row["width"]
+    return row["name"], _state(row), row["snapshot"], *sizes, ", ".join(row["waiting_for"])
 
 
 def _trainer(row: Status) -> tuple[object, ...]:
@@ -113,23 +125,6 @@ def _detail(job: Status) -> str:
     return ", ".join(
         f"{job[key]:,} {key}" for key in ("sources", "documents", "tokens", "merges") if key in job
     )
-
-
-def _table(titles: tuple[str, ...], rows: list[tuple[object, ...]]) -> Iterator[str]:
-    if not rows:
-        return
-    table = Table(*titles, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(_cell(value)) for value in row))
-    yield ""
-    for segments in Console(width=_NEVER_WRAPPED).render_lines(table, pad=False):
-        yield "".join(segment.text for segment in segments).rstrip()
-
-
-def _cell(value: object) -> str:
-    if value is None or value == "":
-        return "-"
-    return f"{value:,}" if isinstance(value, int) else printable(str(value))
 
 
 def _age(since: float | None) -> str | None:

@@ -1,0 +1,74 @@
+"""Turning token ids into text, for a person to read."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from shardfeed.clients.client import Client
+from shardfeed.daemon.config.load import load_config
+from shardfeed.daemon.config.schema import CONFIG_NAME
+from shardfeed.daemon.jobs.bpe.job import source_location
+from shardfeed.daemon.jobs.bpe.load import load_tokenizer
+from shardfeed.daemon.jobs.bpe.source import download, read_files
+from shardfeed.daemon.jobs.encoder.layout import TOKEN_IS_MISSING
+from shardfeed.daemon.jobs.encoder.reader import Reader
+from shardfeed.daemon.problems import InputError
+from shardfeed.protocol.local_socket import DEFAULT_STATE_DIR
+
+_ENCODER_FILE = "tokenizer.enc.bin"
+_SIGNS_OF_A_ROOT = CONFIG_NAME, DEFAULT_STATE_DIR, "tokenizer"
+
+
+class Decoder(NamedTuple):
+    has: Callable[[int], bool]
+    decode: Callable[[list[int]], str]
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        """An id that the tokenizer lacks is shown, and not dropped."""
+        return "".join(
+            self.decode(list(run)) if is_known else "".join(f"<id {id_}>" for id_ in run)
+            for is_known, run in itertools.groupby(ids, self.has)
+        )
+
+
+def root_above(file: Path) -> Path:
+    for folder in file.absolute().parents:
+        if any((folder / sign).exists() for sign in _SIGNS_OF_A_ROOT):
+            return folder
+    cause = f"no folder above it has a {CONFIG_NAME} or a tokenizer, so there is none to decode it"
+    raise InputError(file, cause, "Give its path within its data root, or leave out --text")
+
+
+def decoder_of_root(root: Path) -> Decoder:
+    """By its tokenizer, loaded as the daemon loads it. That takes seconds."""
+    config = load_config(root)
+    source, location = config.bpe.source, source_location(config)
+    if isinstance(location, str):
+        location = download(source, location)
+    if not location.exists():
+        raise InputError(
+            location, "there is no tokenizer here", "Save one there, or set bpe.source"
+        )
+    files, added = read_files(location), tuple(config.bpe.special_tokens)
+    with tempfile.TemporaryDirectory(prefix="shardfeed-") as scratch:
+        backend = load_tokenizer(str(location), files, Path(scratch), added).backend
+    return Decoder(
+        set(backend.get_vocab().values()).__contains__,
+        lambda ids: str(backend.decode(ids, skip_special_tokens=False)),
+    )
+
+
+def decoder_of_daemon(client: Client) -> Decoder:
+    """By its encoder file, since its tokenizer's own files may be on another host."""
+    with tempfile.TemporaryDirectory(prefix="shardfeed-") as scratch:
+        client.fetch(_ENCODER_FILE, scratch)
+        try:
+            reader = Reader(Path(scratch, _ENCODER_FILE).read_bytes())
+        except ValueError as failure:
+            raise InputError(
+                _ENCODER_FILE, str(failure), "Upgrade shardfeed on this host"
+            ) from None
+    known = ((reader.file.tokens[:-1] & TOKEN_IS_MISSING) == 0).nonzero()[0].tolist()
+    return Decoder(set(known).__contains__, lambda ids: reader.decode(ids).decode(errors="replace"))

@@ -1,0 +1,79 @@
+"""Lines and tables that fit the terminal. No word is ever broken, since it may be a name to copy."""
+
+import os
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from shardfeed.protocol.text import printable
+
+_INDENT, _GAP = "    ", "  "
+
+
+class Cell(NamedTuple):
+    value: object
+    style: str = ""
+
+
+class Page:
+    """What goes to a file or a pipe is neither wrapped nor coloured, unless the environment asks."""
+
+    def __init__(self, *, is_error: bool = False) -> None:
+        self.console = Console(stderr=is_error, soft_wrap=True)
+        is_for_a_screen = self.console.is_terminal or "COLUMNS" in os.environ
+        self.width = self.console.width if is_for_a_screen else sys.maxsize
+
+    def print(self, lines: Iterable[Text]) -> None:
+        for line in lines:
+            self.console.print(line)
+
+    def lines(self, text: str, style: str = "", indent: str = "") -> Iterator[Text]:
+        wrapper = textwrap.TextWrapper(
+            self.width, indent, indent + _INDENT, break_long_words=False, break_on_hyphens=False
+        )
+        return (Text(line, style) for line in wrapper.wrap(printable(text)))
+
+    def table(self, titles: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[Text]:
+        """Columns that do not fit go under each row, with their titles. Numbers align right."""
+        if not rows:
+            return
+        cells = [
+            [Text(title, "bold") for title in titles],
+            *(list(map(_text, row)) for row in rows),
+        ]
+        widths = [
+            max(cell_len(cell.plain) for cell in column) for column in zip(*cells, strict=True)
+        ]
+        ends = accumulate(width + len(_GAP) for width in widths)
+        fitting = max(1, sum(end - len(_GAP) <= self.width for end in ends))
+        columns = zip(*rows, strict=True)
+        are_numbers = [any(isinstance(value, int) for value in column) for column in columns]
+        yield Text()
+        for number, row in enumerate(cells):
+            for cell, width, is_number in zip(row[:fitting], widths, are_numbers, strict=False):
+                cell.align("right" if is_number else "left", width)
+            line = Text(_GAP).join(row[:fitting])
+            line.rstrip()
+            yield line
+            rest = zip(titles[fitting:], row[fitting:], strict=True)
+            below = [
+                f"{title.lower()}: {cell}" for title, cell in rest if number and cell.plain != "-"
+            ]
+            yield from self.lines("; ".join(below), indent=_INDENT)
+
+    def bar(self, share: float, length: int = 12) -> Cell:
+        mark = "#" if self.console.options.ascii_only else "\N{FULL BLOCK}"
+        return Cell(f"{share:6.1%} {mark * round(share * length)}", "cyan")
+
+
+def _text(cell: object) -> Text:
+    value, style = cell if isinstance(cell, Cell) else (cell, "")
+    if value is None or value == "":
+        return Text("-")
+    return Text(f"{value:,}" if isinstance(value, int) else printable(str(value)), style)

@@ -1,0 +1,117 @@
+"""`show`, `inspect --text`, and the corpus in `status`."""
+
+import json
+import os
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import tokenizers
+from tests.support.building import mentions
+from tests.support.daemon import free_port, serving, shardfeed, until
+from tests.support.root import Root
+
+pytestmark = pytest.mark.slow
+ODD_NAME = "web__[red]\x1b[2J.bin"
+LONG_NAME = "code__" + "very-long-" * 4
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    tcp, root = f"tcp://127.0.0.1:{free_port()}", Root(tmp_path_factory.mktemp("shown"))
+    tokenizer = tokenizers.save(root, tokenizers.byte_level())
+    root.configure(server={"bind": tcp}, val={"docs_per_source": 2, "group_by": "^(.+?)__"})
+    for name, count in ((ODD_NAME, 30), ("web__1.bin", 30), ("code__0.bin", 20)):
+        texts = [f"{name[:3]} \x1b[31m fox {count}\nnumber {n}" for n in range(count)]
+        root.shard(name, [tokenizer.encode(text).ids for text in texts])
+    root.calibration()
+    with serving(root) as daemon:
+        yield SimpleNamespace(root=root, tcp=tcp, daemon=daemon, tokenizer=tokenizer)
+
+
+def saved(folder, state, encoding="utf-8"):
+    (folder / "state.json").write_text(json.dumps(state), encoding)
+    return folder / "state.json"
+
+
+@pytest.mark.parametrize(("way", "encoding"), [("root", "utf-8-sig"), ("tcp", "utf-16")])
+def test_show_prints_each_ranks_rows_and_makes_no_pin(served, tmp_path, way, encoding):
+    options = {"refresh_windows": 8, "world_size": 2, "run": way}
+    ranks = [served.daemon.client.tokens(24, 4, rank=rank, **options) for rank in range(2)]
+    state = saved(tmp_path, ranks[0].state_dict(), encoding)
+    pins = sorted(served.root.path.glob(".shardfeed/pins/*"))
+    result = shardfeed("show", getattr(served, way), state, "--skip", 3, "--world-size", 2)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert sorted(served.root.path.glob(".shardfeed/pins/*")) == pins
+    expected = []
+    for rank, stream in enumerate(ranks):
+        stream.skip(3)
+        batch = next(stream)
+        for row, (name, offset) in enumerate(stream.origins(batch)):
+            text = served.tokenizer.decode(batch["tokens"][row].tolist(), skip_special_tokens=False)
+            expected += ["", f"Rank {rank}, row {row}: {name}, offset {offset}", f"  {text}"]
+    header, *lines = result.stdout.splitlines()
+    assert header.startswith("Epoch 0, step 3, world size 2")
+    assert lines == [line.replace("\x1b", r"\x1b").replace("\n", r"\n") for line in expected]
+
+
+def test_show_gives_ids_where_there_is_no_tokenizer(root, serve, tmp_path):
+    data = root.calibration()
+    stream = serve(root).client.calibration("v6", 200, role="query")
+    result = shardfeed("show", root, saved(tmp_path, stream.state_dict()))
+    row = next(stream)["idx"][0]
+    assert mentions(result.stderr, "ids are shown", "no tokenizer")
+    ids = " ".join(map(str, data.row(row, is_query=True)[0]))
+    assert f"row 0: set v6, row {row}, as a query\n  {ids}\n" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (b"{\n'a'", "line 2, column 1"),
+        (b"PK\3\4\xff\xfe", "not JSON"),
+        (b'{"a": 1}', "lacks format"),
+    ],
+)
+def test_show_refuses_what_is_no_state(served, tmp_path, content, complaint):
+    (tmp_path / "state.json").write_bytes(content)
+    result = shardfeed("show", served.root, tmp_path / "state.json")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert mentions(result.stderr, "state.json", complaint)
+
+
+@pytest.mark.parametrize("file", ["tokenized/code__0.bin", "val.bin"])
+def test_inspect_decodes_documents(served, file):
+    result = shardfeed("inspect", served.root / file, "--text", "--separator", 4)
+    assert r": cod \x1b[31m fox 20\nnumber 1" in result.stdout
+    assert "\x1b" not in result.stdout
+
+
+def test_status_shows_the_corpus_by_source(served):
+    sizes = {path.name: path.stat().st_size // 2 for path in (served.root / "tokenized").iterdir()}
+    web, code = served.daemon.status()["corpus_sources"]
+    assert (web["name"], web["shards"], code["name"]) == ("web", 2, "code")
+    assert code["tokens"] + code["held_out"] == sizes["code__0.bin"]
+    assert code["held_out"] == served.root.manifest["sources"][0]["end"]
+    share = code["tokens"] / (code["tokens"] + web["tokens"])
+    row = rf"code +{code['tokens']:,} +{code['held_out']} +{share:.1%} \N{{FULL BLOCK}}{{3}} +2"
+    assert re.search(row, shardfeed("status", served.root).stdout)
+
+
+def test_on_a_terminal_errors_come_first_in_colour_and_no_word_is_broken(root, serve):
+    root.configure(val={"docs_per_source": 1}).shard(f"{LONG_NAME}valid.bin", [[9], [9, 9]])
+    root.land(f"tokenized/{LONG_NAME}cut.bin", b"\7")
+    root.calibration(LONG_NAME)
+    daemon = serve(root)
+    until(lambda: len(daemon.status()["problems"]) > 1)
+    plain = shardfeed("status", root)
+    terminal = {**os.environ, "FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}
+    terminal.pop("NO_COLOR", None)
+    shown = shardfeed("status", root, env=terminal)
+    assert shown.stderr.startswith("\x1b[31merror: ")
+    assert "\x1b[33mwarning: " in shown.stderr
+    errors, rest = (re.sub(r"\x1b\[\d+m", "", text) for text in (shown.stderr, shown.stdout))
+    assert all(len(line) <= 80 or len(line.split()) == 1 for line in (errors + rest).splitlines())
+    assert errors.split() == plain.stderr.split()
+    assert {LONG_NAME, daemon.snapshot(LONG_NAME)} <= set(rest.replace(";", " ").split())
