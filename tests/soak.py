@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -28,30 +28,52 @@ from tests.support.root import Root
 
 WORLD = 2
 KILLING_SHARE = 0.6
+BATCHES_A_CHANGE = 70
 
 
-def open_stream(root, tcp, trainer):
-    """Trainers are ranks of jobs of two. The jobs differ in stream and in the way to the daemon."""
+def open_stream(root, tcp, trainer, number):
+    """Trainers are ranks of jobs of two. The jobs differ in stream and in the way to the daemon.
+
+    Half of them read mixtures, whose weights and batch sizes depend on the batch's `number`.
+    """
     job, rank = divmod(trainer, WORLD)
     client = Client(tcp if job % 3 == 0 else root, timeout=300, shortcut=job % 3 == 1)
     common = {"seed": job, "epochs": None, "rank": rank, "world_size": WORLD, "run": f"job{job}"}
-    if job % 2:
-        return client.tokens(32, 4, refresh_windows=300, **common)
-    return client.calibration("v6", 600, **common)
+    turn = number // BATCHES_A_CHANGE % 3
+    match job % 4:
+        case 0:
+            return client.calibration("v6", 600, **common)
+        case 1:
+            return client.tokens(32, 4, refresh_windows=300, **common)
+        case 2:
+            return client.calibration({"v6": 1 + turn, "v7": 1}, 500 + 100 * turn, dim=32, **common)
+        case 3:
+            mix = {"*0.bin": 1 + turn, "*": 2}
+            return client.tokens(
+                32, 3 + turn, refresh_windows=300, mix=mix, documents=True, **common
+            )
+
+
+def read(root, tcp, trainer, number=0, state=None):
+    """Each batch from `number` on, with its stream."""
+    while True:
+        with open_stream(root, tcp, trainer, number) as stream:
+            if state:
+                stream.load_state_dict(state, allow=["batch_size", "batch_tokens", "mix"])
+            for batch in stream:
+                yield batch, stream
+                number += 1
+                if trainer // WORLD % 4 > 1 and number % BATCHES_A_CHANGE == 0:
+                    break
+            state = stream.state_dict()
 
 
 def train(folder, tcp, trainer):
     """Log each batch's number and digest, and checkpoint now and then."""
-    stream, checkpoint, number = (
-        open_stream(folder / "data", tcp, trainer),
-        folder / f"{trainer}.json",
-        0,
-    )
-    if checkpoint.exists():
-        number, state = json.loads(checkpoint.read_text())
-        stream.load_state_dict(state)
+    checkpoint = folder / f"{trainer}.json"
+    number, state = json.loads(checkpoint.read_text()) if checkpoint.exists() else (0, None)
     with open(folder / f"{trainer}.log", "ab", buffering=0) as log:
-        for batch in stream:
+        for batch, stream in read(folder / "data", tcp, trainer, number, state):
             log.write(f"{number} {digest(batch)}\n".encode())
             if (number := number + 1) % 23 == 0:
                 checkpoint.with_suffix(".tmp").write_text(json.dumps([number, stream.state_dict()]))
@@ -70,7 +92,9 @@ class Soak:
             val={"docs_per_source": 2, "group_by": "^."},
         )
         self.daemon, self.trainers = Daemon(self.root), {}
+        self.root.calibration("v7", samples=300, width=48)
         self.land_set()
+        self.land_shard()
         self.land_shard()
 
     def land_set(self):
@@ -169,8 +193,8 @@ class Soak:
         lines = [line.split() for line in (self.folder / f"{trainer}.log").read_text().splitlines()]
         numbers = {int(number) for number, _ in lines}
         assert numbers == set(range(len(numbers))), f"trainer {trainer} skipped a batch"
-        with open_stream(self.root, self.tcp, trainer) as stream:
-            expected = [digest(next(stream)) for _ in numbers]
+        with closing(read(self.root, self.tcp, trainer)) as batches:
+            expected = [digest(next(batches)[0]) for _ in numbers]
         for number, seen in lines:
             assert seen == expected[int(number)], f"trainer {trainer} got another batch {number}"
         return len(lines)

@@ -10,8 +10,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardfeed import Client, ShardChangedError, ShardfeedError, SnapshotGoneError, StateError
-from tests.model.files import SETS, places_in
+from shardfeed import (
+    Client,
+    ShardChangedError,
+    ShardfeedError,
+    SnapshotGoneError,
+    StateError,
+    UsageError,
+)
+from tests.model.files import places_in
 from tests.model.judges import CalibrationJudge, Step, TokenJudge, ValidationJudge
 
 JUDGES = {"tokens": TokenJudge, "calibration": CalibrationJudge, "validation": ValidationJudge}
@@ -39,8 +46,11 @@ class Checkpoint(NamedTuple):
 
 
 class Job:
-    def __init__(self, hosts, kind, settings, shortcut, world_size, has_run):
-        self._hosts, self._kind, self._settings = hosts, kind, settings
+    def __init__(self, hosts, kind, variants, shortcut, world_size, has_run):
+        """It begins with the first of its `variants` of the settings."""
+        self._hosts, self._kind = hosts, kind
+        self._variants, self._settings = variants, variants[0]
+        self._may_repeat = any(map(_repeats, variants))
         self._client = Client([host.root for host in hosts.both], timeout=30, shortcut=shortcut)
         self._ranks, self._runs, self._first_epoch = [], [], 0
         self._state, self._judge = None, JUDGES[kind]()
@@ -70,6 +80,11 @@ class Job:
             self._open(world_size, self._saved.run)
         else:
             self._open(world_size, self._new_run())
+
+    def change_settings(self, variant):
+        """Go on from the last step that every rank has taken."""
+        self._settings = self._variants[variant % len(self._variants)]
+        self._open(len(self._ranks), self._run)
 
     def take_new_sets(self):
         """What the warning about a new shape says to do."""
@@ -118,14 +133,10 @@ class Job:
 
     def _stream(self, rank, world_size):
         options = {"rank": rank, "world_size": world_size, "run": self._run and self._run.name}
-        if self._kind == "tokens":
-            stream = self._client.tokens(4, 2, epochs=None, **self._settings, **options)
-        elif self._kind == "calibration":
-            stream = self._client.calibration(SETS, 32, epochs=None, **self._settings, **options)
-        else:
-            stream = self._client.validation(4, 1, **options)
+        stream = getattr(self._client, self._kind)(**self._settings, **options)
         if self._state:
-            stream.load_state_dict(json.loads(json.dumps(self._state)))
+            state = json.loads(json.dumps(self._state))
+            stream.load_state_dict(state, allow=["batch_size", "batch_tokens", "mix"])
         else:
             stream.skip_to_epoch(self._first_epoch)
         return stream
@@ -172,7 +183,8 @@ class Job:
                 validation = run.validation
             run.snapshots.add(info.snapshot)
         heard, self._heard = self._heard, []
-        return Step(info, state, heard, self._files_of(info), newest, bool(run), validation)
+        files = self._files_of(info)
+        return Step(info, state, heard, files, newest, bool(run), validation, self._may_repeat)
 
     def _judge_oldest_step(self):
         step = self._steps.pop(0)
@@ -228,6 +240,9 @@ class Job:
             else:
                 assert "state under a new run name" in message, f"no remedy: {error!r}"
                 self._open(world_size, self._run and self._new_run())
+        elif isinstance(error, UsageError) and "'web_*' of mix" in message:
+            self._settings = {**self._settings, "mix": {"web_*": 0, "*": 1}}
+            self._open(world_size, self._run)
         else:
             raise AssertionError(needless) from error
 
@@ -235,6 +250,11 @@ class Job:
         self._state, self._judge, self._first_epoch = None, JUDGES[self._kind](), epoch
         self._open(len(self._ranks), self._run and self._new_run())
         self.save()
+
+
+def _repeats(settings):
+    is_mixture = "mix" in settings or isinstance(settings.get("sets"), dict)
+    return is_mixture and settings.get("exhausted", "repeat") == "repeat"
 
 
 def _place(info):

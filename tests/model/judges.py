@@ -21,6 +21,8 @@ class Step:
     has_run: bool
     validation: dict
     """By origin, the tokens of the run's validation version, if it was pinned before this snapshot."""
+    may_repeat: bool
+    """Whether the stream is a mixture whose sources may begin another pass."""
     batches: dict = field(default_factory=dict)
 
 
@@ -57,7 +59,7 @@ class TokenJudge:
                 assert _names(step.files) == _names(step.newest), "the epoch reads older shards"
         for batch in step.batches.values():
             for row in batch["tokens"]:
-                self._judge_row(span_of(row), step.files)
+                self._judge_row(span_of(row), step.files, step.may_repeat)
 
     def _begin_epoch(self):
         self._served, self._copies = Counter(), defaultdict(set)
@@ -88,7 +90,7 @@ class TokenJudge:
             if self._first_trained.get(origin, tokens) < tokens:
                 assert origin in self._warned_of, f"validation grew into shard {origin}, unwarned"
 
-    def _judge_row(self, span, files):
+    def _judge_row(self, span, files, may_repeat):
         origin = span.origin
         assert origin not in files.reserved(), f"a reserved shard is served: {span}"
         assert span.start >= self._held_out[origin], f"the stream's hold-out is served: {span}"
@@ -98,7 +100,7 @@ class TokenJudge:
         for target in range(span.start + 1, span.stop):
             self._served[origin, target] += 1
             is_new = self._served[origin, target] <= len(self._copies[origin])
-            assert is_new, f"a window is repeated within an epoch: {span}"
+            assert is_new or may_repeat, f"a window is repeated within an epoch: {span}"
 
 
 class CalibrationJudge:
@@ -119,7 +121,7 @@ class CalibrationJudge:
             assert step.info.snapshot == self.snapshot, "the snapshot changed within an epoch"
         self._epoch, self.snapshot = step.info.epoch, step.info.snapshot
         for batch in step.batches.values():
-            self._judge_batch(batch)
+            self._judge_batch(batch, step.may_repeat)
         if is_new_epoch and step.newest:
             self._compare_with(step.newest, step.has_run, is_first)
 
@@ -130,13 +132,14 @@ class CalibrationJudge:
             assert len(self._served) == sum(map(samples_in, versions)), "an epoch lost samples"
         self._served = set()
 
-    def _judge_batch(self, batch):
+    def _judge_batch(self, batch, may_repeat):
         self._require_same("dim", batch["embedding"].shape[1])
         for row, is_query in zip(batch["tokenized"], batch["is_query"], strict=True):
             prefix, sample = prefix_and_sample(row)
             self._require_same("query_prefix" if is_query else "doc_prefix", prefix)
             if batch.info.weight:
-                assert sample not in self._served, f"a sample is repeated within an epoch: {sample}"
+                is_new = sample not in self._served
+                assert is_new or may_repeat, f"a sample is repeated within an epoch: {sample}"
                 self._served.add(sample)
 
     def _require_same(self, key, value):

@@ -12,7 +12,18 @@ from hypothesis import strategies as st
 from tests.model.files import BASE, DOCUMENT, LONGEST, ORIGINS, SETS, Files, Shard, Val
 from tests.model.jobs import Job
 
-KINDS = ["tokens", "tokens", "tokens", "calibration", "calibration", "validation"]
+_WEB = [{"web_*": 3, "*": 1}, [(0, {"*": 1}), (200, {"web_*": 1, "code_*": 2, "*": 0.5})]]
+_SIZES = [{"batch_size": size} for size in (2, 1, 3)]
+JOBS = [
+    ("tokens", _SIZES[:1]),
+    ("tokens", _SIZES),
+    ("tokens", [_SIZES[0], *({**_SIZES[2], "mix": mix, "exhausted": "drop"} for mix in _WEB)]),
+    ("tokens", [{**size, "mix": mix} for size, mix in zip(_SIZES, _WEB, strict=False)]),
+    ("calibration", [{"sets": SETS, "batch_tokens": budget} for budget in (32, 20, 50)]),
+    ("calibration", [{"sets": sets, "batch_tokens": 32} for sets in (SETS, {"b": 2, "a": 1})]),
+    ("validation", _SIZES),
+]
+"""Each one's kind, and the settings that it changes between."""
 MOST_RANKS = 3
 MOST_SHARDS = 5
 """A warning names no more."""
@@ -43,7 +54,7 @@ beginnings = st.fixed_dictionaries(
         "val": vals,
         "seed": st.integers(0, 9),
         "rounds": st.sampled_from([7, 12, 20]),
-        "jobs": st.lists(job_options, min_size=len(KINDS), max_size=len(KINDS)),
+        "jobs": st.lists(job_options, min_size=len(JOBS), max_size=len(JOBS)),
     }
 )
 STEPS = {}
@@ -77,12 +88,13 @@ class Machine:
         sets = {name: next(self._set_versions) for name in SETS}
         self._hosts.reset(Files(shards, sets, Val(**val)))
         settings = {
-            "tokens": {"seed": seed, "refresh_windows": rounds},
-            "calibration": {"seed": seed},
-            "validation": {},
+            "tokens": {"seq_len": 4, "seed": seed, "refresh_windows": rounds, "epochs": None},
+            "calibration": {"seed": seed, "epochs": None},
+            "validation": {"seq_len": 4},
         }
-        for kind, options in zip(KINDS, jobs, strict=True):
-            self._jobs.append(Job(self._hosts, kind, settings[kind], **options))
+        for (kind, variants), options in zip(JOBS, jobs, strict=True):
+            variants = [settings[kind] | variant for variant in variants]
+            self._jobs.append(Job(self._hosts, kind, variants, **options))
 
     # Shards and sets
 
@@ -185,9 +197,15 @@ class Machine:
             job.resume(world_size, run)
         self._train(pace)
 
+    @step(variant=st.integers(0, 5))
+    def change_settings(self, variant, pace):
+        for job in self._jobs:
+            job.change_settings(variant)
+        self._train(pace)
+
     @step()
     def validate(self, pace):
-        for job, kind in zip(self._jobs, KINDS, strict=True):
+        for job, (kind, _) in zip(self._jobs, JOBS, strict=True):
             if kind == "tokens":
                 job.validate()
         self._train(pace)

@@ -1,0 +1,57 @@
+"""The recipes of docs/mixing.md, as they are written there."""
+
+import ast
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.daemon import shardfeed
+from tests.support.manual import code_under
+from tests.support.root import documents
+
+
+@pytest.fixture
+def run(root, serve):
+    root.configure(val={"docs_per_source": 2})
+    for number, name in enumerate(["web__0", "web__1", "code__0", "math__0"]):
+        root.shard(f"{name}.bin", documents(number, 2000))
+    serve(root)
+
+    def run_recipe(heading):
+        command = [sys.executable, "-c", code_under("docs/mixing.md", heading)]
+        done = subprocess.run(command, cwd=root.path.parent, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    return run_recipe
+
+
+def rows_in(progress):
+    return {key: source["tokens"] // 64 for key, source in ast.literal_eval(progress).items()}
+
+
+def test_annealing(run):
+    rows = rows_in(run("Anneal onto better data"))
+    assert rows == pytest.approx({"web__*": 840, "code__*": 160, "math__*": 200}, abs=2)
+
+
+def test_adding_a_source(run):
+    rows = rows_in(run("Add a source in mid-run"))
+    assert rows == pytest.approx({"web__*": 700, "code__*": 100}, abs=2)
+
+
+def test_fewer_gpus(run):
+    before, after = map(int, run("Resume on fewer GPUs").split())
+    assert before == after > 100
+
+
+def test_finding_a_spike(run, root):
+    heading = "Find the batch behind a spike"
+    origins = ast.literal_eval(run(heading))
+    _, *arguments = shlex.split(code_under("docs/mixing.md", heading, "sh"))
+    shown = shardfeed(*arguments, cwd=root.path.parent).stdout
+    for row, (name, offset) in enumerate(origins):
+        assert f"Rank 0, row {row}: {name}, offset {offset}\n" in shown
+    assert shown.count("Rank 1") == len(origins) == 2
