@@ -101,7 +101,8 @@ static int is_utf8(const byte *at, const byte *end) {
 
 static uint32_t class_of(const sf_bpe_classes *classes, uint32_t code) {
     uint32_t page = code / 256, last = classes->index.count - 1;
-    return classes->blocks.items[item16(classes->index, page < last ? page : last) * 256 + code % 256];
+    uint32_t block = item16(classes->index, page < last ? page : last);
+    return classes->blocks.items[256 * block + code % 256];
 }
 
 /* Returns the end of the character at `at`, and gives its class. */
@@ -184,9 +185,10 @@ static inline const byte *slot_of(const sf_bpe_table *table, uint64_t hash) {
 
 /* 1 to 8 bytes as one number. The reads overlap, so that there is no loop. */
 static inline uint64_t load_few(const byte *at, size_t size) {
+    size_t middle = size / 2, last = size - 1;
     if (size == 8) return load64(at);
     if (size >= 4) return load32(at) | (uint64_t)load32(at + size - 4) * (1u << 8 * (size - 4));
-    return at[0] | (uint32_t)at[size / 2] << 8 * (size / 2) | (uint32_t)at[size - 1] << 8 * (size - 1);
+    return at[0] | (uint32_t)at[middle] << 8 * middle | (uint32_t)at[last] << 8 * last;
 }
 
 /* The id that this text encodes to, if that is a single one. */
@@ -333,7 +335,10 @@ enum {
 };
 enum { SPACE = 1, WORD = 2 }; /* the bits of a character's class */
 
-static inline uint32_t first_child(sf_bpe_array nodes, size_t i) { return item32(nodes, 2 * i) >> 8; }
+static inline uint32_t first_child(sf_bpe_array nodes, size_t i) {
+    return item32(nodes, 2 * i) >> 8;
+}
+
 static inline uint32_t token_of(sf_bpe_array nodes, size_t i) { return item32(nodes, 2 * i + 1); }
 
 /* Returns the end of the longest token at `at`, and gives its id and flags. Or returns `at`. */
@@ -356,7 +361,8 @@ static const byte *longest_token(sf_bpe_array nodes, const byte *at, const byte 
 }
 
 /* Returns the end of the character at `at` if its class has this bit, and else NULL. */
-static const byte *char_with(const sf_bpe_step *step, uint32_t bit, const byte *at, const byte *end) {
+static const byte *char_with(const sf_bpe_step *step, uint32_t bit, const byte *at,
+                             const byte *end) {
     uint32_t class_;
     if (at == end) return NULL;
     at = read_class(&step->as.added.classes, at, end, &class_);
@@ -395,7 +401,7 @@ static void find_added(encoder *e, const sf_bpe_step *step, const byte *start, c
 
 /* ---- The step that normalises Unicode ------------------------------------------------------ */
 
-/* A mark's class, from 1, is its place in the canonical order. These two classes are of starters. */
+/* A mark's class, from 1, is its place in the canonical order. These two are of starters. */
 enum { STABLE = 0, UNSTABLE = 255 };
 enum { ORDER_SHIFT = 24, WORK_PER_PART = 2 * sizeof(uint32_t) };
 
@@ -480,7 +486,8 @@ static size_t compose(const sf_bpe_step *step, uint32_t *parts, size_t count) {
     return kept;
 }
 
-static void append_normalized(encoder *e, const sf_bpe_step *step, const byte *at, const byte *end) {
+static void append_normalized(encoder *e, const sf_bpe_step *step, const byte *at,
+                              const byte *end) {
     byte *limit = e->limit, utf8[4];
     uint64_t capacity = (uint64_t)(end - at) * step->as.normalize.growth;
     uint32_t *parts = take_array(e, capacity, WORK_PER_PART), *sorted;
@@ -663,7 +670,8 @@ static size_t longest_copy(const sf_bpe_step *step, size_t size) {
     switch (step->kind) {
     case NORMALIZE: return grown(0, size, step->as.normalize.growth);
     case PREPEND: return grown(size, step->as.prepend.text.count, 1);
-    case REPLACE: return grown(0, size, step->as.replace.text.count ? step->as.replace.text.count : 1);
+    case REPLACE: /* every byte may be a match, or none */
+        return step->as.replace.text.count ? grown(0, size, step->as.replace.text.count) : size;
     default: return 0;
     }
 }
@@ -685,6 +693,7 @@ ptrdiff_t sf_bpe_encode(const sf_bpe *bpe, const char *text, size_t size, uint32
     byte nothing = 0; /* stands in for a NULL, on which C allows no arithmetic */
     const byte *at = size ? (const byte *)text : &nothing;
     encoder e;
+    if (!bpe->token_count) return SF_BPE_BAD_FILE; /* sf_bpe_open has refused it */
     if (flags & SF_BPE_ADD_BOS && bpe->bos == SF_BPE_NO_ID) return SF_BPE_BAD_ID;
     if (flags & SF_BPE_ADD_EOS && bpe->eos == SF_BPE_NO_ID) return SF_BPE_BAD_ID;
     if (!is_utf8(at, at + size)) return SF_BPE_BAD_TEXT;

@@ -77,7 +77,8 @@ typedef struct {
 int sf_bpe_open(sf_bpe *bpe, const void *file, size_t size);
 
 /* A size of work area that is enough for every text of up to `text_size` bytes, or SIZE_MAX if
- * that is too large to count. A few kilobytes more than the text needs for a copy serve most. */
+ * that is too large to count. Most texts need only a few kilobytes, plus a copy of the text for
+ * each step of the tokenizer that changes it. */
 size_t sf_bpe_work_size(const sf_bpe *bpe, size_t text_size);
 
 /* Writes the text's ids. Returns their count, or an error.

@@ -108,7 +108,7 @@ static void put(buffer b, size_t at, uint32_t value, size_t width) {
 }
 
 static uint32_t odd_number(uint32_t old) {
-    const uint32_t odd[] = {0, 1, 2, 5, 255, 256, 0xFFFF, MASK, 0x7FFFFFFF, 0xFFFFFFFF, old + 1, old - 1};
+    const uint32_t odd[] = {0, 1, 2, 5, 255, 256, 0xFFFF, MASK, INT32_MAX, ~0u, old + 1, old - 1};
     if (below(2)) return odd[below(sizeof odd / sizeof *odd)];
     return below(2) ? old ^ 1u << below(32) : (uint32_t)below((size_t)1 << below(32));
 }
@@ -164,7 +164,7 @@ static void try_decoding(const sf_bpe *bpe, const uint32_t *ids, size_t count, u
     size_t capacity = below(16 * count + 2);
     char *text = malloc(capacity);
     ptrdiff_t size = sf_bpe_decode(bpe, ids, count, text, capacity, flags);
-    CHECK(size == SF_BPE_NO_ROOM || size == SF_BPE_BAD_ID || (size >= 0 && (size_t)size <= capacity));
+    CHECK(size < 0 ? size == SF_BPE_NO_ROOM || size == SF_BPE_BAD_ID : (size_t)size <= capacity);
     free(text);
 }
 
@@ -185,7 +185,8 @@ static void try_any_ids(const sf_bpe *bpe) {
 static void try_text(const sf_bpe *bpe, buffer text, int is_sound) {
     static uint32_t ids[16 * LONGEST_TEXT];
     unsigned flags = below(2) ? 0 : (unsigned)below(16);
-    size_t enough = sf_bpe_work_size(bpe, text.size), work_size = enough < MOST_WORK ? enough : MOST_WORK;
+    size_t enough = sf_bpe_work_size(bpe, text.size);
+    size_t work_size = enough < MOST_WORK ? enough : MOST_WORK;
     ptrdiff_t count = encode_in(bpe, text, ids, sizeof ids / sizeof *ids, work_size, flags);
     CHECK(count != SF_BPE_NO_WORK || !is_sound || work_size < enough);
     if (count < 0) return;
@@ -214,7 +215,8 @@ static void one_round(const file *f, buffer samples) {
     sf_bpe bpe;
     for (size_t n = is_sound ? 0 : 1 + below(3); n > 0; n--) alter(f, b);
     if (!is_sound && below(16) == 0) {
-        buffer cut = copy_of(b.data, below(2) ? below(b.size) : f->starts[below(f->fields)] - below(5));
+        size_t size = below(2) ? below(b.size) : f->starts[below(f->fields)] - below(5);
+        buffer cut = copy_of(b.data, size);
         free(b.data);
         b = cut;
     }
@@ -222,6 +224,7 @@ static void one_round(const file *f, buffer samples) {
     int result = sf_bpe_open(&bpe, b.data, b.size);
     CHECK(result == 0 || (!is_sound && (result == SF_BPE_BAD_FILE || result == SF_BPE_NEWER_FILE)));
     ++*(result == 0 ? &opened : &refused);
+    if (result) CHECK(sf_bpe_encode(&bpe, "a", 1, NULL, 0, NULL, 0, 0) == SF_BPE_BAD_FILE);
     for (int n = result ? 0 : is_sound ? 60 : 12; n > 0; n--) {
         buffer text = some_text(samples);
         try_text(&bpe, text, is_sound);

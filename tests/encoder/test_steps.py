@@ -82,6 +82,14 @@ def test_a_pattern_matches_as_in_the_library(pattern):
     assert wrong_texts(splitting(pattern)) == []
 
 
+@pytest.mark.parametrize("inner", ["+", "+?", "{1,2}"])
+def test_a_repeat_of_a_repeat(inner):
+    """Oniguruma rewrites these as it parses them."""
+    for outer, after in itertools.product(["?", "*", "+", "??", "*?", "+?", "{2}"], ["", "b"]):
+        source = f"[bc](?:[ab]{inner}){outer}{after}"
+        assert wrong_texts(splitting(source), "abc") == [], source
+
+
 def test_random_patterns_match_as_in_the_library():
     rng = random.Random(0)
 
@@ -221,6 +229,7 @@ REFUSED = {
     "17 steps": lambda: tokenizer_with(
         normalizer=normalizers.Sequence([normalizers.Prepend("a")] * 17)
     ),
+    "two tokens have one id": lambda: Tokenizer(models.BPE({"a": 0, "b": 1, "c": 1}, [])),
     "ids, which pass": lambda: Tokenizer(models.BPE({"a": 0, "b": (1 << 21) - 1}, [])),
 }
 

@@ -53,12 +53,8 @@ def _changes(pipeline: Pipeline) -> list[str]:
 
 def _steps(description: dict[str, Any], key: str) -> list[dict[str, Any]]:
     """Without the settings that change no id and no text."""
-    return [
-        {"type": "ByteLevel"}
-        if key == "decoder" and step["type"] == "ByteLevel"
-        else step | {"trim_offsets": None}
-        for step in components(description[key])
-    ]
+    unused = ["trim_offsets", *(("add_prefix_space", "use_regex") if key == "decoder" else ())]
+    return [step | dict.fromkeys(unused) for step in components(description[key])]
 
 
 def _names(steps: list[dict[str, Any]]) -> str:

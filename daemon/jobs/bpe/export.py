@@ -85,7 +85,7 @@ def export_table(
         raise InputError(shown, str(failure), "The table cannot stand for this tokenizer") from None
     warnings = [
         warning(
-            shown, f"its model has {option} on", "A C reader must implement that beyond the table"
+            shown, f"its model has {option} on", "A reader of the table alone must implement that"
         )
         for option in loaded.options
     ]

@@ -24,6 +24,8 @@ class Pipeline:
     eos: int | None = None
     splits_special: bool = False
     """Whether special tokens in a text are always plain text."""
+    shares_ids: bool = False
+    """Whether some tokens have one id. `description` then has only one of them."""
     saved: dict[str, Any] | None = None
     """The tokenizer.json that was loaded, if any, without its tokens and merges."""
 
@@ -32,7 +34,16 @@ class Pipeline:
         """`backend` is a `tokenizers.Tokenizer`."""
         unused = dict.fromkeys(("truncation", "padding", "post_processor"))
         description = json.loads(backend.to_str()) | unused
-        return cls(description, splits_special=backend.encode_special_tokens, **more)
+        described, size = (
+            description["model"]["vocab"],
+            backend.get_vocab_size(with_added_tokens=False),
+        )
+        return cls(
+            description,
+            splits_special=backend.encode_special_tokens,
+            shares_ids=len(described) < size,
+            **more,
+        )
 
     @classmethod
     def unpack(cls, data: bytes) -> "Pipeline":

@@ -51,6 +51,8 @@ def compile_encoder(pipeline: Pipeline, tick: Callable[[], None] = lambda: None)
     """Raises CannotHoldError. `tick` is called as a sign of life."""
     import tokenizers
 
+    if pipeline.shares_ids:
+        raise CannotHoldError("its vocabulary, in which two tokens have one id")
     description, strings = pipeline.description, Strings()
     model = ModelCompiler(description["model"], steps.is_byte_level(description))
     spellings = _spellings(pipeline)

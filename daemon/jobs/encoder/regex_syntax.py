@@ -6,6 +6,7 @@ is not known to mean the same in a DFA is refused.
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise, product
 from typing import NoReturn
 
 from shardfeed.daemon.jobs.encoder.character_sets import CharacterSet, matching, set_of
@@ -53,9 +54,8 @@ _ESCAPE = re.compile(
 _REPEAT = re.compile(r"([?*+])([?+]?)|\{([0-9]+)(,([0-9]*))?\}")
 _BOUNDS: dict[str, tuple[int, int | None]] = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 _CASELESS = re.compile(r"\(\?i:((?:[A-Za-z0-9'\u2019 |]|\[[A-Za-z]+\])+)\)")
-_ALSO_ONE_CHARACTER = re.compile(
-    "ss|st|ff|fi|fl", re.IGNORECASE
-)  # such as a sharp s, or a ligature
+_ALSO_ONE_CHARACTER = "ss", "st", "ff", "fi", "fl"
+"""With case ignored, these also match a sharp s or a ligature."""
 
 
 def literal(text: str) -> Node:
@@ -95,6 +95,18 @@ def _repeated(node: Node, fewest: int, most: int | None, is_greedy: bool) -> Nod
     return Series((*[node] * fewest, rest))
 
 
+def _possessive(char: Char, sign: str) -> Node:
+    """It gives nothing back, so it may stop short only before another character."""
+    stop = Ahead(~char.members, holds_at_end=True)
+    if sign == "?":
+        return Choice((char, stop))
+    return Series((_repeated(char, *_BOUNDS[sign], is_greedy=True), stop))
+
+
+def _in_any_case(atom: str) -> Char:
+    return Char(matching(f"(?i:{atom})"))
+
+
 class _Parser:
     def __init__(self, source: str) -> None:
         self._source, self.at = source, 0
@@ -129,11 +141,8 @@ class _Parser:
             self.refuse()
         if manner != "+":
             node = _repeated(node, low, high, is_greedy=not manner)
-        elif isinstance(node, Char):  # possessive: it may stop only where it must
-            stop = Ahead(~node.members, holds_at_end=True)
-            node = (
-                Choice((node, stop)) if high else Series((_repeated(node, low, None, True), stop))
-            )
+        elif isinstance(node, Char):
+            node = _possessive(node, sign)
         else:
             self.refuse()
         self.at = repeat.end()
@@ -197,17 +206,13 @@ class _Parser:
         return Ahead(node.members ^ is_negative, holds_at_end=is_negative)
 
     def _caseless(self, group: re.Match[str]) -> Node:
-        options = [re.findall(r"\[\w+\]|.", option) for option in group[1].split("|")]
-        if any(
-            _ALSO_ONE_CHARACTER.search("".join(o if len(o) == 1 else "." for o in atoms))
-            for atoms in options
-        ):
+        words = [re.findall(r"\[\w+\]|.", word.lower()) for word in group[1].split("|")]
+        neighbours = [pair for word in words for pair in pairwise(word)]
+        if any(a + b in _ALSO_ONE_CHARACTER for pair in neighbours for a, b in product(*pair)):
             self.refuse()
-        self._count_atoms(sum(map(len, options)))
+        self._count_atoms(sum(map(len, words)))
         self.at = group.end()
-        return Choice(
-            tuple(Series(tuple(Char(matching(f"(?i:{a})")) for a in atoms)) for atoms in options)
-        )
+        return Choice(tuple(Series(tuple(map(_in_any_case, word))) for word in words))
 
     def _count_atoms(self, more: int) -> None:
         """Each holds a set, of a megabyte."""
