@@ -180,13 +180,15 @@ def test_a_token_that_its_own_text_does_not_merge_to(ignore_merges):
 
 
 def test_ids_and_ranks_of_19_bits():
-    """As many as Gemma has. Only the last few merges matter here."""
-    fillers = [chr(0x4E00 + number) for number in range(520)]
-    pairs = [*itertools.product(fillers, repeat=2), ("a", "b"), ("ab", "c")]
-    tokens = [*fillers, *map("".join, pairs), *"abc"]
-    tokenizer = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(tokens)}, pairs))
-    assert len(pairs) > 1 << 18
-    assert wrong_texts(tokenizer, "abc\u4e00\u5007") == []
+    """As Gemma has. Each way to cut a word of x and y is a merge, and the two that matter come last."""
+    words = [
+        "".join(word) for size in range(1, 15) for word in itertools.product("xy", repeat=size)
+    ]
+    cuts = [(word[:at], word[at:]) for word in words for at in range(1, len(word))]
+    pairs, tokens = [*cuts[: 1 << 18], ("a", "b"), ("ab", "c")], [*words, *"abc", "ab", "abc"]
+    ids = random.Random(0).sample(range(1 << 17, 300_000), len(tokens))
+    tokenizer = Tokenizer(models.BPE(dict(zip(tokens, ids, strict=True)), pairs))
+    assert wrong_texts(tokenizer, "abcxy") == []
 
 
 def test_ids_with_a_gap():

@@ -15,12 +15,8 @@ from tests.support.c_reader import CReader
 DATA = gzip.decompress((Path(__file__).parent / "stored" / "format-1.bin.gz").read_bytes())
 TEXT = "<s>the cafe\u0301 \ufb01nds  <left>1234 \u4e16\u0416 unmergeables"
 # What tokenizers 0.23 gave.
-IDS = [
-    *map(
-        int,
-        ["2589", "1719", "404", "151", "156", "184", "416", "391", "154", "169", "2592", "2269", "332", "81", "23", "0", "715", "402", "168", "443", "654", "169"],
-    )
-]
+IDS = [2589, 1719, 404, 151, 156, 184, 416, 391, 154, 169, 2592, 2269, 332, 81, 23, 0, 715, 402]
+IDS += [168, 443, 654, 169]
 DECODED = "<s>the caf\xe9 finds<left> 1234 <0xD0><0x96><unk> unmergeables"
 
 

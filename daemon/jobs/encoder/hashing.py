@@ -10,8 +10,10 @@ import numpy as np
 
 from shardfeed.daemon.jobs.encoder.layout import CannotHoldError, HashTable
 
-_KEYS_PER_BUCKET = 2
-_SLOTS_PER_KEY = 1.125
+_ROOM_PER_KEY = (0.5, 1.125), (1, 1.5), (2, 3)
+"""Buckets and slots. The first serves real vocabularies; keys in a regular grid need more."""
+_TRIALS_PER_BUCKET = 10
+_PILOTS = 1 << 16
 
 
 def mix(value: int) -> int:
@@ -33,20 +35,32 @@ def slot_of(table: HashTable, hashed: int) -> int:
 
 def hash_table(entries: Sequence[tuple[int, int]], empty: int) -> HashTable:
     """`entries` are a key's hash and its slot. `empty` fills the other slots."""
-    buckets: list[list[tuple[int, int]]] = [[] for _ in range(len(entries) // _KEYS_PER_BUCKET + 1)]
+    for buckets, slots in _ROOM_PER_KEY:
+        counts = int(len(entries) * buckets) + 1, int(len(entries) * slots) + 8
+        if table := _placed(entries, empty, *counts):
+            return table
+    raise CannotHoldError("its vocabulary, in which two tokens have one hash")
+
+
+def _placed(
+    entries: Sequence[tuple[int, int]], empty: int, bucket_count: int, slot_count: int
+) -> HashTable | None:
+    """None if it takes too many trials."""
+    buckets: list[list[tuple[int, int]]] = [[] for _ in range(bucket_count)]
     for entry in entries:
-        buckets[_scale(entry[0], len(buckets))].append(entry)
-    pilots = np.zeros(len(buckets), np.uint16)
-    slots = [empty] * (int(len(entries) * _SLOTS_PER_KEY) + 8)
+        buckets[_scale(entry[0], bucket_count)].append(entry)
+    pilots, slots = np.zeros(bucket_count, np.uint16), [empty] * slot_count
     taken: set[int] = set()
+    trials_left = _TRIALS_PER_BUCKET * bucket_count + _PILOTS
     # The fullest buckets are the hardest to place, so they go while most slots are free.
-    for number in sorted(range(len(buckets)), key=lambda number: -len(buckets[number])):
-        for pilot in range(1 << 16):
-            placed = {_place(hashed, pilot, len(slots)): slot for hashed, slot in buckets[number]}
+    for number in sorted(range(bucket_count), key=lambda number: -len(buckets[number])):
+        for pilot in range(min(_PILOTS, trials_left)):
+            placed = {_place(hashed, pilot, slot_count): slot for hashed, slot in buckets[number]}
             if len(placed) == len(buckets[number]) and taken.isdisjoint(placed):
                 break
         else:
-            raise CannotHoldError("its vocabulary, in which two tokens have one hash")
+            return None
+        trials_left -= pilot
         pilots[number] = pilot
         taken.update(placed)
         for place, slot in placed.items():
