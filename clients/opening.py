@@ -7,7 +7,7 @@ Invariants:
 - Once a run's pins are known to be lost, a rank that has others beside it reads no new segment.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from shardfeed.clients.feeds import FIRST_CREDIT
 from shardfeed.clients.log import warn
@@ -88,6 +88,12 @@ class Opener:
         ):
             warn(f"{self._lost_pins_message} Other ranks have read other data in its last steps.")
 
+    def warn_once(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                warn(warning)
+
     def _resolve(self) -> str:
         position, cursor = self._position, self._position.cursor
         if not self._options.makes_pins:
@@ -138,10 +144,7 @@ class Opener:
             skip=skip,
         )
         opened = subscribe(self._channel, request)
-        for warning in opened.warnings:
-            if warning not in self._warned:
-                self._warned.add(warning)
-                warn(warning)
+        self.warn_once(opened.warnings)
         return opened
 
     @property

@@ -231,6 +231,8 @@ class Stream:
         info = BatchInfo(after.epoch, before.step, str(after.snapshot), step.weight, feed.sources)
         place = Place(self._identity, self.settings, feed.opened, before, step.following or after)
         batch = Batch.of(step.arrays, info, place)
+        if step.warnings:
+            self._opener.warn_once(step.warnings)
         if position.ends_with(step):
             self._channel.try_once(functools.partial(self._opener.review, after))
         position.advance(step, after)

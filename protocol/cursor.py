@@ -5,7 +5,7 @@ stream, the rounds of a token stream, the single pass of a validation stream. A 
 snapshot stands at the start of a segment. Nothing in a cursor depends on the rank.
 """
 
-from collections.abc import Container, Hashable, Mapping, MutableMapping
+from collections.abc import Container, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from shardfeed.protocol.messages import Arrays, Header, count, field, optional, texts
@@ -90,11 +90,14 @@ class Step(NamedTuple):
     """In a segment's last step: the start of the next segment."""
     skipped: int = 0
     """How many steps were passed over, if it has no arrays."""
+    warnings: Sequence[str] = ()
 
     def to_header(self, left_out: Container[str] | None = None) -> Header:
         header: Header = {"weight": self.weight, "block": self.block, "offset": self.offset}
         if self.skipped:
             header["skipped"] = self.skipped
+        if self.warnings:
+            header["warnings"] = self.warnings
         if self.following:
             header["next"] = self.following.to_plain(left_out)
         return header
@@ -109,6 +112,7 @@ class Step(NamedTuple):
             count(header, "offset"),
             None if following is None else Cursor.from_plain(following, known),
             count(header, "skipped") if "skipped" in header else 0,
+            texts(header, "warnings") if "warnings" in header else (),
         )
 
     @property

@@ -22,7 +22,20 @@ def test_rows_come_by_weight_and_name_their_source(client, caplog):
     assert sources.tolist() == [int(shard == 1) for shard, _ in window_starts(batches)]
     assert np.bincount(sources[:64]).tolist() == [16, 48]
     assert caplog.text.count("begins another pass") == 1
-    assert "'1.bin' of mix is read through" in caplog.text
+
+
+@pytest.mark.parametrize("refresh", [32, 65_536])
+def test_the_warning_comes_with_the_first_repeat_or_a_skip_past_it(client, caplog, refresh):
+    seen, said = [], "'1.bin' of mix has been read through"
+    for batch in client.tokens(8, 4, mix=MIX, refresh_windows=refresh):
+        seen += window_starts([batch])
+        assert (said in caplog.text) == (len(set(seen)) < len(seen))
+    caplog.clear()
+    stream = client.tokens(8, 4, mix=MIX, refresh_windows=refresh)
+    stream.skip(5)
+    assert said not in caplog.text
+    stream.skip(10)
+    assert said in caplog.text
 
 
 def test_every_way_and_every_number_of_ranks_gives_the_same_rows(client, served):

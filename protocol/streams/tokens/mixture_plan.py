@@ -15,8 +15,9 @@ from shardfeed.protocol.streams.shuffle import Ints, permutation
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.mixture import Mixture, carried
 from shardfeed.protocol.streams.tokens.plan import RoundPlan, apportion
-from shardfeed.protocol.streams.tokens.selection import Selection, rows_to_end, select
+from shardfeed.protocol.streams.tokens.selection import rows_to_end, select
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.tokens.sources import repeat_warning
 
 _MOST_ROUND_ROWS = 1 << 20
 
@@ -25,14 +26,11 @@ def plan_round(settings: TokenSettings, epoch: int, round_: int, ledger: Ledger)
     return (MixturePlan if settings.mix else RoundPlan)(settings, epoch, round_, ledger)
 
 
-def select_round(settings: TokenSettings, mixture: Mixture) -> Selection:
-    return select(settings, mixture.standing, min(settings.refresh_windows, _MOST_ROUND_ROWS))
-
-
 class MixturePlan(RoundPlan):
     def _choose(self) -> tuple[Ints, int, bool]:
         self._mixture = mixture = Mixture(self._settings, self._ledger)
-        self._selection = selection = select_round(self._settings, mixture)
+        most_rows = min(self._settings.refresh_windows, _MOST_ROUND_ROWS)
+        self._selection = selection = select(self._settings, mixture.standing, most_rows)
         quotas, key = np.zeros_like(self._taken), self._key("quotas")
         for source, rows in enumerate(selection.quotas):
             if rows:
@@ -48,11 +46,26 @@ class MixturePlan(RoundPlan):
         counts = zip(mixture.rows_given(), mixture.standing.sizes, strict=True)
         return dict(zip(self._settings.sources, counts, strict=True))
 
+    def warnings(self, shared: Shared = unshared) -> list[tuple[int, str]]:
+        return shared("warnings", lambda: self._first_repeats(shared))
+
     def next_epoch(self, offset: int, shared: Shared = unshared) -> Ledger:
         mixture = Mixture(self._settings, self.completed(offset, shared))
         if self._settings.exhausted == "repeat":
             return mixture.with_passes_continued()
         return mixture.with_passes_given_up()
+
+    def _first_repeats(self, shared: Shared) -> list[tuple[int, str]]:
+        start, quotas, _ = self._selection
+        repeating = [source for source, rows in enumerate(quotas) if rows > start.left[source]]
+        if not repeating:
+            return []
+        sources = self._mixture.sources[self._shared_block(0, shared)[:, 0]]
+        slots = {one: int(np.flatnonzero(sources == one)[start.left[one]]) for one in repeating}
+        return [
+            (len(self._carry) + slot, repeat_warning(self._settings.sources[source]))
+            for source, slot in slots.items()
+        ]
 
     def _ledger_at(self, offset: int, drawn: Ints, carry: Sequence[tuple[int, int]]) -> Ledger:
         ledger = self._mixture.after(self._selection.start, drawn)

@@ -63,6 +63,10 @@ class RoundPlan:
         windows = self._windows * np.array(self._ledger.live, bool)
         return {EVERY_SHARD: (self._rows_by(offset), sum(windows.tolist()))}
 
+    def warnings(self, shared: Shared = unshared) -> list[tuple[int, str]]:
+        """What the trainer should hear, each with the slot at which it becomes true."""
+        return []
+
     def draws(self, offset: int, share: Share = _ALL, shared: Shared = unshared) -> Iterator[Ints]:
         """A rank's slots from `offset` on, in pieces: rows of a shard's place and a window.
 
@@ -73,7 +77,7 @@ class RoundPlan:
         dealt = len(carry)
         first, skip = shared(("seek", offset), lambda: self._seek(offset))
         for block in range(first, self._blocks):
-            slots = shared(("block", block), partial(self._block, block))[skip:]
+            slots = self._shared_block(block, shared)[skip:]
             yield self._with_windows(self._own(slots, dealt, share))
             dealt, skip = dealt + len(slots), 0
 
@@ -135,6 +139,9 @@ class RoundPlan:
         counts = self._before(block + 1) - self._before(block)
         places = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
         return places[permutation(len(places), self._key("mix", block))] if len(places) else places
+
+    def _shared_block(self, block: int, shared: Shared) -> Ints:
+        return shared(("block", block), partial(self._block, block))
 
     def _block(self, block: int) -> Ints:
         """For each slot, a shard's place and which of that shard's draws it is."""

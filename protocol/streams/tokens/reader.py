@@ -80,9 +80,9 @@ class TokenReader:
         whole_steps = (plan.slots - cursor.offset) // stride
         end = cursor.offset + whole_steps * stride
         if not whole_steps:
-            yield Step({}, 0.0, 0, end, self._following(plan, cursor, 0, stride))
+            yield self.skip(cursor, share.world_size, 0)
             return
-        offset = cursor.offset
+        offset, warnings = cursor.offset, self._warnings(plan, cursor, stride)
         groups = self._groups(plan.draws(offset, share, self._shared), whole_steps * size, share)
         buffers: dict[str, _Buffer] = {}
         for draws in one_ahead(groups, self._announce):
@@ -95,14 +95,16 @@ class TokenReader:
                 arrays = {
                     name: rows[first : first + size].astype(np.int32) for name, rows in columns
                 }
-                yield Step(arrays, 1.0, 0, offset, following)
+                yield Step(arrays, 1.0, 0, offset, following, 0, warnings.get(offset, ()))
 
     def skip(self, cursor: Cursor, world_size: int, steps: int) -> Step:
         plan, stride = self._plan(cursor), self._settings.batch_size * world_size
         whole_steps = (plan.slots - cursor.offset) // stride
         steps = min(steps, whole_steps)
         following = self._following(plan, cursor, steps, stride) if steps == whole_steps else None
-        return Step({}, 0.0, 0, cursor.offset + steps * stride, following, skipped=steps)
+        end, warnings = cursor.offset + steps * stride, self._warnings(plan, cursor, stride)
+        passed = tuple(text for offset in warnings if offset <= end for text in warnings[offset])
+        return Step({}, 0.0, 0, end, following, steps, passed)
 
     def origins(self, cursor: Cursor, share: Share) -> list[tuple[str, int]]:
         plan, size = self._plan(cursor), self._settings.batch_size
@@ -124,6 +126,16 @@ class TokenReader:
         if cursor.offset > plan.slots:
             raise _past_the_end()
         return plan
+
+    def _warnings(self, plan: RoundPlan, cursor: Cursor, stride: int) -> dict[int, tuple[str, ...]]:
+        """By the offset after their step. Those of slots that are carried over come with the last."""
+        by_offset: dict[int, tuple[str, ...]] = {}
+        for slot, text in plan.warnings(self._shared):
+            if slot >= cursor.offset:
+                steps = min(slot - cursor.offset + stride, plan.slots - cursor.offset) // stride
+                offset = cursor.offset + steps * stride
+                by_offset[offset] = (*by_offset.get(offset, ()), text)
+        return by_offset
 
     def _columns(self, draws: Ints, tokens: _Rows) -> list[tuple[str, _Rows]]:
         columns = [("tokens", tokens)]

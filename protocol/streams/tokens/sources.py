@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from shardfeed.protocol.errors import NotReadyError, UsageError
 from shardfeed.protocol.streams.tokens.matching import NameMatcher
 from shardfeed.protocol.streams.tokens.mixture import Mixture
-from shardfeed.protocol.streams.tokens.mixture_plan import select_round
 from shardfeed.protocol.streams.tokens.selection import NO_STAGE, weights_at
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.text import listed
@@ -30,18 +29,19 @@ def source_warnings(settings: TokenSettings, mixture: Mixture) -> list[str]:
         f"The source {key!r} of mix has no shard to read, so the others take its share meanwhile."
         for key in empty
     ]
-    start, quotas, _ = select_round(settings, mixture)
     if mixture.standing.stage == NO_STAGE and (later := _empty_later(settings, mixture)):
         warnings.append(
             f"A later stage of mix reads {_keys(later)}, which has no shard yet. Check the key, or "
             "land shards before that stage begins."
         )
-    return warnings + [
-        f"The source {key!r} of mix is read through in this round, and begins another pass. To "
-        'repeat nothing, lower its weight, or pass exhausted="drop" or "stop".'
-        for key, left, rows in zip(settings.sources, start.left, quotas, strict=True)
-        if rows > left
-    ]
+    return warnings
+
+
+def repeat_warning(key: str) -> str:
+    return (
+        f"The source {key!r} of mix has been read through, and begins another pass. To repeat "
+        'nothing, lower its weight, or pass exhausted="drop" or "stop".'
+    )
 
 
 def _with_weight(settings: TokenSettings, mixture: Mixture) -> tuple[list[str], list[str]]:
