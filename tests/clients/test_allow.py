@@ -102,6 +102,19 @@ def test_a_change_has_new_pins_that_its_replay_follows_and_the_epochs_sets_stay(
         next(resumed(daemon.client.calibration(["v7", "v6"], 200, snapshot=newest), sets, "mix"))
 
 
+def test_a_set_that_leaves_and_comes_back_keeps_its_version_and_its_place(root, serve):
+    root.calibration("v6"), root.calibration("v7")
+    daemon = serve(root)
+    stream, seen, version = daemon.client.calibration(["v6", "v7"], 300), [], daemon.snapshot()
+    for sets, steps in ((["v7"], 9), (["v6", "v7"], 1)):
+        seen += [row for batch in islice(stream, steps) for row in stream.origins(batch)]
+        root.calibration("v6", samples=210)
+        until(lambda: daemon.snapshot() != version)
+        stream = resumed(daemon.client.calibration(sets, 300), stream, "mix")
+    seen += [row for batch in stream for row in stream.origins(batch)]
+    assert sorted(seen) == [(name, row) for name in ("v6", "v7") for row in range(200)]
+
+
 def test_a_batch_from_before_a_change_keeps_its_state_and_origins(served):
     client = Client(served.root)
     stream, other = client.tokens(8, 2), client.tokens(8, 3)

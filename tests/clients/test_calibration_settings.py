@@ -111,6 +111,7 @@ def test_a_stream_with_its_own_shape_takes_new_sets_after_a_reload(root, serve, 
     [
         ({"v6": -1}, {}, "weight of 'v6' is -1"),
         ({"v6": 0, "v7": 0}, {}, "no weight is above 0"),
+        ({"v6": 1e-30, "v7": 1}, {}, "past the limit of 4,294,967,296 samples"),
         ("v6", {"dim": 13}, "dim is 13, and the set 'v6' is only 12 wide as built. Pass dim=12"),
         ("v6", {"dim": 0}, "dim is 0"),
         ("v6", {"max_length": 2}, "no room for a prefix of 2 tokens and eos. Pass max_length=3"),

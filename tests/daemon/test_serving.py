@@ -18,7 +18,7 @@ from shardfeed.protocol.messages import MAX_CREDIT
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.calibration.plan import EpochPlan
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.tokens import kind as tokens
+from shardfeed.protocol.streams.tokens import beginning
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from tests.support.root import documents
@@ -84,7 +84,7 @@ def stocked(root, start_jobs):
 @pytest.mark.parametrize(
     ("settings", "owner", "work"),
     [
-        (TOKENS, tokens, "join"),
+        (TOKENS, beginning, "join"),
         (TOKENS, RoundPlan, "__init__"),
         (TOKENS, RoundPlan, "_block"),
         (CALIBRATION, EpochPlan, "_window"),

@@ -117,7 +117,7 @@ def test_other_sets_and_weights_leave_none_unread_and_repeat_none_early(
         assert epoch.counted() == Counter(name for name, _ in epoch.samples)
         if isinstance(sets, dict):
             assert all(sets[name] for name, _ in new)
-        elif not any(isinstance(one, dict) for one, _, _ in changes):
+        else:
             assert not any(before[sample] for sample in new)
     for name in last:
         if isinstance(last, list) or last[name]:

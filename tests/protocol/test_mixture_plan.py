@@ -229,6 +229,45 @@ def test_giving_up_an_epoch_starts_every_pass_again(job):
     assert sum(source["tokens"] for source in one.progress().values()) == len(one.rows) * SEQ_LEN
 
 
+@pytest.mark.parametrize(
+    ("mix", "exhausted", "rows"),
+    [
+        ({"a*": 1}, "repeat", 104),
+        ({"a0": 1}, "repeat", 104),
+        ({"*": 1}, "drop", 160),
+        (None, "repeat", 160),
+    ],
+)
+def test_a_change_between_epochs_leaves_the_next_one_whole(job, mix, exhausted, rows):
+    one = job({"a0": 101, "b0": 62}, settings_of({"a*": 8, "b*": 5}, 4, 400))
+    one.take()
+    assert one.cursor.ledger["carry_shard"]
+    one.resume(settings_of(mix, 4, 400, exhausted=exhausted))
+    assert len(one.take(epochs=2)) == pytest.approx(rows, abs=4)
+    assert sum(source["tokens"] for source in one.progress().values()) >= rows * SEQ_LEN
+
+
+def test_a_mixture_that_turns_plain_between_epochs_takes_its_shards_afresh(job):
+    one = job({"a0": 9}, settings_of({"*": 1}, exhausted="drop"))
+    one.take()
+    one.resume(settings_of(None))
+    assert one.cursor.ledger["name"] == []
+    assert one.cursor.ledger["earlier"]["name"] == ["a0"]
+
+
+def test_an_epoch_that_never_ends_has_a_length_all_the_same(job):
+    one = job({"a0": 9, "b0": 9}, settings_of({"a*": 1e-30, "b*": 1}))
+    one.take(1)
+    assert 1 << 40 < KIND.steps_in_rounds(one.settings, one.cursor, 1) < 1 << 62
+
+
+def test_stages_that_have_no_count_to_go_by_say_so(job):
+    one = job({"a0": 9}, settings_of([(0, {"*": 1}), (99, {"*": 2})]))
+    one.cursor = one.cursor._replace(epoch=3)
+    one.take(1, epochs=4)
+    assert ["count from 0 again" in text for text in one.warnings] == [True]
+
+
 def test_a_shard_belongs_to_the_first_key_that_matches_and_a_star_matches_last():
     names = "web/a.bin", "web/b.bin", "[x].bin", "x.bin", "cafe\u0301.bin", "rest.bin"
     keys = "*", "./web/b.bin", "web/*", "[x].bin", "caf\u00e9*"

@@ -92,7 +92,10 @@ def cursor_after_change(
     """Other sets need another snapshot, in which those that stay keep their versions."""
     ledger, snapshot = _with_stretch_ended(before, cursor), cursor.snapshot
     if before.sets != now.sets and (last := _last_of(before, cursor)):
-        versions = dict(zip(before.sets, versions_in(last.snapshot), strict=True))
+        versions: dict[str, str] = {}
+        for ended in _ended_in_epoch(before, cursor):  # a set may come back
+            versions.update(zip(ended.settings.sets, versions_in(ended.snapshot), strict=True))
+        versions.update(zip(before.sets, versions_in(last.snapshot), strict=True))
         kept = snapshot_name(versions.get(name, "") for name in now.sets)
         shapes = last.shapes and last.shapes[:1] * len(now.sets)
         ledger["last"] = Last(kept, shapes, last.goes_on or snapshot is not None).to_plain()

@@ -105,6 +105,9 @@ class EpochOrder:
             by_name[name] += count
         return by_name
 
+    def dealt_in_all(self) -> Counter[str]:
+        return self.dealt(self.windows - 1, _NONE)
+
     def follow(self, before: "EpochOrder", index: int, undealt: Ints) -> None:
         """Take over from `before`, which stopped in a window with the places `undealt` left."""
         sources = before._rest(index, undealt)
@@ -206,8 +209,12 @@ class EpochOrder:
         unread = []
         for name, first, size in self._sets():
             queue = queues.get((name, size), Queue())
-            draws = queue.take(0, queue.count_below(size))
-            unread.append(permute(draws, size or 1, self.key("order", name)) + first)
+            source = _Source(name, first, size, queue, 0)
+            own, _ = self._drawn(source, queue.take(0, queue.count_below(size)))
+            if len(own):  # a window may hold several passes, and have dealt a later one's draw
+                later = np.setdiff1d(np.arange(size, queue.then), queue.first)
+                own = np.setdiff1d(own, self._drawn(source, later)[0])
+            unread.append(own)
         total = self._first_samples[-1]
         return self._together(_queue_of(np.concatenate(unread), total, self.key("order")))
 

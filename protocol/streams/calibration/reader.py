@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 
-import numpy as np
-
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Share
@@ -101,8 +99,7 @@ class CalibrationReader:
 
     @cached_property
     def _dealt_in_stretch(self) -> Counter[str]:
-        order = self._plan.order
-        return order.dealt(order.windows - 1, np.empty(0, np.int64))
+        return self._plan.order.dealt_in_all()
 
     def _groups(self, dealt: Iterator[Dealt], share: Share) -> Iterator[list[Dealt]]:
         """The first is one batch, so that it comes soon."""

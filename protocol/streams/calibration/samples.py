@@ -12,6 +12,7 @@ from shardfeed.protocol.streams.calibration.shapes import as_streamed, require_s
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
 from shardfeed.protocol.streams.shuffle import Ints
 
+MAX_EPOCH_SAMPLES = 1 << 32
 # A sample's details: its set, its `idx`, where its row of tokens starts, and its embedding's row.
 OWNER, IDX, TOKENS, EMBEDDING = range(4)
 
@@ -61,6 +62,12 @@ def require_samples(settings: CalibrationSettings, files: Sequence[CalibrationFi
     """Raise unless these sets can give the stream an epoch."""
     require_servable([as_streamed(file.trailer, settings) for file in files], settings)
     weights = settings.weights or [1] * len(files)
+    for file, weight in zip(files, settings.weights or (), strict=False):
+        if weight and file.trailer.samples * sum(weights) / weight > MAX_EPOCH_SAMPLES:
+            raise UsageError(
+                f"At a weight of {weight:g}, reading the set {file.trailer.name!r} through takes an "
+                f"epoch past the limit of {MAX_EPOCH_SAMPLES:,} samples. Raise it, or make it 0."
+            )
     read = [file for file, weight in zip(files, weights, strict=True) if weight]
     empty = [file.trailer.name for file in read if not has_samples(file, settings)]
     if empty and (settings.weights or len(empty) == len(read)):

@@ -72,5 +72,5 @@ def dealt_before(cursor: Cursor, epoch: int, samples: Samples) -> Counter[str]:
     """By set, in the epochs before. Where no count was kept, they count at this one's size."""
     if cursor.ledger and (counts := optional(cursor.ledger, "dealt", dict)) is not None:
         return Counter({name: count(counts, name) for name in counts})
-    sizes = zip(samples.settings.sets, samples.sizes, strict=True)
-    return Counter({name: epoch * size for name, size in sizes})
+    whole = EpochOrder(samples.settings, epoch, samples.sizes).dealt_in_all()
+    return Counter({name: epoch * count for name, count in whole.items()})

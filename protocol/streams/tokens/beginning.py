@@ -44,6 +44,12 @@ def begin_round(
         ledger = as_mixture(settings, cursor.epoch, ledger)
         require_sources(settings, mixture := Mixture(settings, ledger))
         warnings += source_warnings(settings, mixture)
+        if cursor.epoch and before.rows is None and len(settings.mix) > 1:
+            warnings.append(
+                f"This stream starts at epoch {cursor.epoch} with no count of the job's tokens, so "
+                "the stages of mix count from 0 again. If it takes over from an earlier stream, "
+                "subtract that one's tokens from each stage's count."
+            )
     if settings.documents:
         facts = host.facts()
         ledger = replace(ledger, separator=ledger.separator or _agreed(facts["separator"], host))

@@ -91,6 +91,10 @@ def cursor_after_change(before: TokenSettings, now: TokenSettings, cursor: Curso
     ledger = _between_rounds(before, cursor)
     ledger = replace(ledger, rows=ledger.rows_before(cursor.epoch, now.seq_len))
     round_ = cursor.round + 1 if cursor.snapshot else cursor.round
+    if before.mix and round_ == 0 and not (now.mix and now.exhausted == "repeat"):
+        # No passes go on into such a stream's epoch, and a plain one takes its shards afresh.
+        ledger = Mixture(before, as_mixture(before, cursor.epoch, ledger)).with_passes_given_up()
+        ledger = ledger if now.mix else ledger.for_next_epoch(ledger.rows)
     return Cursor(
         cursor.epoch, round_, cursor.step, ledger=for_another_mix(before, now, ledger).paged()
     )

@@ -69,9 +69,17 @@ class Mixture:
         return replace(self.after(self.standing, -carried(self.ledger)), carry=())
 
     def with_passes_continued(self) -> Ledger:
-        """For a new epoch, in which a pass that is at its end must not count."""
-        ledger = self._with_passes_begun(np.array(self.standing.left) == 0, 0)
-        return replace(ledger, mixture=replace(self.record, repeats=[0] * self._count))
+        """For a new epoch, in which a pass that is at its end must not count.
+
+        Under another mix, nor must one that is near it: that source might end the epoch at once.
+        """
+        standing = self.standing
+        ledger = self._with_passes_begun(np.array(standing.left) == 0, 0)
+        repeats = [
+            -1 if standing.stage == NO_STAGE and 0 < 2 * left < size else 0
+            for left, size in zip(standing.left, standing.sizes, strict=True)
+        ]
+        return replace(ledger, mixture=replace(self.record, repeats=repeats))
 
     def with_passes_given_up(self) -> Ledger:
         """For a new epoch in which every shard starts over."""

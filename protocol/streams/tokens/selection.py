@@ -12,7 +12,8 @@ from shardfeed.protocol.streams.shares import quotas, rows_until, whole_weights
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 
 NO_STAGE = -1
-_ANY_SIZE = 1 << 62
+_ENDLESS_ROWS = 1 << 50
+"""A tiny weight can make an epoch longer than any run, and than a message's numbers."""
 
 
 class Standing(NamedTuple):
@@ -83,11 +84,11 @@ def select(settings: TokenSettings, standing: Standing, most_rows: int) -> Selec
 def rows_to_end(settings: TokenSettings, standing: Standing) -> Iterator[int]:
     """In parts, which add up to the rows that the epoch still draws if no shard comes or goes."""
     while True:
-        selection = select(settings, standing, _ANY_SIZE)
+        selection = select(settings, standing, _ENDLESS_ROWS)
         if not any(selection.start.sharing):
             return
-        yield sum(selection.quotas)
-        if selection.ends_epoch:
+        yield (rows := sum(selection.quotas))
+        if selection.ends_epoch or rows == _ENDLESS_ROWS:
             return
         standing = selection.start.after(selection.quotas)
 
