@@ -1,6 +1,5 @@
 """Lines and tables that fit the terminal. No word is ever broken, since it may be a name to copy."""
 
-import os
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,12 +21,11 @@ class Cell(NamedTuple):
 
 
 class Page:
-    """What goes to a file or a pipe is neither wrapped nor coloured, unless the environment asks."""
+    """What goes to a file or a pipe is neither wrapped nor coloured, so that it can be searched."""
 
     def __init__(self, *, is_error: bool = False) -> None:
         self.console = Console(stderr=is_error, soft_wrap=True)
-        is_for_a_screen = self.console.is_terminal or "COLUMNS" in os.environ
-        self.width = self.console.width if is_for_a_screen else sys.maxsize
+        self.width = self.console.width if self.console.is_terminal else sys.maxsize
 
     def print(self, lines: Iterable[Text]) -> None:
         for line in lines:
