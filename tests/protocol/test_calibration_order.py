@@ -138,6 +138,13 @@ def test_a_set_that_sets_the_pace_is_still_read_exactly_once(order):
     assert set(times_read(epoch.samples, sizes, "a")) == {1}
 
 
+def test_without_weights_the_rest_has_no_sample_that_a_later_pass_has_dealt():
+    epoch = Epoch({"a": 200, "b": 200})
+    first = epoch.take({"a": 3, "b": 1}, 300, 9)
+    rest = epoch.take(["a", "b"], 300)
+    assert sorted([*set(first), *rest]) == [(name, row) for name in "ab" for row in range(200)]
+
+
 def test_repeats_are_spread_over_the_epoch_and_batches_stay_full():
     lengths = np.clip(np.random.default_rng(0).lognormal(4, 0.9, 100_000).astype(int), 3, 2000) + 3
     epoch = Epoch({"a": 100_000, "b": 25_000}, length_of=lengths.take)

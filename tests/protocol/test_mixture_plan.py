@@ -268,6 +268,14 @@ def test_stages_that_have_no_count_to_go_by_say_so(job):
     assert ["count from 0 again" in text for text in one.warnings] == [True]
 
 
+def test_a_plain_stream_counts_no_row_that_was_carried_and_lost(job):
+    one = job({"a0": 40, "b0": 40}, settings_of(None, batch_size=10))
+    one.take(1)
+    del one.windows["b0"]
+    one.take(2)
+    assert one.progress()["*"]["tokens"] == 30 * SEQ_LEN
+
+
 def test_a_shard_belongs_to_the_first_key_that_matches_and_a_star_matches_last():
     names = "web/a.bin", "web/b.bin", "[x].bin", "x.bin", "cafe\u0301.bin", "rest.bin"
     keys = "*", "./web/b.bin", "web/*", "[x].bin", "caf\u00e9*"

@@ -39,6 +39,9 @@ def begin_round(
         ledger = with_counts_of(settings, before, fresh, has_grown)
     else:
         ledger, changes = join(before, shards, has_grown)
+    rows = before.rows_before(cursor.epoch, settings.seq_len)
+    if before.shards and rows != ledger.rows_before(cursor.epoch, settings.seq_len):
+        ledger = replace(ledger, rows=rows)  # a shard's count or its carry has gone
     warnings = changes.warnings(cursor.epoch)
     if settings.mix:
         ledger = as_mixture(settings, cursor.epoch, ledger)

@@ -71,7 +71,8 @@ class Ledger:
     earlier: Sequence[Shard] = ()
     """The shards of earlier epochs that have not joined this one, kept for their hold-outs."""
     rows: int | None = None
-    """Dealt before this round, in the whole job. See `rows_before`."""
+    """Dealt before this round, in the whole job. It is left out while `taken` implies it, so that a
+    first epoch has the states that the first release gives. See `rows_before`."""
     separator: Separator | None = None
     """Of a stream with `documents`."""
     first_epoch: int | None = None

@@ -102,7 +102,9 @@ class RoundPlan:
 
     def _ledger_at(self, offset: int, drawn: Ints, carry: Sequence[tuple[int, int]]) -> Ledger:
         taken = (self._taken + drawn).tolist()
-        return replace(self._ledger, taken=taken, carry=carry, rows=self._rows_by(offset))
+        is_implied = self._epoch == 0 and self._ledger.rows is None
+        rows = None if is_implied else self._rows_by(offset)
+        return replace(self._ledger, taken=taken, carry=carry, rows=rows)
 
     def _rows_by(self, offset: int) -> int:
         return self._ledger.rows_before(self._epoch, self._settings.seq_len) + offset
