@@ -240,8 +240,8 @@ class Job:
             else:
                 assert "state under a new run name" in message, f"no remedy: {error!r}"
                 self._open(world_size, self._run and self._new_run())
-        elif isinstance(error, UsageError) and "'web_*' of mix" in message:
-            self._settings = {**self._settings, "mix": {"web_*": 0, "*": 1}}
+        elif isinstance(error, UsageError) and re.search(r"'(web|code)_\*' of mix", message):
+            self._settings = {**self._settings, "mix": {"*": 1}}  # a new mix has an empty source
             self._open(world_size, self._run)
         else:
             raise AssertionError(needless) from error

@@ -118,7 +118,9 @@ class CalibrationJudge:
         if is_new_epoch:
             self._end_epoch()
         else:
-            assert step.info.snapshot == self.snapshot, "the snapshot changed within an epoch"
+            # Another mix may list the sets in another order.
+            before, now = (set(name.split("+")) for name in (self.snapshot, step.info.snapshot))
+            assert now == before, "the snapshot changed within an epoch"
         self._epoch, self.snapshot = step.info.epoch, step.info.snapshot
         for batch in step.batches.values():
             self._judge_batch(batch, step.may_repeat)
