@@ -85,11 +85,8 @@ class SubscribeRequest(NamedTuple):
 
     def to_header(self, left_out: Container[str] | None = None) -> Header:
         return {
-            "settings": self.settings.to_plain(),
-            "cursor": self.cursor.to_plain(left_out),
+            **_reading_to_header(self, left_out),
             "snapshot": self.snapshot,
-            "rank": self.share.rank,
-            "world_size": self.share.world_size,
             "credit": self.credit,
             "recover": self.recover,
             "shortcut": self.shortcut,
@@ -103,13 +100,12 @@ class SubscribeRequest(NamedTuple):
 
     @classmethod
     def from_header(cls, header: Header, known: Mapping[str, Page]) -> Self:
-        settings = settings_from_plain(field(header, "settings", dict))
-        cursor = Cursor.from_plain(field(header, "cursor", dict), known)
+        settings, share, cursor = _reading_in(header, known)
         snapshot = cursor.snapshot or field(header, "snapshot", str)
         _require_snapshot_names(snapshot, cursor.snapshot)
         return cls(
             settings,
-            Share.checked(header.get("rank"), header.get("world_size"), settings),
+            share,
             cursor,
             snapshot,
             count(header, "credit"),
@@ -172,21 +168,16 @@ class QueryRequest(NamedTuple):
     def to_header(self, left_out: Container[str] | None = None) -> Header:
         return {
             "question": self.question,
-            "settings": self.settings.to_plain(),
-            "cursor": self.cursor.to_plain(left_out),
-            "rank": self.share.rank,
-            "world_size": self.share.world_size,
+            **_reading_to_header(self, left_out),
             "run": self.run,
             "snapshot": self.snapshot,
         }
 
     @classmethod
     def from_header(cls, header: Header, known: Mapping[str, Page]) -> Self:
-        settings = settings_from_plain(field(header, "settings", dict))
-        cursor = Cursor.from_plain(field(header, "cursor", dict), known)
+        settings, share, cursor = _reading_in(header, known)
         snapshot = optional(header, "snapshot", str)
         _require_snapshot_names(snapshot, cursor.snapshot)
-        share = Share.checked(header.get("rank"), header.get("world_size"), settings)
         question = field(header, "question", str)
         return cls(question, settings, share, cursor, _name(header, "run"), snapshot)
 
@@ -231,6 +222,24 @@ class TrainerReport(NamedTuple):
             waiting=field(header, "waiting", bool),
             shortcut=bool(optional(header, "shortcut", bool)),
         )
+
+
+def _reading_to_header(
+    request: SubscribeRequest | QueryRequest, left_out: Container[str] | None
+) -> Header:
+    """Which stream is read, by which rank, and from where."""
+    return {
+        "settings": request.settings.to_plain(),
+        "cursor": request.cursor.to_plain(left_out),
+        "rank": request.share.rank,
+        "world_size": request.share.world_size,
+    }
+
+
+def _reading_in(header: Header, known: Mapping[str, Page]) -> tuple[Settings, Share, Cursor]:
+    settings = settings_from_plain(field(header, "settings", dict))
+    cursor = Cursor.from_plain(field(header, "cursor", dict), known)
+    return settings, Share.checked(header.get("rank"), header.get("world_size"), settings), cursor
 
 
 def _require_snapshot_names(*names: str | None) -> None:

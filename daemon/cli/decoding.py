@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardfeed.clients.client import Client
 from shardfeed.daemon.config.load import load_config
-from shardfeed.daemon.config.schema import CONFIG_NAME
+from shardfeed.daemon.config.schema import CONFIG_NAME, ENCODER_NAME
 from shardfeed.daemon.jobs.bpe.job import source_location
 from shardfeed.daemon.jobs.bpe.load import load_tokenizer
 from shardfeed.daemon.jobs.bpe.source import download, read_files
@@ -17,7 +17,6 @@ from shardfeed.daemon.jobs.encoder.reader import Reader
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.local_socket import DEFAULT_STATE_DIR
 
-_ENCODER_FILE = "tokenizer.enc.bin"
 _SIGNS_OF_A_ROOT = CONFIG_NAME, DEFAULT_STATE_DIR, "tokenizer"
 
 
@@ -63,12 +62,10 @@ def decoder_of_root(root: Path) -> Decoder:
 def decoder_of_daemon(client: Client) -> Decoder:
     """By its encoder file, since its tokenizer's own files may be on another host."""
     with tempfile.TemporaryDirectory(prefix="shardfeed-") as scratch:
-        client.fetch(_ENCODER_FILE, scratch)
+        client.fetch(ENCODER_NAME, scratch)
         try:
-            reader = Reader(Path(scratch, _ENCODER_FILE).read_bytes())
+            reader = Reader(Path(scratch, ENCODER_NAME).read_bytes())
         except ValueError as failure:
-            raise InputError(
-                _ENCODER_FILE, str(failure), "Upgrade shardfeed on this host"
-            ) from None
+            raise InputError(ENCODER_NAME, str(failure), "Upgrade shardfeed on this host") from None
     known = ((reader.file.tokens[:-1] & TOKEN_IS_MISSING) == 0).nonzero()[0].tolist()
     return Decoder(set(known).__contains__, lambda ids: reader.decode(ids).decode(errors="replace"))

@@ -11,15 +11,14 @@ Located = list[tuple[str, Any]]
 """Each set's path and stamp."""
 
 
-def locate(host: Host, snapshot: str) -> Located:
-    """One of the stream's own sets."""
-    return [(f"{host.store_dir}/{key}", stamp) for key, stamp in host.locate(snapshot)]
+def locate(host: Host, snapshot: str, kind: str | None = None) -> Located:
+    """One of the stream's own sets; or, given the `kind`, a single version of any set."""
+    return [(f"{host.store_dir}/{key}", stamp) for key, stamp in host.locate(snapshot, kind)]
 
 
 def locate_any(host: Host, snapshot: str) -> Located:
     """One of whatever sets."""
-    stored = (host.locate(version, "calibration")[0] for version in versions_in(snapshot))
-    return [(f"{host.store_dir}/{key}", stamp) for key, stamp in stored]
+    return [file for one in versions_in(snapshot) for file in locate(host, one, "calibration")]
 
 
 def open_files(located: Located) -> list[CalibrationFile]:
