@@ -104,9 +104,9 @@ class Client:
         A dict of sets gives their shares of the samples, and adds `source`.
         """
         names: Any = [sets] if isinstance(sets, str) else sets
-        names, weights = (
-            (list(sets), tuple(sets.values())) if isinstance(sets, Mapping) else (names, None)
-        )
+        weights = None
+        if isinstance(sets, Mapping):
+            names, weights = list(sets), tuple(sets.values())
         prefixes: dict[str, Any] = {"query_prefix": query_prefix, "doc_prefix": doc_prefix}
         settings = CalibrationSettings(
             names,

@@ -45,17 +45,18 @@ class Packing:
         positions = inputs["position_ids"].new_tensor([_PROBE_POSITIONS])
         with torch.no_grad():
             model.eval()
-            first, second = (
-                logits_in(model(input_ids=positions.new_tensor([ids]), **self.keywords(positions)))[
-                    0, 3:
-                ]
-                for ids in ([1, 2, 3, 4, 5, 6], [7, 8, 9, 4, 5, 6])
-            )
+            before = self._logits_of_second_document(model, positions, [1, 2, 3, 4, 5, 6])
+            after = self._logits_of_second_document(model, positions, [7, 8, 9, 4, 5, 6])
             model.train(was_training)
-        if (first - second).abs().max() > _ROUNDINGS * torch.finfo(
-            first.dtype
-        ).eps * first.abs().max():
+        tolerance = _ROUNDINGS * torch.finfo(before.dtype).eps * before.abs().max()
+        if (before - after).abs().max() > tolerance:
             warn(
                 "documents=True does not keep this model's documents apart: changing one changed the "
                 "next one's logits. Use a model that masks attention by position_ids, as Llama does."
             )
+
+    def _logits_of_second_document(
+        self, model: Any, positions: torch.Tensor, ids: list[int]
+    ) -> torch.Tensor:
+        outputs = model(input_ids=positions.new_tensor([ids]), **self.keywords(positions))
+        return logits_in(outputs)[0, 3:]

@@ -99,9 +99,10 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], *arguments: Any) -> Any:
         done, wanted = self.state.global_step, self.args.max_steps
-        samples, items = (
-            self._read_step(epoch_iterator, *arguments) if done < wanted else ([], None)
-        )
+        samples: list[Any] = []
+        items = None
+        if done < wanted:
+            samples, items = self._read_step(epoch_iterator, *arguments)
         if not samples:
             self.control.should_training_stop = True
             if done < wanted:

@@ -42,14 +42,22 @@ def written_whole(
         sync_folder(path.parent)
 
 
-def sync_to_disk(descriptor: int) -> None:
+def sync_to_disk(descriptor: int, *, with_times: bool = True) -> None:
     """Make a file outlast a power cut. On macOS, `fsync` leaves it in the drive's own cache."""
     if hasattr(fcntl, "F_FULLFSYNC"):
         # File systems that lack it do not agree on an error.
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
-    os.fsync(descriptor)
+    if with_times:
+        os.fsync(descriptor)
+    else:
+        sync_data(descriptor)
+
+
+def sync_data(descriptor: int) -> None:
+    """Hand data to the drive early. Only `sync_to_disk` makes it durable on every system."""
+    getattr(os, "fdatasync", os.fsync)(descriptor)
 
 
 def sync_folder(folder: Path) -> None:

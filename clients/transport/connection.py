@@ -74,10 +74,8 @@ class Connection:
             socket.ipv6 = "[" in endpoint.name
             if self._keys:
                 socket.curve_serverkey = self._keys.server
-                socket.curve_publickey, socket.curve_secretkey = (
-                    self._keys.public,
-                    self._keys.secret,
-                )
+                socket.curve_publickey = self._keys.public
+                socket.curve_secretkey = self._keys.secret
             self._monitor = cleanup.enter_context(socket.get_monitor_socket(_EVENTS))
             cleanup.callback(socket.disable_monitor)
             # As bytes, since a path need not be UTF-8.

@@ -115,6 +115,11 @@ class Job(ABC):
         """All that its builds depend on. A reload ends a build only if this changes."""
         return None
 
+    @property
+    def is_off(self) -> bool:
+        """Whether it is to make nothing. `status` then has no row for it, which would never be ready."""
+        return False
+
     def follows(self, other: "Job") -> bool:
         """Whether it reconciles each time that `other` has."""
         return False

@@ -46,7 +46,7 @@ class Scheduler:
         store = Store(config.state_dir)
         with suppress(OSError):
             store.clear_scratch()
-        inventory = Inventory(catalog, store)
+        inventory = Inventory(catalog, store, wall_clock)
         self.context = context = JobContext(config, catalog, inventory, serving, clock, wall_clock)
         context.jobs += [job(context) for job in jobs]
         self.runners = {

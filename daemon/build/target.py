@@ -210,10 +210,9 @@ class Targets(Generic[T]):
             self.records[name] = replace(record, **changes)
 
     def _built(self, before: Record[T], result: T) -> float:
-        same = before.result is not None and self.objects_of(before.result) == self.objects_of(
-            result
-        )
-        return before.built if same else self._wall_clock()
+        if before.result is not None and self.objects_of(before.result) == self.objects_of(result):
+            return before.built
+        return self._wall_clock()
 
     def _retry(
         self, last: Retrying | None, fingerprint: Fingerprint, failure: Exception, file: PathLike

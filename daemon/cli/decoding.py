@@ -10,7 +10,7 @@ from shardfeed.clients.client import Client
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import CONFIG_NAME, ENCODER_NAME
 from shardfeed.daemon.jobs.bpe.job import source_location
-from shardfeed.daemon.jobs.bpe.load import load_tokenizer
+from shardfeed.daemon.jobs.bpe.load import load_for_command
 from shardfeed.daemon.jobs.bpe.source import download, read_files
 from shardfeed.daemon.jobs.encoder.layout import TOKEN_IS_MISSING
 from shardfeed.daemon.jobs.encoder.reader import Reader
@@ -50,9 +50,8 @@ def decoder_of_root(root: Path) -> Decoder:
         raise InputError(
             location, "there is no tokenizer here", "Save one there, or set bpe.source"
         )
-    files, added = read_files(location), tuple(config.bpe.special_tokens)
-    with tempfile.TemporaryDirectory(prefix="shardfeed-") as scratch:
-        backend = load_tokenizer(str(location), files, Path(scratch), added).backend
+    added = tuple(config.bpe.special_tokens)
+    backend = load_for_command(str(location), read_files(location), added).backend
     return Decoder(
         set(backend.get_vocab().values()).__contains__,
         lambda ids: str(backend.decode(ids, skip_special_tokens=False)),

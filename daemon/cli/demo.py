@@ -78,7 +78,7 @@ def run_demo() -> None:
 
 @contextmanager
 def _daemon(root: Path) -> Iterator[None]:
-    command = [sys.executable, "-P", "-m", "shardfeed.daemon", "serve", str(root)]
+    command = [sys.executable, "-P", "-m", "shardfeed", "serve", str(root)]
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as daemon:
         try:
             yield

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
-from shardfeed.daemon.jobs.bpe.load import load_tokenizer
+from shardfeed.daemon.jobs.bpe.load import load_for_command
 from shardfeed.daemon.jobs.bpe.pipeline import ROLES
 from shardfeed.daemon.jobs.bpe.source import (
     LONE_FILES,
@@ -52,8 +51,7 @@ def describe_tokenizer(path: Path) -> Iterator[str]:
         yield from _overview(path, other)
         yield "It is not BPE, so it gives no table and no encoder file."
         return
-    with tempfile.TemporaryDirectory(prefix="shardfeed-") as scratch:
-        loaded = load_tokenizer(str(path), files, Path(scratch), ())
+    loaded = load_for_command(str(path), files)
     pipeline = loaded.pipeline
     yield from _overview(path, loaded.backend)
     yield f"Merges: {len(pipeline.description['model']['merges']):,}"

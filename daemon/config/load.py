@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from shardfeed.daemon.config.addresses import parse_bind
 from shardfeed.daemon.config.schema import CONFIG_NAME, Config, Sections
-from shardfeed.daemon.files import open_text
 from shardfeed.daemon.problems import ConfigError
+from shardfeed.daemon.reading import open_text
 
 MAX_CONFIG_BYTES = 16 << 20
 

@@ -102,10 +102,8 @@ class Subscription:
             step = next(steps)
             left_out = self._left_out_of(step.following) if step.following else None
             header = {"seq": self._sent, **step.to_header(left_out)}
-            frames = reply(
-                "batch", self.id, header, step.arrays, compact=self.request.compact
-            ).frames
-            replies.append(Reply(frames, step.rows, step.nbytes))
+            message = reply("batch", self.id, header, step.arrays, compact=self.request.compact)
+            replies.append(Reply(message.frames, step.rows, step.nbytes))
             size += replies[-1].bytes
             self._sent += 1
             self._finished = step.following is not None or not step.arrays

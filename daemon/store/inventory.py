@@ -1,11 +1,11 @@
 """The supervisor's record of the store: which objects are sound, and when each was last used."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.timing import Clock
 from shardfeed.protocol.stamp import Stamp, stamp_at
 
 _USE_PRECISION_SECONDS = 2
@@ -18,8 +18,8 @@ class Entry:
 
 
 class Inventory:
-    def __init__(self, catalog: Catalog, store: Store) -> None:
-        self.store = store
+    def __init__(self, catalog: Catalog, store: Store, wall_clock: Clock) -> None:
+        self.store, self._wall_clock = store, wall_clock
         self.entries = catalog.table("objects", Entry)
         self.damage_reported = False
         """Whether a reader has met a damaged object since the last audit began."""
@@ -36,11 +36,11 @@ class Inventory:
     def register(self, key: str) -> bool:
         """Record an object that a builder has just written or verified. False if it is not there."""
         if stamp := stamp_at(self.store.path(key)):
-            self.entries[key] = Entry(stamp, time.time())
+            self.entries[key] = Entry(stamp, self._wall_clock())
         return stamp is not None
 
     def touch(self, keys: Iterable[str]) -> None:
-        now = time.time()
+        now = self._wall_clock()
         for key in keys:
             entry = self.entries.get(key)
             if entry and now - entry.used > _USE_PRECISION_SECONDS:

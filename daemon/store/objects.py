@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardfeed.daemon.files import digest_of_file
+from shardfeed.daemon.reading import digest_of_file
 from shardfeed.protocol.atomic import sync_folder, written_whole
 from shardfeed.protocol.objects import digest_of, read_object, version_of
 from shardfeed.protocol.stamp import Stamp, stamp_at

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shardfeed.daemon.files import AlignedWriter, digest_of_file
+from shardfeed.daemon.reading import digest_of_file
 from shardfeed.daemon.store.chunks import ReadChunk
+from shardfeed.daemon.writing import AlignedWriter
 from shardfeed.protocol.atomic import sync_folder, temporary_beside, written_whole
 from shardfeed.protocol.objects import digest_of
 from shardfeed.protocol.stamp import Stamp, stamp_at, stamp_of

@@ -21,8 +21,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.files import sync_data, write_at
-from shardfeed.protocol.atomic import sync_folder, written_whole
+from shardfeed.daemon.writing import write_at
+from shardfeed.protocol.atomic import sync_folder, sync_to_disk, written_whole
 from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
 from shardfeed.protocol.objects import digest_of
 
@@ -122,7 +122,7 @@ class Journal:
             lines = [_line(f"{e} {r} {name}".encode()) for (e, r), name in pins.items()]
             end = write_at(descriptor, b"".join(lines), start)
             write_at(descriptor, bytes(-end % _ROOM_BYTES), end)
-            sync_data(descriptor)
+            sync_to_disk(descriptor, with_times=False)
         finally:
             os.close(descriptor)
         if start == 0:

@@ -109,10 +109,8 @@ class Resolver:
         raise job.explain_absence(name) or self._nothing_yet(job)
 
     def _nothing_yet(self, job: Job) -> ShardfeedError:
-        lacks, group = (
-            f"The daemon has no {_main_kind(job).description}",
-            self._context.group_of(job),
-        )
+        lacks = f"The daemon has no {_main_kind(job).description}"
+        group = self._context.group_of(job)
         problems = sorted(self._context.shortened(p) for member in group for p in member.problems())
         if any(member.is_hung or member.builders_fail for member in group):
             return NotReadyError(f"{lacks} yet. {problems[0]}")

@@ -60,7 +60,7 @@ def status_of(scheduler: Scheduler, health: Health, traffic: Traffic, pool: Pool
         "jobs": {
             group: _group(group, runner, health)
             for group, runner in scheduler.runners.items()
-            if any(job.in_status for job in runner.jobs)
+            if any(job.in_status and not job.is_off for job in runner.jobs)
         },
     }
     for job in scheduler.context.jobs:

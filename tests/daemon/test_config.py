@@ -6,8 +6,8 @@ from shardfeed.daemon.config.schema import Sections
 from shardfeed.daemon.problems import ConfigError
 from shardfeed.daemon.supervisor.configuration import read_config
 from tests.support.daemon import shardfeed
+from tests.support.released import REPOSITORY
 
-REPOSITORY = Path(__file__).parents[2]
 TEXT = '# café\n[val]\nsources = "é.bin"\n[shards]\ndir = "~/shards"\n'
 
 

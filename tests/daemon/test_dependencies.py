@@ -5,13 +5,11 @@ import re
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
-from pathlib import Path
 
 import pytest
 
 from tests.support.daemon import shardfeed
-
-REPOSITORY = Path(__file__).resolve().parents[2]
+from tests.support.released import REPOSITORY
 
 
 def imported_packages():

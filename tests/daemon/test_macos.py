@@ -8,6 +8,7 @@ import sys
 import pytest
 from watchdog import events
 
+from shardfeed.daemon.store.pins import Pins
 from shardfeed.daemon.watching.events import FolderEvents
 from shardfeed.daemon.watching.listing import WatchSpec
 from shardfeed.protocol.atomic import written_whole
@@ -84,3 +85,14 @@ def test_a_full_sync_is_used_where_the_file_system_has_it(
     with written_whole(tmp_path / "file", durable=True) as file:
         file.write(b"whole")
     assert ((tmp_path / "file").read_bytes(), len(synced)) == (b"whole", plain_syncs)
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="it stands in for macOS's own call")
+def test_a_pin_gets_a_full_sync(tmp_path, monkeypatch):
+    journal = Pins(tmp_path).of("run", {})
+    journal.pin((0, 0), "first")
+    commands = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda _, command: commands.append(command))
+    journal.pin((1, 0), "second")
+    assert commands == [51]

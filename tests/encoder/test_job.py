@@ -80,6 +80,14 @@ def test_it_is_served_like_any_output(serve, tmp_path):
     assert (tmp_path / ENCODER).read_bytes() == old_bytes
 
 
+@pytest.mark.parametrize("is_turned_off", [True, False])
+def test_status_has_no_row_that_would_wait_for_ever(serve, root, is_turned_off):
+    tokenizers.save(root, tokenizers.byte_level() if is_turned_off else lowercasing())
+    daemon = serve(root.configure(bpe={"encoder_path": False}) if is_turned_off else root)
+    jobs = daemon.status()["jobs"]
+    assert (jobs["bpe"]["state"], "encoder" in jobs) == ("ready", False)
+
+
 def test_the_table_does_not_wait_and_the_old_file_does_not_stay(root, jobs):
     before = jobs.versions
     tokenizers.save(root, another())

@@ -46,7 +46,7 @@ class Jobs:
         config = load_config(root.path)
         config.state_dir.mkdir(exist_ok=True)
         catalog = Catalog(config.state_dir)
-        inventory = Inventory(catalog, Store(config.state_dir))
+        inventory = Inventory(catalog, Store(config.state_dir), self.wall_clock)
         self.context = context = JobContext(
             config, catalog, inventory, serving, self.clock, self.wall_clock
         )

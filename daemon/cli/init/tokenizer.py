@@ -9,8 +9,8 @@ from typing import Any
 
 from shardfeed.daemon.cli.init.document import Choice
 from shardfeed.daemon.config.schema import Calibration
-from shardfeed.daemon.files import open_text
 from shardfeed.daemon.problems import InputError
+from shardfeed.daemon.reading import open_text
 
 _USUAL_NAMES = {
     "bos": ("<bos>", "<s>", "<|begin_of_text|>"),

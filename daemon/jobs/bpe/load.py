@@ -6,6 +6,7 @@ merges of a tokenizer.json, so a SentencePiece model is turned into one first.
 
 import json
 import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,14 @@ def load_tokenizer(
         saved=_without_tokens(saved, saved_model) if saved else None,
     )
     return Loaded(backend, _options(saved_model, backend), end_of_text, pipeline)
+
+
+def load_for_command(
+    source: str, files: dict[str, bytes], special_tokens: tuple[str, ...] = ()
+) -> Loaded:
+    """For a command, which has no state folder for the copy."""
+    with tempfile.TemporaryDirectory(prefix="shardfeed-") as scratch:
+        return load_tokenizer(source, files, Path(scratch), special_tokens)
 
 
 def _with_sentencepiece_converted(source: str, files: dict[str, bytes]) -> dict[str, bytes]:

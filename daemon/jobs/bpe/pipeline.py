@@ -34,14 +34,11 @@ class Pipeline:
         """`backend` is a `tokenizers.Tokenizer`."""
         unused = dict.fromkeys(("truncation", "padding", "post_processor"))
         description = json.loads(backend.to_str()) | unused
-        described, size = (
-            description["model"]["vocab"],
-            backend.get_vocab_size(with_added_tokens=False),
-        )
+        size = backend.get_vocab_size(with_added_tokens=False)
         return cls(
             description,
             splits_special=backend.encode_special_tokens,
-            shares_ids=len(described) < size,
+            shares_ids=len(description["model"]["vocab"]) < size,
             **more,
         )
 

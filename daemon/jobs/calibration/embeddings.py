@@ -13,10 +13,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardfeed.daemon.files import write_at
 from shardfeed.daemon.npy import MAGIC, NpyHeader, read_npy_header
 from shardfeed.daemon.problems import InputError
 from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.writing import write_at
 from shardfeed.protocol.text import listed
 
 MAX_WIDTH = 65_536
@@ -140,10 +140,8 @@ def _readable(path: Path) -> Iterator[None]:
         # RuntimeError is how zipfile reports a password, or a method that it lacks.
         raise InputError(path, f"it is cut short or damaged ({failure})", _SAVE_AGAIN) from None
     except OSError as failure:
-        if failure.errno not in (
-            None,
-            errno.EINVAL,
-        ):  # an offset in the archive is before its start
+        # EINVAL: an offset in the archive is before its start.
+        if failure.errno not in (None, errno.EINVAL):
             raise
         raise InputError(path, "it is cut short or damaged", _SAVE_AGAIN) from None
 

@@ -140,11 +140,8 @@ class CalibrationJob(Job):
 
     def own_problems(self) -> Iterator[Problem]:
         for name in self._names():
-            record, built, text = (
-                self._record(name),
-                self._sets.last_good(name),
-                self._text_file(name),
-            )
+            record, built = self._record(name), self._sets.last_good(name)
+            text = self._text_file(name)
             if record.rejection and all(self._stamps(name)):
                 yield record.rejection
             if record.lost:

@@ -44,6 +44,12 @@ class EncoderJob(OutputJob):
     def settings(cls, config: Config) -> object:
         return config.encoder_file
 
+    @property
+    def is_off(self) -> bool:
+        encoder = self._of_the_table()
+        is_refused = encoder is not None and encoder.key is None
+        return self.context.config.encoder_file is None or (is_refused and not self.is_working)
+
     def follows(self, other: Job) -> bool:
         return isinstance(other, BpeJob)
 

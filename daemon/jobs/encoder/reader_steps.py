@@ -137,9 +137,8 @@ def _order(step: Normalize, code: int) -> int:
 def _decomposed(step: Normalize, codes: list[int]) -> list[int]:
     parts: list[int] = []
     for code in codes:
-        parts += [*takewhile(bool, (_third(step.parts, code, place) for place in count()))] or [
-            code
-        ]
+        stored = takewhile(bool, (_third(step.parts, code, place) for place in count()))
+        parts += list(stored) or [code]
     runs = groupby(parts, lambda part: _order(step, part) > 0)
     return [part for _, run in runs for part in sorted(run, key=lambda part: _order(step, part))]
 

@@ -78,10 +78,8 @@ class AuditJob(Job):
         return True
 
     def _lose(self, keys: list[str], cause: str) -> None:
-        inventory, remedy = (
-            self.context.inventory,
-            "If it is current, it is being rebuilt from the inputs",
-        )
+        inventory = self.context.inventory
+        remedy = "If it is current, it is being rebuilt from the inputs"
         try:
             for key in keys:
                 log.warning("%s", warning(inventory.store.path(key), cause, remedy))

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardfeed.daemon.build.task import Outcome, Task
-from shardfeed.daemon.files import unchanged
 from shardfeed.daemon.jobs.shards.formats import recognise
 from shardfeed.daemon.jobs.shards.guesses import ends_in_zeros, other_dtype, wrong_width
 from shardfeed.daemon.jobs.shards.head import first_documents, joined, no_document
@@ -13,6 +12,7 @@ from shardfeed.daemon.jobs.shards.layout import NotAShardError, ShardFile, Shard
 from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
 from shardfeed.daemon.jobs.shards.separators import separator_warnings
 from shardfeed.daemon.problems import InputError, Problem, warning
+from shardfeed.daemon.reading import unchanged
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.errors import NotReadyError

@@ -17,11 +17,8 @@ MAX_BATCH_BYTES = 1 << 30
 
 class Gatherer:
     def __init__(self, samples: Samples) -> None:
-        self._settings, self._files, self._trailers = (
-            samples.settings,
-            samples.files,
-            samples.trailers,
-        )
+        self._settings = samples.settings
+        self._files, self._trailers = samples.files, samples.trailers
         self._prefixes = list(map(_prefix_table, self._trailers))
 
     def is_cold(self, rows: Rows) -> bool:

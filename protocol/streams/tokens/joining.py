@@ -121,9 +121,8 @@ def _remembered(
         elif now != shard:
             _compare(shard, now, changes.exposed, changes.grown_before_epoch)
             inherited.append(now._replace(held_out=shard.held_out))
-    return with_largest_holdouts(
-        arrivals, [*ledger.shards, *grown, *ledger.earlier, *inherited]
-    ), absent
+    known = [*ledger.shards, *grown, *ledger.earlier, *inherited]
+    return with_largest_holdouts(arrivals, known), absent
 
 
 def _is_finished_copy(before: Shard, now: Shard, snapshot: Sequence[Shard]) -> bool:

@@ -159,10 +159,8 @@ class TokenReader:
 
     def _groups(self, pieces: Iterator[Ints], total: int, share: Share) -> Iterator[Ints]:
         """The first `total` slots, a few whole batches at a time."""
-        size, tokens = (
-            self._settings.batch_size,
-            min(_GROUP_TOKENS, _JOB_TOKENS // share.world_size),
-        )
+        size = self._settings.batch_size
+        tokens = min(_GROUP_TOKENS, _JOB_TOKENS // share.world_size)
         together = max(1, min(_GROUP_WINDOWS, tokens // self._settings.seq_len) // size) * size
         slots = np.empty((0, 2), np.int64)
         while total:

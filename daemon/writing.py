@@ -1,21 +1,10 @@
-"""Writing, digesting and decoding files."""
+"""Writing large files."""
 
-import io
-import json
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
 
-import xxhash
+from shardfeed.protocol.atomic import sync_data
 
-from shardfeed.daemon.problems import InputChangedError, PathLike
-from shardfeed.protocol.stamp import Stamp, stamp_at
-
-_CHUNK = 1 << 18
 _HUGE_PAGE = 2 << 20
-sync_data: Callable[[int], None] = getattr(os, "fdatasync", os.fsync)
-"""Hands data to the drive early. Only `sync_to_disk` makes it durable on every system."""
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:
@@ -59,35 +48,3 @@ class AlignedWriter:
 def _as_bytes(data: bytes | memoryview) -> memoryview:
     view = memoryview(data)
     return view.cast("B") if view.nbytes else memoryview(b"")
-
-
-def digest_of_file(path: PathLike, advance: Callable[[int], None] | None = None) -> str:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK))
-    with open(path, "rb", buffering=0) as file:
-        while length := file.readinto(buffer):
-            digest.update(buffer[:length])
-            if advance:
-                advance(length)
-    return digest.hexdigest()
-
-
-@contextmanager
-def unchanged(stamps: Mapping[Path, Stamp | None]) -> Iterator[None]:
-    """Raise InputChangedError, in place of any result or error, unless the files stay as stamped."""
-
-    def check() -> None:
-        if any(stamp_at(path) != stamp for path, stamp in stamps.items()):
-            raise InputChangedError from None
-
-    check()
-    try:
-        yield
-    finally:
-        check()
-
-
-def open_text(
-    stream: io.BufferedReader, errors: str, newline: str | None = None
-) -> io.TextIOWrapper:
-    """A user's file as text. It may be UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors, newline)
