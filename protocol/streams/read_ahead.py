@@ -7,12 +7,14 @@ first tries a few of them. macOS has no such hint for many small reads, and read
 
 import os
 import resource
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
+_TAKES_HINTS = hasattr(os, "posix_fadvise")
 # Linux cuts a hint to the device's read-ahead size, which is at least this by default.
 _HINT_BYTES = 1 << 17
 # A file system in user space, such as a mounted bucket, counts no blocks. Its reads show by their time.
@@ -29,9 +31,28 @@ def one_ahead(groups: Iterable[T], announce: Callable[[T], None]) -> Iterator[T]
     yield from waiting
 
 
+class ColdProbe:
+    """Tells, group after group, whether a reader's data must come from the disk."""
+
+    def __init__(self) -> None:
+        self._thread: int | None = None
+        self._blocks = 0
+
+    def is_cold(self, read: Callable[[T], object], samples: Sequence[T]) -> bool:
+        """The reads since the last group were a far larger sample, if this thread made them."""
+        if not _TAKES_HINTS:
+            return False
+        thread, blocks = threading.get_ident(), _blocks_read()
+        is_same_thread, has_read = thread == self._thread, blocks > self._blocks
+        self._thread, self._blocks = thread, blocks
+        if is_same_thread:
+            return has_read or is_cold(read, samples[:1])
+        return is_cold(read, samples)
+
+
 def is_cold(read: Callable[[T], object], samples: Iterable[T]) -> bool:
     """Whether reading one of the samples goes to the disk. A failure is left for the real read."""
-    if not hasattr(os, "posix_fadvise"):
+    if not _TAKES_HINTS:
         return False
     blocks = _blocks_read()
     for sample in samples:

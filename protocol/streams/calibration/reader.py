@@ -15,7 +15,7 @@ from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
 from shardfeed.protocol.streams.calibration.stretches import Replay, Stretch, dealt_before
 from shardfeed.protocol.streams.interface import Progress, Shared, progress_of, unshared
-from shardfeed.protocol.streams.read_ahead import one_ahead
+from shardfeed.protocol.streams.read_ahead import ColdProbe, one_ahead
 
 _QUICK_SORT_WINDOW = 65_536
 _GROUP_BATCHES, _GROUP_TOKENS = 16, 1 << 17
@@ -37,7 +37,7 @@ class CalibrationReader:
         self._settings, self._files = settings, files
         self._require_unchanged()
         self._samples = samples = Samples(settings, files)
-        self._gatherer = Gatherer(samples)
+        self._gatherer, self._probe = Gatherer(samples), ColdProbe()
         self._replay = Replay(epoch, ended)
         self._plan = EpochPlan(settings, self._replay.next_order(samples), samples.measure, shared)
         self.sources = settings.sets if settings.weights else ()
@@ -109,7 +109,7 @@ class CalibrationReader:
             size = max(1, min(_GROUP_BATCHES, by_tokens, _JOB_BATCHES // share.world_size))
 
     def _announce(self, group: list[Dealt]) -> None:
-        if any(self._gatherer.is_cold(one.rows) for one in group[::2]):
+        if self._probe.is_cold(self._gatherer.touch, [one.rows for one in group[::2]]):
             for one in group:
                 self._gatherer.will_read(one.rows)
 

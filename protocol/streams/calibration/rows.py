@@ -1,6 +1,8 @@
 """A calibration batch's arrays, gathered from the compiled sets."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ from shardfeed.protocol.streams.calibration.samples import EMBEDDING, IDX, OWNER
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile, Trailer
 from shardfeed.protocol.streams.shuffle import Ints
 
+T = TypeVar("T", bound=np.generic)
 MAX_BATCH_BYTES = 1 << 30
 
 
@@ -19,12 +22,12 @@ class Gatherer:
     def __init__(self, samples: Samples) -> None:
         self._settings = samples.settings
         self._files, self._trailers = samples.files, samples.trailers
-        self._prefixes = list(map(_prefix_table, self._trailers))
+        self._prefixes = list(map(_by_length, self._trailers))
 
-    def is_cold(self, rows: Rows) -> bool:
+    def touch(self, rows: Rows) -> None:
         owner, _, _, row = rows.window.details[:, rows.start].tolist()
         file: CalibrationFile = self._files[owner]
-        return file.is_cold(file.embeddings, [row])
+        file.touch(file.embeddings, row)
 
     def will_read(self, rows: Rows) -> None:
         window, start, stop = rows
@@ -78,51 +81,54 @@ class Gatherer:
         stored, width = self._files[owner].embeddings, self._trailers[owner].width
         if width == stored.shape[1]:
             return stored.take(wanted, axis=0)
-        rows: NDArray[np.float32] = stored[wanted, :width]
-        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        rows = _runs(stored, wanted, width)
+        # Not einsum or BLAS, whose sums depend on the CPU.
+        lengths = np.sqrt(np.add.reduce(np.square(rows), axis=1, keepdims=True))
         lengths[lengths == 0] = 1  # zeros stay zeros, and do not become NaN
-        rows /= lengths
+        rows *= np.reciprocal(lengths)
         return rows
 
     def _token_rows(
         self, owner: int, starts: Ints, is_query: NDArray[np.bool_], eos_pos: Ints, width: int
     ) -> NDArray[np.int32]:
-        """Copy a window around each text, then write the prefix, eos and padding over its edges.
-
-        The rows come longest first, so only the columns from the last row's eos on need padding.
-        """
-        trailer, longest, first_eos = self._trailers[owner], eos_pos.item(0) + 1, eos_pos.item(-1)
+        """Copy a window around each text, then write the prefix, eos and padding over its edges."""
+        trailer, longest = self._trailers[owner], eos_pos.item(0) + 1
         rows = self._windows(owner, starts, longest)
         if width > longest:
             rows, windows = np.empty((len(starts), width), np.int32), rows
             rows[:, :longest] = windows
 
-        prefixes = self._prefixes[owner]
-        head = prefixes.take(is_query.view(np.uint8), axis=0)[:, :width]
-        if len(trailer.query_prefix) == len(trailer.doc_prefix):
-            rows[:, : head.shape[1]] = head
-        else:
-            np.copyto(rows[:, : head.shape[1]], head, where=head >= 0)
+        shorter, longer, is_query_longer = self._prefixes[owner]
+        rows[:, : len(shorter)] = shorter
+        rows[is_query if is_query_longer else ~is_query, : len(longer)] = longer[:width]
 
-        if first_eos + 1 == width:
-            rows[:, -1] = trailer.eos
-        else:
-            is_past_eos = np.arange(first_eos, width) > eos_pos[:, None]
-            np.copyto(rows[:, first_eos:], trailer.pad, where=is_past_eos)
-            rows[np.arange(len(rows)), eos_pos] = trailer.eos
+        # The rows come longest first, and few lengths share a batch.
+        ascending, stop = eos_pos[::-1].tolist(), 0
+        backwards = rows[::-1]
+        while stop < len(ascending):
+            start, eos = stop, ascending[stop]
+            stop = bisect_right(ascending, eos)
+            backwards[start:stop, eos] = trailer.eos
+            if eos + 1 < width:
+                backwards[start:stop, eos + 1 :] = trailer.pad
         return rows
 
     def _windows(self, owner: int, starts: Ints, length: int) -> NDArray[np.int32]:
-        file = self._files[owner]
-        last = len(file.tokens) - length
+        tokens = self._files[owner].tokens
         # The file's margins are only as wide as the prefixes that it was built with.
-        has_own_prefix = self._settings.query_prefix or self._settings.doc_prefix
-        if has_own_prefix and not 0 <= starts.min() <= starts.max() <= last:
-            return file.tokens.take(starts[:, None] + np.arange(length), mode="clip")
-        windows: NDArray[np.int32] = np.ndarray(
-            (last + 1, length), "<i4", file.tokens, strides=(4, 4)
-        )
-        return windows[starts]
+        if self._settings.query_prefix or self._settings.doc_prefix:
+            listed = starts.tolist()
+            if min(listed) < 0 or max(listed) + length > len(tokens):
+                return tokens.take(starts[:, None] + np.arange(length), mode="clip")
+        return _runs(tokens, starts, length)
+
+
+def _runs(array: NDArray[T], starts: Ints, length: int) -> NDArray[T]:
+    """`length` items from each of these indexes on. numpy is quickest with each run as one item."""
+    size, stride = length * array.itemsize, array.strides[0]
+    count = (array.nbytes - size) // stride + 1
+    runs: NDArray[np.void] = np.ndarray(count, (np.void, size), array, strides=(stride,))
+    return runs[starts].view(array.dtype).reshape(len(starts), length)
 
 
 def _by_owner(rows: Rows) -> Iterator[tuple[int, NDArray[np.intp]]]:
@@ -130,10 +136,7 @@ def _by_owner(rows: Rows) -> Iterator[tuple[int, NDArray[np.intp]]]:
     return ((owner, np.flatnonzero(owners == owner)) for owner in set(owners.tolist()))
 
 
-def _prefix_table(trailer: Trailer) -> NDArray[np.int32]:
-    """The document prefix above the query prefix, the shorter one filled up with -1."""
-    prefixes = trailer.doc_prefix, trailer.query_prefix
-    table = np.full((2, max(map(len, prefixes))), -1, np.int32)
-    for row, prefix in zip(table, prefixes, strict=True):
-        row[: len(prefix)] = prefix
-    return table
+def _by_length(trailer: Trailer) -> tuple[NDArray[np.int32], NDArray[np.int32], bool]:
+    """The shorter prefix, the longer one, and whether that is the queries'."""
+    doc, query = np.array(trailer.doc_prefix, np.int32), np.array(trailer.query_prefix, np.int32)
+    return (doc, query, True) if len(query) >= len(doc) else (query, doc, False)

@@ -23,6 +23,7 @@ import os
 import struct
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary, finalize
 
@@ -83,10 +84,9 @@ class CalibrationFile:
         if status.st_mtime_ns != self._mtime or status.st_size != self._size:
             raise DamagedObjectError
 
-    def is_cold(self, array: NDArray[Any], rows: Iterable[int]) -> bool:
-        """Whether one of these rows of one of its arrays is not in memory."""
-        first, width = self._offsets[id(array)], array.strides[0]
-        return is_cold(lambda row: os.pread(self._descriptor, 1, first + row * width), rows)
+    def touch(self, array: NDArray[Any], row: int) -> None:
+        """Read one byte of a row of one of its arrays from the file. The map would fetch much more."""
+        os.pread(self._descriptor, 1, self._offsets[id(array)] + row * array.strides[0])
 
     def will_read(self, array: NDArray[Any], rows: Ints, length: int) -> None:
         """Have the kernel fetch `length` rows from each of these on.
@@ -98,7 +98,7 @@ class CalibrationFile:
 
     def take(self, table: Ints, rows: Ints) -> Ints:
         """Many entries of `starts` or `kept`."""
-        if self.is_cold(table, rows[:_SAMPLES].tolist()):
+        if is_cold(partial(self.touch, table), rows[:_SAMPLES].tolist()):
             self.will_read(
                 table, np.unique(rows // _ENTRIES_A_HINT) * _ENTRIES_A_HINT, _ENTRIES_A_HINT
             )

@@ -12,7 +12,7 @@ from shardfeed.protocol.errors import RejectedInputError, StateError, UsageError
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.documents import position_ids
 from shardfeed.protocol.streams.interface import Progress, Shared, progress_of, unshared
-from shardfeed.protocol.streams.read_ahead import is_cold, one_ahead
+from shardfeed.protocol.streams.read_ahead import ColdProbe, one_ahead
 from shardfeed.protocol.streams.shuffle import Ints
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.mix import sources_of
@@ -69,7 +69,7 @@ class TokenReader:
         shared: Shared = unshared,
     ) -> None:
         self._settings, self._folder, self._ledger = settings, folder, ledger
-        self._shared = shared
+        self._shared, self._probe = shared, ColdProbe()
         self.sources = settings.sources
         self._source_of = sources_of(ledger.table.names, self.sources) if self.sources else None
         self.is_quick = False  # the shards may be on a slow or hung volume
@@ -175,7 +175,7 @@ class TokenReader:
             shard = self._ledger.shards[draw[0]]
             self._folder.touch(shard, self._spans(shard, draw[1:])[0][0])
 
-        if is_cold(touch, draws[::_WINDOWS_A_SAMPLE].tolist()):
+        if self._probe.is_cold(touch, draws[::_WINDOWS_A_SAMPLE].tolist()):
             for shard, windows, _ in self._by_shard(draws, np.lexsort(draws.T[::-1])):
                 self._folder.will_read(shard, *self._spans(shard, windows))
 

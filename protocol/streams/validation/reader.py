@@ -93,7 +93,8 @@ class ValidationReader:
             "source": np.array([row.source for row in rows], np.int32),
         }
         if self._settings.documents:  # in val.bin a separator always closes its document
-            arrays["position_ids"] = position_ids(tokens, Separator(separator, is_before=False))
+            positions = position_ids(tokens, Separator(separator, is_before=False))
+            arrays["position_ids"] = positions.astype(np.int32)
         return arrays
 
     def _tokens_of(self, source: int) -> NDArray[Any]:
