@@ -390,6 +390,7 @@ static void find_added(encoder *e, const sf_bpe_step *step, const byte *start, c
             while (from > done && char_with(step, SPACE, previous_char(done, from), end))
                 from = previous_char(done, from);
         }
+        if (token & STRIPS_RIGHT && to < done) to = done; /* those spaces have been read */
         while (token & STRIPS_RIGHT && (next = char_with(step, SPACE, to, end)) != NULL) to = next;
         if (from > done) run(e, step + 1, done, from);
         emit(e, token & MASK);

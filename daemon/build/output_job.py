@@ -1,7 +1,7 @@
 """A job with outputs: files outside the store, which it keeps equal to one stored version."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,10 +81,16 @@ class OutputJob(Job):
         return Written(key, tuple(one.stamp for one in published))
 
 
-def publish_object(progress: Progress, store: Store, key: str, output: Output) -> list[Published]:
+def publish_object(
+    progress: Progress,
+    store: Store,
+    key: str,
+    output: Output,
+    before_replacing: Callable[[], None] | None = None,
+) -> list[Published]:
     """The task for an output that is a copy of one object."""
     progress.begin(output.name)
-    return [output.publish([store.read(key)])]
+    return [output.publish([store.read(key)], before_replacing)]
 
 
 def check_outputs(config: Config, jobs: Iterable[type[Job]]) -> None:

@@ -48,7 +48,8 @@ class Scheduler:
             store.clear_scratch()
         inventory = Inventory(catalog, store, wall_clock)
         self.context = context = JobContext(config, catalog, inventory, serving, clock, wall_clock)
-        context.jobs += [job(context) for job in jobs]
+        for kind in jobs:  # one by one, so that each finds those before it
+            context.jobs.append(kind(context))
         self.runners = {
             group: JobRunner([job for job in context.jobs if job.group == group], context, new_slot)
             for group in dict.fromkeys(job.group for job in jobs)

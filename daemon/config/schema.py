@@ -157,11 +157,14 @@ class Config(Sections):
 
     @property
     def encoder_file(self) -> Path | None:
-        """By default it lies beside the table. None if it is turned off."""
-        if self.bpe.encoder_path is False:
+        """None if it is turned off."""
+        if (path := self.bpe.encoder_path) is False:
             return None
-        beside_table = self.resolve(self.bpe.path).parent / ENCODER_NAME
-        return self.resolve(self.bpe.encoder_path) if self.bpe.encoder_path else beside_table
+        return self.resolve(path) if path else self.default_encoder_file
+
+    @property
+    def default_encoder_file(self) -> Path:
+        return self.resolve(self.bpe.path).parent / ENCODER_NAME
 
     @property
     def state_dir(self) -> Path:

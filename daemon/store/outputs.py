@@ -46,7 +46,9 @@ class Output:
     state_dir: Path
     read_chunk: ReadChunk
 
-    def publish(self, parts: Sequence[bytes]) -> Published:
+    def publish(
+        self, parts: Sequence[bytes], before_replacing: Callable[[], None] | None = None
+    ) -> Published:
         target = self._target()
         if target.is_relative_to(self.root):
             self.root.stat()  # a root that is gone must not be made anew, in the real one's way
@@ -71,6 +73,8 @@ class Output:
             for part in parts:
                 writer.write(part)
             writer.flush()
+            if before_replacing:
+                before_replacing()
         written = _last_written[target] = _Written(stamp_of(target.stat()), digest)
         return Published(self.path, written.stamp, backup)
 
@@ -79,10 +83,13 @@ class Output:
         target = self._target()
         if not (stamp := stamp_at(target)) or not is_stale(target):
             return Published(self.path, stamp, None)
-        backup = None if digest_of_file(target) in self._remembered() else _back_up(target)
+        backup = None if self.is_ours() else _back_up(target)
         target.unlink()
         sync_folder(target.parent)
         return Published(self.path, None, backup)
+
+    def is_ours(self) -> bool:
+        return digest_of_file(self.path) in self._remembered()
 
     def _target(self) -> Path:
         """An output that is a link stays one."""

@@ -26,5 +26,6 @@ def position_ids(tokens: NDArray[np.integer], separator: Separator) -> NDArray[n
     starts = np.flatnonzero(begins)
     columns = np.arange(seq_len, dtype=np.min_scalar_type(seq_len))
     first_columns = columns[starts % seq_len].repeat(np.diff(starts, append=begins.size))
-    positions = first_columns.reshape(inputs.shape)
-    return np.subtract(columns, positions, out=positions)
+    positions: NDArray[np.integer] = first_columns.reshape(inputs.shape)
+    np.subtract(columns, positions, out=positions)
+    return positions

@@ -4,10 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from tokenizers import AddedToken
 
+from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder.check import MismatchError, check
+from shardfeed.daemon.jobs.encoder.compile import compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import EncoderFile
 from tests.encoder import pipelines
+from tests.support import tokenizers
 
 
 def without_step(number):
@@ -46,3 +50,14 @@ def test_a_right_file_passes(name):
     ticks = []
     check(pipelines.encoder_file(name), pipelines.loaded(name).pipeline, lambda: ticks.append(1))
     assert len(ticks) > 300  # one for each text
+
+
+def test_a_text_that_the_library_panics_on_is_passed_over():
+    added = [AddedToken("a", rstrip=True), AddedToken(" ", lstrip=True)]
+    tokenizer = tokenizers.byte_level()
+    tokenizer.add_tokens(added)
+    with pytest.raises(BaseException, match="AddedVocabulary bad split"):
+        tokenizer.encode("a   b")
+    pipeline, ticks = Pipeline.of(tokenizer), []
+    check(compile_encoder(pipeline).pack(), pipeline, lambda: ticks.append(1))
+    assert len(ticks) > 300

@@ -111,6 +111,26 @@ def test_the_table_does_not_wait_and_the_old_file_does_not_stay(root, jobs):
     assert not list(root.path.glob("*.bak"))
 
 
+@pytest.mark.parametrize("encoder_path", [ENCODER, "elsewhere/other.bin", False])
+def test_the_old_file_is_gone_by_the_time_that_the_table_is_new(root, jobs, encoder_path):
+    root.configure(bpe={"encoder_path": encoder_path})
+    jobs.reload().run()
+    table = (root / TABLE).read_bytes()
+    tokenizers.save(root, another())
+    jobs.scan().run(until="publish_object").run()  # and the daemon never hears of it
+    assert (root / TABLE).read_bytes() != table
+    assert not (root / ENCODER).exists()
+    assert not (root / "elsewhere/other.bin").exists()
+
+
+def test_a_file_that_is_turned_off_and_not_ours_stays(root, jobs):
+    theirs = pipelines.encoder_file("qwen")
+    root.configure(bpe={"encoder_path": False}).land(ENCODER, theirs)
+    tokenizers.save(root, another())
+    jobs.reload().run()
+    assert (root / ENCODER).read_bytes() == theirs
+
+
 def test_a_change_that_leaves_the_table_alone_still_reaches_it(root, jobs):
     before, tokenizer = jobs.versions, tokenizers.byte_level()
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)

@@ -160,6 +160,18 @@ def test_characters_with_no_token(options):
     assert wrong_texts(tokenizer_with(more=more, merges=merges, **options), "abxüz世") == []
 
 
+@pytest.mark.parametrize("fuse_unk", [False, True])
+def test_an_unknown_is_owed_across_any_number_of_fallback_characters(fuse_unk):
+    tokenizer = tokenizer_with(
+        more=["?", "<0x78>"], unk_token="?", fuse_unk=fuse_unk, byte_fallback=True
+    )
+    assert wrong_texts(tokenizer, "axz") == []
+
+
+def test_a_token_that_strips_more_of_itself():
+    assert wrong_texts(tokenizer_with(added=[AddedToken("\n", rstrip=True)]), "a \n\n") == []
+
+
 def test_a_fallback_token_that_merges():
     more = [f"<0x{byte:02X}>" for byte in range(256)]
     tokenizer = tokenizer_with(
@@ -217,6 +229,9 @@ REFUSED = {
     ),
     "Metaspace.* after Prepend": lambda: tokenizer_with(
         pre.Metaspace(prepend_scheme="first"), normalizer=normalizers.Prepend("a")
+    ),
+    "added token '\u0915', which is the start of a character": lambda: tokenizer_with(
+        pre.Metaspace(prepend_scheme="first"), normalizer=normalizers.NFC(), added=["\u0915"]
     ),
     "decoder WordPiece": lambda: tokenizer_with(decoder=decoders.WordPiece()),
     "decoder Strip": lambda: tokenizer_with(decoder=decoders.Strip(" ", left=1)),

@@ -50,7 +50,8 @@ class Jobs:
         self.context = context = JobContext(
             config, catalog, inventory, serving, self.clock, self.wall_clock
         )
-        context.jobs += [kind(context) for kind in kinds]
+        for kind in kinds:
+            context.jobs.append(kind(context))
         new_slot = functools.partial(WorkerSlot, spawn=Process, clock=self.clock)
         groups = {job.group: context.group_of(job) for job in context.jobs}
         self.runners = {name: JobRunner(jobs, context, new_slot) for name, jobs in groups.items()}

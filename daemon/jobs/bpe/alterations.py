@@ -22,7 +22,8 @@ def alteration_warnings(source: PathLike, pipeline: Pipeline) -> list[Problem]:
     )
     remedy = (
         "To take the file as it is, set bpe.source to the tokenizer.json or tokenizer.model "
-        "itself, downloaded if it is on the hub"
+        "itself, downloaded if it is on the hub. bos and eos then go by their usual names, "
+        "which may give other ids: `shardfeed inspect` shows them"
     )
     return [warning(source, cause, remedy)]
 

@@ -1,6 +1,6 @@
 """The BPE job: export the table when the tokenizer's content changes, and keep its file in place."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,8 @@ class BpeJob(OutputJob):
         super().__init__(context)
         self._table = self.targets("bpe", Exported, lambda exported: (exported.key,))
         self._reloaded_at = context.wall_clock()
+        self.making_way: Callable[[Exported], Callable[[], None] | None] = lambda _: None
+        """Set by the encoder job. Gives what the builder calls just before it replaces the table."""
         # What is installed may have changed since a tokenizer was rejected.
         if (record := self._table.records.get(SOLE)) and record.rejection:
             self._table.invalidate(SOLE)
@@ -86,7 +88,8 @@ class BpeJob(OutputJob):
             yield from self._export(self.listing)
         if exported := self._table.last_good(SOLE):
             (output,) = self.outputs(self.context.config)
-            task = Task(publish_object, self.context.inventory.store, exported.key, output)
+            store = self.context.inventory.store
+            task = Task(publish_object, store, exported.key, output, self.making_way(exported))
             yield from self.keep_outputs(exported.key, task)
 
     @property

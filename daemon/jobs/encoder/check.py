@@ -38,10 +38,21 @@ def check(data: bytes, pipeline: Pipeline, tick: Callable[[], None] = lambda: No
     runs = [tokenizer.decode(ids[at : at + _RUN]) for at in range(0, len(ids), _RUN)]
     for text in (*runs, *_decomposable(reader), *_mixtures([*added.values()])):
         tick()
-        expected = tokenizer.encode(text, add_special_tokens=False).ids
+        if (expected := _ids_of(pipeline, text)) is None:
+            continue
         if reader.encode(text) != expected:
             raise MismatchError(f"encodes {text[:40]!r} differently")
         _check_decoding(reader, pipeline, expected)
+
+
+def _ids_of(pipeline: Pipeline, text: str) -> list[int] | None:
+    """None if the library panics, as it does where two added tokens strip the same spaces."""
+    try:
+        return list(pipeline.tokenizer.encode(text, add_special_tokens=False).ids)
+    except BaseException as failure:
+        if type(failure).__name__ != "PanicException":  # which cannot be imported
+            raise
+        return None
 
 
 def _check_decoding(reader: Reader, pipeline: Pipeline, ids: list[int]) -> None:

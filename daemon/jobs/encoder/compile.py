@@ -20,7 +20,10 @@ from shardfeed.daemon.jobs.encoder.layout import (
     U32,
     CannotHoldError,
     EncoderFile,
+    Normalize,
+    Prepend,
     Step,
+    When,
 )
 from shardfeed.daemon.jobs.encoder.model import ModelCompiler
 from shardfeed.daemon.jobs.encoder.strings import Strings
@@ -86,6 +89,8 @@ def _steps(pipeline: Pipeline) -> tuple[Step, ...]:
     normalized = [token for token in description["added_tokens"] if token["normalized"]]
     normalizing = steps.normalizer_steps(description)
     pre_tokenizing = steps.pre_tokenizer_steps(description)
+    if any(isinstance(s, Prepend) and s.when == When.IF_LACKING_AT_START for s in pre_tokenizing):
+        _require_whole_characters(normalized, normalizing, pipeline.tokenizer.normalizer)
     all_steps = (
         *added_steps(raw, None, splits_special),
         *normalizing,
@@ -95,6 +100,24 @@ def _steps(pipeline: Pipeline) -> tuple[Step, ...]:
     if len(all_steps) > MAX_STEPS:
         raise CannotHoldError(f"its {len(all_steps)} steps, since the limit is {MAX_STEPS}")
     return all_steps
+
+
+def _require_whole_characters(
+    tokens: list[dict[str, Any]], normalizing: list[Step], normalizer: Any
+) -> None:
+    """The library would take the rest of a text's first character for the text's start."""
+    if normalizer is None:
+        return
+    forms = [step for step in normalizing if isinstance(step, Normalize)]
+    characters = {chr(triple >> 42) for step in forms for triple in step.parts.tolist()}
+    normal = map(normalizer.normalize_str, characters)
+    starts = {text[:stop] for text in normal for stop in range(1, len(text))}
+    for token in tokens:
+        if normalizer.normalize_str(token["content"]) in starts:
+            raise CannotHoldError(
+                f"its added token {token['content']!r:.80}, which is the start of a character that "
+                'NFC takes apart, with a Metaspace whose prepend_scheme is "first"'
+            )
 
 
 def _spellings(pipeline: Pipeline) -> list[str | None]:

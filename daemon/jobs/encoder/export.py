@@ -1,5 +1,6 @@
 """Builder tasks for the encoder file."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from shardfeed.daemon.store.outputs import Output, Published
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.objects import version_of
 
-REVISION = 1
+REVISION = 2
 """Grows when the same pipeline gives another file."""
 _OR_TURN_OFF = "or set bpe.encoder_path = false"
 
@@ -50,6 +51,14 @@ def withdraw_encoder(progress: Progress, output: Output, pipeline_key: str) -> l
     """Remove the file unless it is of this pipeline. It says so itself, since the catalog may be new."""
     progress.begin(output.name)
     return [output.withdraw(lambda path: _is_of_another(path, version_of(pipeline_key)))]
+
+
+def make_way_for_table(outputs: list[Output], pipeline_key: str) -> None:
+    """Remove what we wrote for another pipeline. A failure is left for `withdraw_encoder` to meet."""
+    for output in outputs:
+        with suppress(OSError):
+            if output.is_ours():
+                output.withdraw(lambda path: _is_of_another(path, version_of(pipeline_key)))
 
 
 def _is_of_another(path: Path, pipeline_version: str) -> bool:

@@ -4,15 +4,24 @@ It has a builder of its own, so the table never waits for it. While no table is 
 changes nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
 from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps, Version
 from shardfeed.daemon.build.output_job import OutputJob, publish_object
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import ENCODER_NAME, Config
+from shardfeed.daemon.jobs.bpe.export import Exported
 from shardfeed.daemon.jobs.bpe.job import BpeJob
-from shardfeed.daemon.jobs.encoder.export import REVISION, Encoder, export_encoder, withdraw_encoder
+from shardfeed.daemon.jobs.encoder.export import (
+    REVISION,
+    Encoder,
+    export_encoder,
+    make_way_for_table,
+    withdraw_encoder,
+)
 from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.store.chunks import read_object_chunk
 from shardfeed.daemon.store.objects import ObjectKind
@@ -29,16 +38,14 @@ class EncoderJob(OutputJob):
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
         self._encoder = self.targets("encoder", Encoder, lambda one: (one.key,) if one.key else ())
+        self._bpe.making_way = self._making_way
         # What is installed may have changed since a tokenizer was refused.
         if (encoder := self._encoder.last_good(SOLE)) and encoder.key is None:
             self._encoder.invalidate(SOLE)
 
     @classmethod
     def outputs(cls, config: Config) -> list[Output]:
-        if (path := config.encoder_file) is None:
-            return []
-        root, state_dir = config.root, config.state_dir
-        return [Output(ENCODER_NAME, path, "bpe.encoder_path", root, state_dir, read_object_chunk)]
+        return [] if config.encoder_file is None else [_output_at(config.encoder_file, config)]
 
     @classmethod
     def settings(cls, config: Config) -> object:
@@ -105,6 +112,12 @@ class EncoderJob(OutputJob):
     def _bpe(self) -> BpeJob:
         return self.context.job(BpeJob)
 
+    def _making_way(self, table: Exported) -> Callable[[], None] | None:
+        """A file may also be left beside the table from before `bpe.encoder_path` was set."""
+        config = self.context.config
+        outputs = [*self.outputs(config), _output_at(config.default_encoder_file, config)]
+        return partial(make_way_for_table, outputs, table.pipeline) if table.pipeline else None
+
     def _of_the_table(self) -> Encoder | None:
         """The last build, unless it is turned off or the table is now of another tokenizer."""
         encoder, table = self._encoder.last_good(SOLE), self._bpe.in_service
@@ -115,3 +128,8 @@ class EncoderJob(OutputJob):
     def _key(self) -> str | None:
         encoder = self._of_the_table()
         return encoder.key if encoder else None
+
+
+def _output_at(path: Path, config: Config) -> Output:
+    root, state_dir = config.root, config.state_dir
+    return Output(ENCODER_NAME, path, "bpe.encoder_path", root, state_dir, read_object_chunk)

@@ -58,7 +58,7 @@ class ModelCompiler:
             unknown=unknown,
             fuses_unknown=self._description["fuse_unk"],
             byte_ids=np.array(byte_ids, np.uint32),
-            joins=self._joins(byte_ids),
+            joins=self._joins(byte_ids, unknown),
             words=hash_table(words, 0),
             merges=hash_table(merges, NO_MERGE),
             merged=np.array([ids[left + right] for left, right in self._merges], np.uint32),
@@ -92,7 +92,7 @@ class ModelCompiler:
         lost = [byte for byte in _ASCII if byte in lacking and chr(byte) not in self._ids]
         return lost + (_REST_OF_UTF8 if lacking.intersection(_REST_OF_UTF8) else [])
 
-    def _joins(self, byte_ids: list[int]) -> bytes:
+    def _joins(self, byte_ids: list[int], unknown: int) -> bytes:
         joins = np.zeros((256, 256), bool)
         for left, right in self._merges:
             if left and right:
@@ -101,8 +101,10 @@ class ModelCompiler:
             joins[:, _CONTINUATIONS] = True
             # What a fallback token merges with does not show in the bytes that it stands for.
             merging = {token for pair in self._merges for token in pair}
+            # And an unknown that is owed is carried past every character that falls back.
+            may_owe = unknown != NO_ID and bool(self._bytes_that_may_be_lost(byte_ids))
             byte_ids = [
-                NO_ID if name in merging else id_
+                NO_ID if may_owe or name in merging else id_
                 for name, id_ in zip(self._fallbacks, byte_ids, strict=True)
             ]
         # The neighbours of a character that vanishes can merge, and unknown ones can fuse.

@@ -21,7 +21,6 @@ import math
 import mmap
 import os
 import struct
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
