@@ -91,10 +91,17 @@ def test_progress_counts_the_whole_job_also_after_a_resume(open_stream):
     assert slowest == pytest.approx(ranks[0].options.epochs, abs=0.1)
 
 
-@pytest.mark.parametrize(("kind", "unit"), [("tokens", "tokens"), ("calibration", "samples")])
-def test_progress_leaves_out_what_skip_to_epoch_gave_up(client, kind, unit):
-    arguments = (8, 2) if kind == "tokens" else (["v6", "v7"], 200)
-    stream, total = getattr(client, kind)(*arguments, epochs=None), 0
+@pytest.mark.parametrize(
+    ("kind", "unit", "options"),
+    [
+        ("tokens", "tokens", {"seq_len": 8, "batch_size": 2}),
+        ("tokens", "tokens", {"seq_len": 8, "batch_size": 2, "mix": {"0*": 3, "*": 1}}),
+        ("calibration", "samples", {"sets": ["v6", "v7"], "batch_tokens": 200}),
+        ("calibration", "samples", {"sets": {"v6": 3, "v7": 1}, "batch_tokens": 200}),
+    ],
+)
+def test_progress_leaves_out_what_skip_to_epoch_gave_up(client, kind, unit, options):
+    stream, total = getattr(client, kind)(**options, epochs=None), 0
     for epoch in (1, 4, 5):
         total += sum(len(one["idx"]) if "idx" in one else 16 for one in islice(stream, 3))
         stream.skip_to_epoch(epoch)

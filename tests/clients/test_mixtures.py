@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from shardfeed import Client, UsageError, cu_seqlens
+from shardfeed.protocol.streams.documents import Separator, position_ids
 from tests.support import shards
 from tests.support.batches import digests, window_starts
 from tests.support.daemon import until
@@ -86,6 +87,14 @@ def test_documents_adds_positions_and_changes_no_row(client, kind):
         lengths = np.diff(bounds)
         assert np.concatenate(list(map(np.arange, lengths))).tolist() == positions.ravel().tolist()
     assert digests(batches) == digests(plain)
+
+
+@pytest.mark.parametrize("seq_len", [1, 255, 256, 257, 65_536, 65_537])
+def test_positions_reach_the_end_of_any_row(seq_len):
+    tokens = np.ones((2, seq_len + 1), np.uint16)
+    tokens[1, 0] = 4
+    positions = position_ids(tokens, Separator(4, is_before=False))
+    assert positions.tolist() == [[*range(seq_len)], [0, *range(seq_len - 1)]]
 
 
 def test_cu_seqlens_pads_or_says_why_not():

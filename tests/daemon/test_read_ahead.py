@@ -3,6 +3,7 @@
 import math
 import os
 import resource
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -98,6 +99,23 @@ def test_a_file_counts_as_cold_until_it_has_been_read(tmp_path, monkeypatch):
             pytest.skip("this file system keeps its files in memory, or counts no blocks")
         evict()
         assert [read_ahead.is_cold(read, [1 << 19]) for _ in range(2)] == [True, False]
+
+
+def test_a_thread_goes_by_its_own_reads_since_the_last_group(monkeypatch):
+    blocks, tried, probe = [0], [], read_ahead.ColdProbe()
+    monkeypatch.setattr(read_ahead, "_SLOW_READ_SECONDS", math.inf)
+    monkeypatch.setattr(read_ahead, "_blocks_read", lambda: blocks[0])
+
+    def ask():
+        tried.clear()
+        return probe.is_cold(tried.append, "abc"), "".join(tried)
+
+    assert [ask(), ask()] == [(False, "abc"), (False, "a")]
+    blocks[0] += 8
+    assert [ask(), ask()] == [(True, ""), (False, "a")]
+    blocks[0] += 8
+    with ThreadPoolExecutor() as another:
+        assert another.submit(ask).result() == (False, "abc")
 
 
 def test_each_group_is_announced_before_the_one_ahead_of_it_is_read():

@@ -275,6 +275,13 @@ def test_a_checkpoint_with_no_position_is_no_restart(trainer_of, tmp_path):
     assert not trainer.model.rows
 
 
+@pytest.mark.parametrize("role", ["train", "eval"])
+def test_a_dataset_beside_a_stream_is_refused(streams, tmp_path, role):
+    both = {"train_stream": streams.train, "eval_stream": streams.val, f"{role}_dataset": [{}]}
+    with pytest.raises(UsageError, match=f"takes {role}_stream in place of {role}_dataset"):
+        StreamTrainer(Bigram(), TrainingArguments(tmp_path, use_cpu=True, max_steps=1), **both)
+
+
 def test_a_wrong_use_shows_the_line_to_write(trainer_of, streams):
     for wrong, line in [
         ({"train": streams.train()}, r"train_stream=functools\.partial\(client\.tokens"),
