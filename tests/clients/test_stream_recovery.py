@@ -20,7 +20,7 @@ from shardfeed.protocol.stamp import stamp_at
 from shardfeed.protocol.state import StateWriter
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from tests.support.scripted import answer, refusal
-from tests.support.workers import Jobs
+from tests.support.workers import Runners
 
 SETTINGS = CalibrationSettings(("v6",), 100, 0, 64, 1)
 
@@ -192,7 +192,7 @@ def test_a_shortcut_that_cannot_be_opened_is_given_up_for_one_epoch(scripted, lo
 
 def test_a_shortcut_that_fails_halfway_goes_on_over_the_socket(scripted, local, root):
     root.calibration()
-    jobs = Jobs(root, [CalibrationJob])
+    jobs = Runners(root, [CalibrationJob])
     jobs.refresh()
     jobs.close()
     (file,) = root.stored("calibration")

@@ -38,8 +38,11 @@ class _Crash(BaseException):
     """Ends a task as a signal would: nothing in the task catches it."""
 
 
-class Jobs:
-    """Jobs on a real root, as in a daemon. Their tasks run in this process, and time stands still."""
+class Runners:
+    """Some jobs on a real root, with no scheduler, so that a test decides each step and all of time.
+
+    Their tasks run in this process. For all jobs under the real scheduler, see `in_process`.
+    """
 
     def __init__(self, root, kinds, *, serving=True, wall_clock=None):
         self.clock, self.wall_clock = Clock(), wall_clock or Clock(time.time())
