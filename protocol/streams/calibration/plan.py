@@ -130,7 +130,8 @@ class EpochPlan:
         shortfall = lengths.max() - lengths
         # numpy sorts narrow integers by radix. A stable sort has one result whatever the method.
         places = np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")
-        details, is_query, lengths = details.take(places, axis=1), is_query[places], lengths[places]
+        for column in (*details, is_query, lengths):  # one by one, to spare memory
+            column[:] = column.take(places)
         cuts = self._cut(lengths, self.order.key("cut", index))
         shuffled = permutation(len(cuts), self.order.key("batches", index)).tolist()
         batches = [cuts[i] for i in shuffled]
