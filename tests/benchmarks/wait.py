@@ -7,6 +7,7 @@ import time
 from shardfeed import Client
 from tests.benchmarks.consumer import BATCH_TOKENS
 from tests.benchmarks.measuring import show, turns
+from tests.benchmarks.page_cache import make_warm
 from tests.benchmarks.workloads import bind_tcp, write_set
 from tests.support.daemon import Daemon
 from tests.support.root import Root
@@ -36,6 +37,7 @@ def _longest(root, target, samples, seed):
     The trainer is one rank of 64, so that epochs end often, and it pins each of them.
     """
     write_set(Root(root / "next"), samples, seed=seed)
+    make_warm([max(root.stored("calibration"), key=os.path.getmtime)])
     stream = Client(target).calibration(
         "v6", BATCH_TOKENS, epochs=None, rank=0, world_size=64, run=f"pace-{seed}"
     )
