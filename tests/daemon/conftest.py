@@ -9,4 +9,6 @@ from tests.support.workers import Runners
 def start_jobs(root):
     """Starts jobs on `root`, in this process. Close one set before starting the next."""
     with ExitStack() as stack:
-        yield lambda *kinds, **options: stack.enter_context(closing(Runners(root, kinds, **options)))
+        yield lambda *kinds, **options: stack.enter_context(
+            closing(Runners(root, kinds, **options))
+        )
