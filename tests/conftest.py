@@ -23,6 +23,8 @@ pytest.register_assert_rewrite("tests.support.batches")
 _LAUNCH_VARIABLES = "SHARDFEED_", "WORLD_SIZE", "SLURM_", "OMPI_", "PMI_", "MLX_RANK"
 for name in [name for name in os.environ if name.startswith(_LAUNCH_VARIABLES)]:
     del os.environ[name]
+# On a busy machine torch's threads spin for each other, and a tiny model trains many times slower.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_itemcollected(item):

@@ -19,7 +19,7 @@ def agent(arguments, ranks, *, port=None, hosts=1, host=0, cwd=REPOSITORY, **var
     command = [sys.executable, "-P", "-m", "torch.distributed.run", *launch.split()]
     command += ["--master-port", str(port or free_port()), *map(str, arguments)]
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, **variables}
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, **variables}
     with tempfile.TemporaryFile("a+") as log:
         process = subprocess.Popen(command, cwd=cwd, env=env, stdout=log, stderr=log)
 
