@@ -8,6 +8,7 @@ spared for the last part of the run, so that its memory and open files have time
 
 import argparse
 import json
+import logging
 import os
 import random
 import statistics
@@ -239,6 +240,8 @@ def main():
     options = parser.parse_args()
     if options.trainer:
         train(Path(options.trainer[0]), options.trainer[1], int(options.trainer[2]))
+    # The undisturbed reads would warn of every pass over the tiny sources.
+    logging.getLogger("shardfeed").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="shardfeed-soak-") as folder:
         result = soak(Path(folder), options.seconds, options.trainers, options.seed)
     print(json.dumps(result))
