@@ -209,3 +209,23 @@ def test_a_rejected_tokenizer_is_tried_again_at_the_next_start(root):
     assert mentions(shardfeed("build", root, env=broken).stderr, "error", "cannot load it")
     assert build(root) == ""
     assert len(read_table((root / "tokenizer.bpe.bin").read_bytes())[1]) == 402
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "module",
+    [
+        b"raise ImportError('no torchvision::nms')",
+        b"def __getattr__(name):\n"
+        b"    if name.startswith('__'): raise AttributeError(name)\n"
+        b"    raise ImportError(name) from RuntimeError('no torchvision::nms')",
+    ],
+    ids=["at import", "at first use"],
+)
+def test_a_broken_installation_is_not_blamed_on_the_tokenizer(root, module):
+    root.land("my.model", tokenizers.sentencepiece_model())
+    root.configure(bpe={"source": "my.model"})
+    root.land("broken/transformers.py", module)
+    said = shardfeed("build", root, env={**os.environ, "PYTHONPATH": str(root / "broken")}).stderr
+    assert mentions(said, "error", "my.model", "no torchvision::nms", "Install or repair")
+    assert "save_pretrained" not in said

@@ -71,7 +71,7 @@ def export_table(
     if before and is_current and all(map(store.is_sound, (before.key, before.pipeline))):
         return before
     progress.begin(settings.source)
-    import_transformers()
+    import_transformers(shown)
     progress.begin_reading(settings.source)
     with store.scratch_folder() as scratch:
         loaded = load_tokenizer(shown, files, scratch, settings.special_tokens)

@@ -39,13 +39,24 @@ class Loaded:
     pipeline: Pipeline
 
 
-def import_transformers() -> Any:
+def import_transformers(source: str) -> Any:
     """It takes seconds."""
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-    import transformers
-
+    try:
+        import transformers
+    except ImportError as failure:
+        raise _broken_installation(source, failure) from None
     return transformers
+
+
+def _broken_installation(source: str, failure: ImportError) -> InputError:
+    # Where transformers imports lazily, only the cause names the package at fault.
+    return InputError(
+        source,
+        f"transformers cannot import what it needs ({first_line(failure.__cause__ or failure)})",
+        "Install or repair that package in shardfeed's environment, and start shardfeed again",
+    )
 
 
 def load_tokenizer(
@@ -61,12 +72,15 @@ def load_tokenizer(
     _require_bpe(source, saved_model.get("type") or "BPE")  # GPT-2's file gives no type
     for name, data in files.items():
         (scratch / name).write_bytes(data)
+    transformers = import_transformers(source)
     try:
-        tokenizer = _from_folder(scratch)
+        tokenizer = _from_folder(transformers, scratch)
         # Not `add_special_tokens`, whose keywords differ between releases of transformers.
         tokenizer.add_tokens(list(special_tokens), special_tokens=True)
     except MemoryError:
         raise
+    except ImportError as failure:
+        raise _broken_installation(source, failure) from None
     except Exception as failure:  # transformers raises all kinds, bare Exception among them
         raise InputError(
             source,
@@ -117,10 +131,10 @@ def _with_sentencepiece_converted(source: str, files: dict[str, bytes]) -> dict[
     return others | {TOKENIZER_JSON: converted.encode()}
 
 
-def _from_folder(folder: Path) -> Any:
+def _from_folder(transformers: Any, folder: Path) -> Any:
     from tokenizers import Tokenizer
 
-    transformers, saved = import_transformers(), folder / TOKENIZER_JSON
+    saved = folder / TOKENIZER_JSON
     if saved.exists() and not any((folder / name).exists() for name in (_CONFIG, _MODEL_CONFIG)):
         return transformers.PreTrainedTokenizerFast(tokenizer_file=str(saved))
     given = {}

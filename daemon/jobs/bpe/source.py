@@ -68,5 +68,5 @@ def _as_utf8(path: Path) -> bytes:
         return open_text(file, errors="backslashreplace", newline="").read().encode()
 
 
-def first_line(failure: Exception) -> str:
+def first_line(failure: BaseException) -> str:
     return (str(failure).strip() or type(failure).__name__).splitlines()[0][:200].rstrip(".: ")
