@@ -13,16 +13,21 @@ class Lifetime:
         self.idle_seconds = idle_seconds
         self.gives_way = idle_seconds is not None
         self.command = GIVES_WAY if self.gives_way else "serve"
-        self.used()
+        self._idle_since: float | None = None
 
     def used(self) -> None:
-        self._used_at = time.monotonic()
+        self._idle_since = None
+
+    def unused(self) -> None:
+        """Idle time counts from the first such check, since a use may have lasted until then."""
+        if self._idle_since is None:
+            self._idle_since = time.monotonic()
 
     @property
     def is_over(self) -> bool:
-        return (
-            self.idle_seconds is not None and time.monotonic() - self._used_at >= self.idle_seconds
-        )
+        if self.idle_seconds is None or self._idle_since is None:
+            return False
+        return time.monotonic() - self._idle_since >= self.idle_seconds
 
     def on_locked(self, state_dir: Path) -> None:
         """The daemon has taken the root."""

@@ -226,7 +226,9 @@ class Supervisor:
         )
         if is_building or self._traffic.has_clients or not self._is_ready:
             self._lifetime.used()
-        elif self._lifetime.is_over:
+        else:
+            self._lifetime.unused()
+        if self._lifetime.is_over:
             log.info("No client and no build for %g s.", self._lifetime.idle_seconds)
             self._signals.stop = True
         if self._folder.lock.is_wanted():
