@@ -133,12 +133,13 @@ def test_a_file_that_is_turned_off_and_not_ours_stays(root, jobs):
 
 def test_a_change_that_leaves_the_table_alone_still_reaches_it(root, jobs):
     before, tokenizer = jobs.versions, tokenizers.byte_level()
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.normalizer = normalizers.Replace("o", "e")
     tokenizers.save(root, tokenizer)
     jobs.scan().run()
     assert jobs.versions[TABLE] == before[TABLE]
     assert jobs.versions[ENCODER] != before[ENCODER]
     assert is_of(root / ENCODER, tokenizer)
+    assert not is_of(root / ENCODER, tokenizers.byte_level())
 
 
 @pytest.mark.parametrize(
