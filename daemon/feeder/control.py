@@ -132,6 +132,10 @@ class Events(NamedTuple):
     current: list[dict[str, Any]]
 
 
+class NewData(NamedTuple):
+    """What is newest has changed, so answers from before may be out of date."""
+
+
 class DamageFound(NamedTuple):
     """A stored object was not as it should be."""
 

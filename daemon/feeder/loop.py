@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from shardfeed.daemon.feeder.control import Answer, DamageFound, Events, FeederConfig
+from shardfeed.daemon.feeder.control import Answer, DamageFound, Events, FeederConfig, NewData
 from shardfeed.daemon.feeder.lane import Lane
 from shardfeed.daemon.feeder.peer import Peer
 from shardfeed.daemon.feeder.requests import Requests
@@ -258,12 +258,14 @@ class Feeder:
         if self._peers.get(peer.identity) is peer:
             del self._peers[peer.identity]
 
-    def _hear(self, messages: list[Answer | Events]) -> None:
+    def _hear(self, messages: list[Answer | Events | NewData]) -> None:
         for message in messages:
             if isinstance(message, Events):
                 self._events = message.current
                 for peer in list(self._peers.values()):
                     self._serve(peer)
+            elif isinstance(message, NewData):
+                self._requests.forget_answers()
             else:
                 self._supervisor.answered(message)
 

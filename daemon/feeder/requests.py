@@ -31,6 +31,9 @@ class Requests:
         self._pages: WeakValueDictionary[str, Page] = WeakValueDictionary()
         """Those of the ledgers in use, which no client need send."""
 
+    def forget_answers(self) -> None:
+        self._answers.forget()
+
     def answer(self, peer: Peer, header: Header) -> list[Reply]:
         match header["type"]:
             case "status":

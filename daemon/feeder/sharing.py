@@ -67,6 +67,10 @@ class RecentAnswers:
 
     def __init__(self, clock: Clock = time.monotonic) -> None:
         self._work, self._clock = RecentWork(_RECENT_ANSWERS * _LEAST_BYTES), clock
+        self._generation = 0
 
     def __call__(self, key: Hashable, make: Callable[[], T]) -> T:
-        return self._work((key, int(self._clock())), make)
+        return self._work((key, self._generation, int(self._clock())), make)
+
+    def forget(self) -> None:
+        self._generation += 1

@@ -7,6 +7,7 @@ the root on a hung volume the daemon still answers, and says so.
 import functools
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -99,6 +100,7 @@ class Supervisor:
         self._own_problems: dict[str, Problem] = {}
         self._health = Health()
         """As the feeders were last told."""
+        self._newest: Sequence[object] = ()
         self._reloading: BackgroundCall[ConfigAndKeys] | None = None
         self._checking: BackgroundCall[RootCheck] | None = None
         self._is_ready = self._must_start_over = False
@@ -260,6 +262,11 @@ class Supervisor:
         if health is not self._health and health != self._health:
             self._workers.announce(Events(events_of(health)))
         self._health = health
+        # The corpus is not an output, so `versions` leaves it out.
+        newest = [health.versions, *(job.current(None) for job in self._scheduler.context.jobs)]
+        if newest != self._newest:
+            self._newest = newest
+            self._workers.announce_new_data()
 
     def _from_watcher(self, _: WorkerSlot, update: ListingUpdate) -> None:
         self._scheduler.observe(update)

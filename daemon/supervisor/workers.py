@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.feeder.control import Events, FeederConfig, Keys
+from shardfeed.daemon.feeder.control import Events, FeederConfig, Keys, NewData
 from shardfeed.daemon.supervisor.listeners import Listeners
 from shardfeed.daemon.watching.listing import Rescan, WatcherConfig, WatchSpec
 from shardfeed.daemon.workers.pool import Pool
@@ -77,6 +77,10 @@ class Workers:
         self._events = events
         for slot in self.feeders:
             slot.send(events)
+
+    def announce_new_data(self) -> None:
+        for slot in self.feeders:
+            slot.send(NewData())
 
     def close(self) -> None:
         self.listeners.close()

@@ -60,3 +60,21 @@ def test_a_burst_of_ranks_resumes_at_a_daemon_that_has_never_seen_their_table(da
     with ThreadPoolExecutor(64) as threads:
         ranks = list(threads.map(read, range(64)))
     assert [batch for step in zip(*ranks, strict=True) for batch in step] == expected
+
+
+def test_a_rank_hears_of_a_change_that_came_just_after_another_asked(root, serve, caplog):
+    root.configure(shards={"dtype": "uint32"}, val={"sources": []}, server={"feeders": 1})
+    root.numbered_shard("a.bin", 0, 1000)
+    daemon = serve(root)
+    # Answers are shared for a second at most, so a single try may miss a stale one.
+    for size in range(1100, 1600, 100):
+        first, second = (
+            Client(root).tokens(8, 2, rank=rank, world_size=2, run=f"job-{size}") for rank in (0, 1)
+        )
+        with first, second:
+            next(first)
+            root.numbered_shard("a.bin", 0, size)
+            until(lambda size=size: daemon.corpus()["tokens"] == size)
+            caplog.clear()
+            next(second)
+        assert "grew after they joined" in caplog.text
