@@ -107,7 +107,7 @@ def check_pins(request: SubscribeRequest, host: DaemonHost) -> tuple[str | None,
 
 def _without_snapshot(request: SubscribeRequest) -> str:
     """The remedy that loses least."""
-    if request.cursor.snapshot is None:
+    if not KINDS[request.settings.kind].needs_its_snapshot(request.settings, request.cursor):
         return (
             "To go on from the newest data, load the stream's state under a new run name (or none), "
             "and pass no snapshot= or version=."

@@ -157,6 +157,8 @@ class StreamKind(Generic[S]):
     review: Callable[[S, Cursor, Host], list[str]] = lambda *_: []
     """Warnings on how the newest data differs from what the stream has read. Runs in a feeder,
     as a segment is opened and as the stream ends."""
+    needs_its_snapshot: Callable[[S, Cursor], bool] = lambda _, cursor: cursor.snapshot is not None
+    """Whether the cursor can go on only with the data that it has been reading."""
     can_end_early: bool = False
     """Whether `start_segment` may give a segment up."""
     ledger_after_epoch: Callable[[S, Cursor], PagedLedger | None] = lambda _, cursor: cursor.ledger

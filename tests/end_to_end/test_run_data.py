@@ -289,6 +289,27 @@ def test_the_remedies_for_a_snapshot_that_is_gone(root, serve):
     assert next(reopened("job", within)).info.snapshot == old
 
 
+@pytest.mark.parametrize("gone", ["kept", "dropped"])
+def test_the_remedy_if_a_snapshot_is_gone_and_the_sets_change_in_mid_epoch(root, serve, gone):
+    for seed, name in enumerate(["kept", "dropped"]):
+        root.calibration(name, seed=seed)
+    daemon = serve(root)
+    stream = daemon.client.calibration(["kept", "dropped"], 2000)
+    next(stream)
+    state, old = stream.state_dict(), daemon.snapshot(gone)
+    daemon.stop()
+    (root / ".shardfeed/store/calibration" / old).unlink()
+    root.calibration(gone, seed=2)
+    daemon.start()
+
+    resumed, again = (daemon.client.calibration("kept", 2000) for _ in range(2))
+    resumed.load_state_dict(state, allow=["mix"])
+    with pytest.raises(SnapshotGoneError, match=r"skip_to_epoch\(0\) in place of loading"):
+        next(resumed)
+    again.skip_to_epoch(0)
+    assert indices(again) == list(range(200))
+
+
 def test_a_reload_that_holds_everything_out_can_be_taken_back(root, serve):
     daemon = serve(with_shards(root))
     stream = Client(root, timeout=1).tokens(10, 1, refresh_windows=20, run="job")

@@ -49,6 +49,10 @@ def choose_snapshot(settings: CalibrationSettings, wanted: SnapshotWanted, host:
         return Pin(newest)
     if last and last.goes_on:
         chosen = last.filled_from(newest)
+        try:
+            locate(host, chosen)
+        except SnapshotGoneError as gone:
+            raise SnapshotGoneError(f"{gone} {how_to_take(wanted.epoch)}") from None
     if not (last and last.shapes):
         _require_agreement(shapes_of(settings, chosen, host), newest, host)
     elif changes := differences(last.shapes, shapes_of(settings, chosen, host)):

@@ -77,6 +77,11 @@ def review(settings: CalibrationSettings, cursor: Cursor, host: Host) -> list[st
     return []
 
 
+def needs_its_snapshot(settings: CalibrationSettings, cursor: Cursor) -> bool:
+    last = _last_of(settings, cursor)
+    return cursor.snapshot is not None or (last is not None and last.goes_on)
+
+
 def ledger_after_epoch(settings: CalibrationSettings, cursor: Cursor) -> PagedLedger | None:
     """Only the daemon can count what a stretch has dealt. It does so as the next epoch starts."""
     if not cursor.ledger:
@@ -166,6 +171,7 @@ KIND = StreamKind(
     features=frozenset({SHAPES}),
     choose_snapshot=choose_snapshot,
     review=review,
+    needs_its_snapshot=needs_its_snapshot,
     ledger_after_epoch=ledger_after_epoch,
     cursor_after_change=cursor_after_change,
 )
