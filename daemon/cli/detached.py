@@ -45,7 +45,6 @@ class Detached(Lifetime):
         self._log = path
 
     def on_ready(self) -> None:
-        super().on_ready()
         self._tell(READY)
 
     def _tell(self, report: str) -> None:

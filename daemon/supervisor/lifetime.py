@@ -4,13 +4,14 @@ import time
 from pathlib import Path
 
 from shardfeed.daemon.store.lock import GIVES_WAY
+from shardfeed.daemon.timing import Clock
 
 
 class Lifetime:
     """Until it is stopped; or, with `idle_seconds`, until it has had no use for that long."""
 
-    def __init__(self, idle_seconds: float | None) -> None:
-        self.idle_seconds = idle_seconds
+    def __init__(self, idle_seconds: float | None, clock: Clock = time.monotonic) -> None:
+        self.idle_seconds, self._clock = idle_seconds, clock
         self.gives_way = idle_seconds is not None
         self.command = GIVES_WAY if self.gives_way else "serve"
         self._idle_since: float | None = None
@@ -21,16 +22,16 @@ class Lifetime:
     def unused(self) -> None:
         """Idle time counts from the first such check, since a use may have lasted until then."""
         if self._idle_since is None:
-            self._idle_since = time.monotonic()
+            self._idle_since = self._clock()
 
     @property
     def is_over(self) -> bool:
         if self.idle_seconds is None or self._idle_since is None:
             return False
-        return time.monotonic() - self._idle_since >= self.idle_seconds
+        return self._clock() - self._idle_since >= self.idle_seconds
 
     def on_locked(self, state_dir: Path) -> None:
         """The daemon has taken the root."""
 
     def on_ready(self) -> None:
-        self.used()
+        """The daemon answers."""

@@ -15,7 +15,15 @@ from typing import TYPE_CHECKING
 from shardfeed.daemon.build.health import Health, JobProblem
 from shardfeed.daemon.build.scheduler import Scheduler, ShowProgress
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.feeder.control import Activity, Answer, Ask, DamageFound, Events, GetStatus
+from shardfeed.daemon.feeder.control import (
+    Activity,
+    Answer,
+    Ask,
+    DamageFound,
+    Events,
+    GetStatus,
+    NewData,
+)
 from shardfeed.daemon.jobs.registry import JOBS
 from shardfeed.daemon.problems import Problem, ProblemError, error, hung_volume, problem_of
 from shardfeed.daemon.store.folder import StateFolder
@@ -266,7 +274,7 @@ class Supervisor:
         newest = [health.versions, *(job.current(None) for job in self._scheduler.context.jobs)]
         if newest != self._newest:
             self._newest = newest
-            self._workers.announce_new_data()
+            self._workers.tell_feeders(NewData())
 
     def _from_watcher(self, _: WorkerSlot, update: ListingUpdate) -> None:
         self._scheduler.observe(update)

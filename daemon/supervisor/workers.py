@@ -75,12 +75,11 @@ class Workers:
 
     def announce(self, events: Events) -> None:
         self._events = events
-        for slot in self.feeders:
-            slot.send(events)
+        self.tell_feeders(events)
 
-    def announce_new_data(self) -> None:
+    def tell_feeders(self, message: Events | NewData) -> None:
         for slot in self.feeders:
-            slot.send(NewData())
+            slot.send(message)
 
     def close(self) -> None:
         self.listeners.close()

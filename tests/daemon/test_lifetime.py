@@ -1,16 +1,15 @@
 """When a daemon with `--idle-exit` has been idle for long enough."""
 
-from types import SimpleNamespace
-
-from shardfeed.daemon.supervisor import lifetime as module
 from shardfeed.daemon.supervisor.lifetime import Lifetime
+from tests.support.clock import Clock
 
 
-def test_idle_time_counts_from_the_first_check_that_finds_no_use(monkeypatch):
-    lifetime = Lifetime(5)
+def test_idle_time_counts_from_the_first_check_that_finds_no_use():
+    clock = Clock()
+    lifetime = Lifetime(5, clock)
 
     def is_over_at(now, is_used=False):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now))
+        clock.now = now
         lifetime.used() if is_used else lifetime.unused()
         return lifetime.is_over
 
