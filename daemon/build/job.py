@@ -139,6 +139,10 @@ class Job(ABC):
         """Why `current(name)` is not of today's files and settings, if it is not."""
         return None
 
+    def problems_for(self, name: str | None) -> Iterable[Problem]:
+        """The problems that bear on what a stream of `name` reads. Its trainer is warned of them."""
+        return ()
+
     def facts(self) -> dict[str, Any]:
         """What streams need to know beside its objects, whose layouts are frozen."""
         return {}

@@ -67,6 +67,10 @@ Seconds = Annotated[float, Field(ge=0, le=86_400)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
 
+    def is_set(self, key: str) -> bool:
+        """Whether the file gives this key. A value that was set is obeyed where a default is not."""
+        return key in self.model_fields_set
+
 
 class Server(Section):
     bind: List[Annotated[str, AfterValidator(_bind)]] = []
