@@ -9,6 +9,7 @@ from tests.support.autostarted import stop_daemons_on
 from tests.support.building import build
 from tests.support.clock import Clock
 from tests.support.daemon import free_port, serving, shardfeed
+from tests.support.exclusive import ExclusiveFiles
 from tests.support.root import Root
 
 settings.register_profile(
@@ -25,6 +26,17 @@ for name in [name for name in os.environ if name.startswith(_LAUNCH_VARIABLES)]:
     del os.environ[name]
 # On a busy machine torch's threads spin for each other, and a tiny model trains many times slower.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        config.pluginmanager.register(ExclusiveFiles(config))
+
+
+def pytest_xdist_auto_num_workers():
+    """`-n auto` starts three workers for two cores, since tests spend much of their time waiting."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores * 3 // 2, 12)
 
 
 def pytest_itemcollected(item):

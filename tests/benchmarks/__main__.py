@@ -51,6 +51,7 @@ def parse_options():
         help=f"of {', '.join(PARTS)}; by default, all but {', '.join(ON_REQUEST)}",
     )
     add("--originals", type=os.path.abspath, help="the folder of the original scripts")
+    add("--release", type=os.path.abspath, help="the Python of an environment with a release")
     add("--newest-tokenizers", type=os.path.abspath, help="a folder that pip installed it into")
     add("--samples", type=int, default=200_000, help="in a calibration set")
     add("--shards", type=int, default=16, help="of 200 MB each, in the part tokens")

@@ -1,4 +1,4 @@
-"""Warm calibration batches: against the original loader, the released commit, grain and the limits."""
+"""Warm calibration batches: against the original loader, a release, grain and the limits."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ import numpy as np
 from tests.benchmarks import limits
 from tests.benchmarks.measuring import consume, medians, show
 from tests.benchmarks.page_cache import make_warm
-from tests.benchmarks.ways import OURS, both_daemons, ways_to
+from tests.benchmarks.ways import OURS, daemons, ways_to
 from tests.benchmarks.workloads import DIM, bind_tcp, write_set
 from tests.support.daemon import Daemon, shardfeed
 from tests.support.root import Root
@@ -26,9 +26,9 @@ def _at_size(folder, samples, options):
     print(f"  {samples:,} samples", flush=True)
     root = Root(folder / "data")  # the original loader reads ./data
     write_set(root, samples)
-    ways = ways_to(root)
+    ways = ways_to(root, options.release)
     from_raw = medians(options.runs, first=lambda: _from_raw_files(root))["first"]
-    with both_daemons(ways) as daemon:
+    with daemons(ways) as daemon:
         measures = {
             name: _warmed(way.root.stored("calibration"), way.consume) for name, way in ways.items()
         }
@@ -41,8 +41,9 @@ def _at_size(folder, samples, options):
         print(f"  {name}: {rate:,.0f} samples/s")
     if options.originals:
         _show_against_original(results, from_raw)
-    for way in OURS:
-        _show_against_released(way, results[way], results[f"released, {way}"])
+    if options.release:
+        for way in OURS:
+            _show_against_released(way, results[way], results[f"released, {way}"])
     show("Real tokens / (batches x batch_tokens)", results["same host"]["fill"], at_least=0.97)
     for ours, other in (
         ("same host", "grain"),
@@ -136,11 +137,7 @@ def _over_curve(daemon, runs):
     root = daemon.root
     for name in ("server", "allowed/client"):
         shardfeed("keygen", root / name)
-    server = {
-        "secret_key": "server.key_secret",
-        "allowed_keys": "allowed",
-        "curve_on_loopback": True,
-    }
+    server = {"secret_key": "server.key_secret", "allowed_keys": "allowed"}
     endpoint = bind_tcp(root.configure(server=server))
     daemon.reload()
     keys = {

@@ -28,9 +28,8 @@ class Contender(NamedTuple):
 
 def stream(function, way, files):
     """A function of `loaders.ours`, read by one of the `ways`."""
-    python = way.installation.python
     return Contender(
-        "ours", function, {"target": way.target}, files, python=python, daemon=way.daemon
+        "ours", function, {"target": way.target}, files, python=way.python, daemon=way.daemon
     )
 
 

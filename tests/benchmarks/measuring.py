@@ -1,26 +1,14 @@
 """Running contenders, and printing figures beside their targets."""
 
-import atexit
-import functools
 import json
-import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 
 import psutil
 
-from tests.support.released import REPOSITORY, install_release
-
-
-@functools.cache
-def released():
-    """The released commit, installed at its first use."""
-    folder = tempfile.mkdtemp(prefix="shardfeed-released-")
-    atexit.register(shutil.rmtree, folder)
-    return install_release(folder)
+from tests.support.repository import REPOSITORY
 
 
 def launch(module, job, python=sys.executable):

@@ -43,7 +43,7 @@ def run(folder, options):
     show(f"Served in time, of a burst of {many} ranks", fewest / many, detail, at_least=1)
 
     table.show_round(folder, root, many, runs)
-    table.show_state_dict(folder, many, runs)
+    table.show_state_dict(folder, many, runs, options.release)
 
 
 def _cost(root, ranks):

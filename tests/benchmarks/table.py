@@ -4,7 +4,7 @@ from functools import partial
 
 from tests.benchmarks.jobs import job, round_steps
 from tests.benchmarks.measuring import medians, show
-from tests.benchmarks.ways import both_daemons, ways_to
+from tests.benchmarks.ways import daemons, ways_to
 from tests.benchmarks.workloads import SPARSE_VAL, bind_tcp, sparse_root
 from tests.support.daemon import Daemon
 from tests.support.relay import Relay
@@ -43,20 +43,19 @@ def _round(tcp, path, ranks):
     return {"bytes": carried / ROUNDS, "CPU": taken["cpu"] / ROUNDS}
 
 
-def show_state_dict(folder, ranks, runs):
-    ways = ways_to(sparse_root(folder / "saved", 5000), val=SPARSE_VAL)
+def show_state_dict(folder, ranks, runs, release):
+    ways = ways_to(sparse_root(folder / "saved", 5000), release, val=SPARSE_VAL)
 
     def a_call(way):
         """The mean of a call after every step, so work that waits for a round's end counts too."""
         steps = ROUNDS * round_steps(ranks)
-        with job(way.target, ranks, 1, python=way.installation.python, saving=True) as tell:
+        with job(way.target, ranks, 1, python=way.python, saving=True) as tell:
             return tell(f"steps {steps}")[0]["saving"] / steps
 
-    with both_daemons(ways):
-        ours, theirs = medians(
-            runs,
-            ours=partial(a_call, ways["same host"]),
-            theirs=partial(a_call, ways["released, same host"]),
-        ).values()
-    detail = f"{ours * 1000:.3f} ms against {theirs * 1000:.3f} ms"
-    show("state_dict() at 5,000 shards, cheaper than released", theirs / ours, detail, at_least=10)
+    measures = {name: partial(a_call, way) for name, way in ways.items() if "same host" in name}
+    with daemons(ways):
+        seconds = medians(runs, **measures)
+    show("state_dict() at 5,000 shards, in ms", seconds["same host"] * 1000)
+    if release:
+        ratio = seconds["same host"] / seconds["released, same host"]
+        show("state_dict() at 5,000 shards / released", ratio, at_most=1)

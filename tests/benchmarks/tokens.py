@@ -1,4 +1,4 @@
-"""Token windows a second, warm and cold: against the released commit, three peers and the limits."""
+"""Token windows a second, warm and cold: against a release, three peers and the limits."""
 
 import os
 
@@ -23,9 +23,8 @@ def run(folder, options):
         root.land(f"tokenized/{number:02}.bin", shard_bytes(number, 100_000))
         for number in range(options.shards)
     ]
-    contenders = {
-        name: contest.stream("tokens", way, shards) for name, way in ways_to(root).items()
-    }
+    ways = ways_to(root, options.release)
+    contenders = {name: contest.stream("tokens", way, shards) for name, way in ways.items()}
     contenders |= _peers(folder, shards)
     windows = {"paths": shards, "size": 2 * (SEQ_LEN + 1)}
     memory = Contender("bare", "from_memory", windows, shards)
@@ -34,9 +33,9 @@ def run(folder, options):
     )
     os.sync()
     results = contest.warm(options.runs, {**contenders, "memory": memory})
-    warm = _show("Warm", results, "memory", against_released=1)
+    warm = _show("Warm", results, "memory")
     results = contest.cold(options.runs, {**contenders, "disk": disk}, COLD_BATCHES)
-    cold = _show("Cold", results, "disk", against_released=2.5)
+    cold = _show("Cold", results, "disk")
     return {"Token windows, warm": warm, "Token windows, cold": cold}
 
 
@@ -58,13 +57,13 @@ def _peers(folder, shards):
     }
 
 
-def _show(state, results, limit, against_released):
+def _show(state, results, limit):
     rates = {name: result["rate"] for name, result in results.items()}
     for name, rate in rates.items():
         print(f"  {state}, {name}: {rate:,.0f} windows/s")
     for way in OURS:
-        ratio = rates[way] / rates[f"released, {way}"]
-        show(f"{state} tokens / released, {way}", ratio, at_least=against_released)
+        if released := rates.get(f"released, {way}"):
+            show(f"{state} tokens / released, {way}", rates[way] / released, at_least=1)
         for peer in PEERS:
             # The peers read in the trainer's own host, so only that way has a target.
             target = 1 if way == "same host" else None

@@ -1,12 +1,12 @@
-"""The four ways to read one root's data: from this commit or the released one, by shortcut or TCP."""
+"""The ways to read one root's data: by shortcut or TCP, from this checkout or from a release."""
 
-from contextlib import contextmanager
+import sys
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from tests.benchmarks.measuring import consume, released
+from tests.benchmarks.measuring import consume
 from tests.benchmarks.workloads import bind_tcp
-from tests.support.daemon import Daemon
-from tests.support.released import CURRENT, Installation
+from tests.support.daemon import Daemon, command_of
 from tests.support.root import Root
 
 OURS = "same host", "TCP"
@@ -15,29 +15,34 @@ OURS = "same host", "TCP"
 class Way(NamedTuple):
     root: Root
     target: Root | str
-    installation: Installation
+    python: str = sys.executable
+    """Runs both the daemon and its clients, which must be of one release."""
 
     def daemon(self):
-        return Daemon(self.root, self.installation.command)
+        return Daemon(self.root, command_of(self.python))
 
     def consume(self):
-        return consume("shardfeed", self.target, python=self.installation.python)
+        return consume("shardfeed", self.target, python=self.python)
 
 
-def ways_to(root, **settings):
-    """The released daemon gets a root beside `root`, which has `settings` and reads the same files."""
-    old_root = Root(f"{root}-released").configure(**settings)
-    old_root.configure(shards={"dir": str(root / "tokenized")}, calibration={"dir": str(root)})
-    return {
-        "same host": Way(root, root, CURRENT),
-        "released, same host": Way(old_root, old_root, released()),
-        "TCP": Way(root, bind_tcp(root), CURRENT),
-        "released, TCP": Way(old_root, bind_tcp(old_root), released()),
-    }
+def ways_to(root, release, **settings):
+    """This checkout's two ways, and two more if `release` is the path of a release's Python.
+
+    The release's daemon gets a root beside `root`, which has `settings` and reads the same files.
+    """
+    ways = {"same host": Way(root, root), "TCP": Way(root, bind_tcp(root))}
+    if release:
+        old_root = Root(f"{root}-released").configure(**settings)
+        old_root.configure(shards={"dir": str(root / "tokenized")}, calibration={"dir": str(root)})
+        ways["released, same host"] = Way(old_root, old_root, release)
+        ways["released, TCP"] = Way(old_root, bind_tcp(old_root), release)
+    return ways
 
 
 @contextmanager
-def both_daemons(ways):
-    """Yields the current one."""
-    with ways["same host"].daemon() as daemon, ways["released, same host"].daemon():
-        yield daemon
+def daemons(ways):
+    """Runs the daemon of each root in `ways`, and yields this checkout's."""
+    with ExitStack() as stack:
+        if released := ways.get("released, same host"):
+            stack.enter_context(released.daemon())
+        yield stack.enter_context(ways["same host"].daemon())

@@ -1,5 +1,6 @@
 """A real daemon in a process of its own, and waiting on conditions."""
 
+import atexit
 import os
 import signal
 import socket
@@ -13,7 +14,15 @@ import psutil
 
 from shardfeed import Client, UnreachableError
 
-COMMAND = [sys.executable, "-P", "-m", "shardfeed.daemon"]
+
+def command_of(python):
+    """The `shardfeed` command of the environment that `python` belongs to."""
+    return [python, "-P", "-m", "shardfeed.daemon"]
+
+
+COMMAND = command_of(sys.executable)
+# The kernel gives outgoing connections ports from 32768 up, so it never takes one of these.
+_PORTS = range(20_000, 29_000, 2)
 
 
 def until(condition, seconds=60, what=None):
@@ -47,8 +56,22 @@ def notable(messages):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A loopback TCP port that no other test gets while this process lives.
+
+    The port after it is left free too, because mlx.launch gives that to its second rank.
+    """
+    for port in _PORTS:
+        # Test processes claim a TCP port by holding the UDP port of the same number.
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            claim.close()
+        else:
+            atexit.register(claim.close)
+            return port
+    raise RuntimeError(f"Every port from {_PORTS.start} to {_PORTS.stop} is taken.")
 
 
 def is_running(pid):
@@ -111,7 +134,7 @@ class Daemon:
 
         def is_settled():
             jobs = self.status()["jobs"].values()
-            # The released daemon does not say what is settling.
+            # The first release's daemon does not say what is settling.
             return not any(job["state"] == "building" or job.get("settling") for job in jobs)
 
         until(is_settled, 300)

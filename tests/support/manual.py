@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.released import REPOSITORY
+from tests.support.repository import REPOSITORY
 
 
 def code_under(page, heading, language="python"):

@@ -2,7 +2,7 @@
 
 import os
 
-from tests.support.released import REPOSITORY
+from tests.support.repository import REPOSITORY
 
 
 def with_code(folder, code):

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from tests.support.daemon import free_port
-from tests.support.released import REPOSITORY
+from tests.support.repository import REPOSITORY
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What a later release might add: a setting, a feature of the cursor, a kind of stream and a job."""
+"""What a later release might add: a setting, a kind of stream and a job."""
 
 from dataclasses import dataclass, replace
 
@@ -15,9 +15,7 @@ from shardfeed.daemon.store.outputs import Output
 from shardfeed.daemon.watching.listing import WatchSpec
 from shardfeed.protocol.cursor import Step
 from shardfeed.protocol.objects import read_object, version_of
-from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Settings, within
-from shardfeed.protocol.streams.calibration import kind as calibration
 from shardfeed.protocol.streams.interface import Segment, StreamKind
 from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.streams.tokens import kind as tokens
@@ -45,24 +43,6 @@ class ShiftedSettings(TokenSettings):
 def open_shifted(settings, cursor, location, shared):
     reader = tokens.open_reader(settings, cursor, location, shared)
     return ChangedReader(reader, lambda array: array + settings.shift)
-
-
-# A feature: the daemon decides that an epoch's batches have their rows flipped.
-
-FLIPPED = PagedLedger.of({"features": ["flipped"]})
-
-
-def start_flipped(settings, wanted, host):
-    if wanted.cursor.snapshot is None:
-        wanted = wanted._replace(cursor=wanted.cursor._replace(ledger=FLIPPED))
-    return calibration.start_segment(settings, wanted, host)
-
-
-def open_flipped(settings, cursor, location, shared):
-    reader = calibration.open_reader(settings, cursor, location, shared)
-    if "flipped" not in cursor.features:
-        return reader
-    return ChangedReader(reader, lambda array: array[::-1].copy())
 
 
 # A job: loud.txt is notes.txt in capitals.
@@ -150,12 +130,6 @@ class LetterReader:
 
 LATER_KINDS = {
     "tokens": replace(tokens.KIND, settings=ShiftedSettings, open_reader=open_shifted),
-    "calibration": replace(
-        calibration.KIND,
-        start_segment=start_flipped,
-        open_reader=open_flipped,
-        features=calibration.KIND.features | {"flipped"},
-    ),
     "letters": StreamKind(LetterSettings, "notes", start_letters, LetterReader, has_shortcut=True),
 }
 
