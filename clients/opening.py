@@ -3,26 +3,23 @@
 Invariants:
 - Whatever decides a run's data is decided by the first endpoint: a pin, and the early end of a
   round. A stream with no run prefers that endpoint for the same decisions.
-- No segment is read from a daemon that has not confirmed each setting and feature that it needs.
-- Once a run's pins are known to be lost, a rank that has others beside it reads no new segment.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from shardfeed.clients.feeds import FIRST_CREDIT
 from shardfeed.clients.log import warn
+from shardfeed.clients.paging import send_with_pages
+from shardfeed.clients.pins import RunPins
 from shardfeed.clients.position import Position, StreamOptions
 from shardfeed.clients.queries import Queries
 from shardfeed.clients.reports import Reporter
-from shardfeed.clients.subscribing import subscribe
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.errors import ProtocolError, StateError, VersionMismatchError
+from shardfeed.protocol.errors import ProtocolError
 from shardfeed.protocol.requests import Opened, Resolved, ResolveRequest, SubscribeRequest
 from shardfeed.protocol.settings import Settings
-from shardfeed.protocol.streams.interface import SnapshotWanted
 from shardfeed.protocol.streams.kinds import KINDS
-from shardfeed.protocol.text import listed
 
 
 class Opener:
@@ -31,6 +28,7 @@ class Opener:
         channel: Channel,
         reporter: Reporter,
         queries: Queries,
+        pins: RunPins,
         settings: Settings,
         options: StreamOptions,
         position: Position,
@@ -38,18 +36,21 @@ class Opener:
         self._channel, self._reporter, self._position = channel, reporter, position
         self.settings = settings
         """A loaded state may replace them."""
-        self._queries, self._options, self._kind = queries, options, KINDS[settings.kind]
-        self._daemon_reviews = False
+        self._queries, self._pins = queries, pins
+        self._options, self._kind = options, KINDS[settings.kind]
         self._warned: set[str] = set()
 
     def open(self, *, shortcut: bool, skip: int = 0) -> Opened:
         """One attempt."""
         position, cursor = self._position, self._position.cursor
+        if position.is_first and self._options.snapshot:
+            self._check_own_snapshot()
         snapshot = position.snapshot or self._resolve()
         is_within = cursor.snapshot is not None
         recover = position.may_recover and is_within and self._kind.can_end_early
         # A rank that resumes within a segment makes no pin, and only the first endpoint has marks.
-        lacks_mark = self._channel.spreads and self._has_pins and is_within and not position.mark
+        pins = self._pins
+        lacks_mark = self._channel.spreads and pins.are_used and is_within and not pins.mark
         if recover:
             self._turn_to_first_endpoint()
         elif lacks_mark:
@@ -68,25 +69,16 @@ class Opener:
         opened = self._subscribe(cursor, snapshot, recover=recover, shortcut=shortcut, skip=skip)
         if opened.shortcut is not None and not shortcut:
             raise ProtocolError("The daemon offers a shortcut that was not asked for.")
-        self._require("setting", self.settings.added(), opened.applied)
-        if not self._kind.features <= set(opened.features) or cursor.features:
-            used = self._kind.features_used(self.settings, cursor, opened.cursor)
-            self._require("feature", used, opened.features)
         if opened.pins_lost:
-            self._pins_were_lost()
+            self._pins.were_lost()
         if not opened.ends_early:
             position.may_recover = False
-        position.mark = position.mark or opened.mark
-        self._daemon_reviews = bool(opened.features)
+        self._pins.confirmed(opened.mark)
         return opened
 
     def review(self, last: Cursor) -> None:
         """One attempt to hear what changed in the stream's last segment. `last` stands within it."""
-        if (
-            self._daemon_reviews
-            and self._subscribe(last, str(last.snapshot), has_ended=True).pins_lost
-        ):
-            warn(f"{self._lost_pins_message} Other ranks have read other data in its last steps.")
+        self._subscribe(last, str(last.snapshot), has_ended=True)
 
     def warn_once(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
@@ -99,23 +91,35 @@ class Opener:
         if not self._options.makes_pins:
             return str(self._queries.ask("snapshot", self.settings, cursor))
         self._turn_to_first_endpoint()
-        self._reporter.waiting_at(cursor)
-        wanted = SnapshotWanted.at(cursor, self._options.share.world_size)
-        run, shared_marks = self._options.run, self._options.shared_marks
-        if run and shared_marks:
-            position.mark = position.mark or shared_marks.get(run)
-        request = ResolveRequest(self.settings, wanted, run, position.mark)
-        header, _ = self._channel.request("resolve", request.to_header(), "resolved")
-        resolved = Resolved.from_header(header)
-        self._require("setting", self.settings.added(), resolved.applied)
-        if resolved.pins_lost and request.mark:
-            self._pins_were_lost()
+        mark = self._pins.mark_for_new_segment()
+        resolved = self._ask_to_resolve(self._options.run, mark)
+        if resolved.pins_lost and mark:
+            self._pins.were_lost()
             return self._resolve()
         position.resolved(resolved.snapshot)
-        position.mark = resolved.mark or position.mark
-        if run and position.mark and shared_marks is not None:
-            shared_marks[run] = position.mark
+        self._pins.confirmed(resolved.mark)
         return resolved.snapshot
+
+    def _check_own_snapshot(self) -> None:
+        """Ask whether a new stream may read the snapshot that it was given. Any replica can say."""
+        if self._kind.check_start and self._options.makes_pins:
+            self._channel.prefer_first_endpoint()
+            self._ask_to_resolve(self._options.run if self._channel.is_at_first_endpoint else None)
+        self._position.is_first = False
+
+    def _ask_to_resolve(self, run: str | None, mark: str | None = None) -> Resolved:
+        position, options = self._position, self._options
+        self._reporter.waiting_at(position.cursor)
+        request = ResolveRequest(
+            self.settings,
+            options.share,
+            position.cursor,
+            run,
+            mark,
+            position.is_first,
+            options.snapshot,
+        )
+        return Resolved.from_header(send_with_pages(self._channel, "resolve", request, "resolved"))
 
     def _subscribe(
         self,
@@ -127,7 +131,7 @@ class Opener:
         has_ended: bool = False,
         skip: int = 0,
     ) -> Opened:
-        has_pins = self._channel.is_at_first_endpoint and self._has_pins
+        has_pins = self._channel.is_at_first_endpoint and self._pins.are_used and not has_ended
         request = SubscribeRequest(
             self.settings,
             self._options.share,
@@ -136,50 +140,19 @@ class Opener:
             0 if has_ended else FIRST_CREDIT,
             recover,
             shortcut,
-            self._kind.features,
             run=self._options.run if has_pins else None,
-            mark=self._position.mark,
+            mark=self._pins.mark,
             has_ended=has_ended,
             compact=True,
             skip=skip,
         )
-        opened = subscribe(self._channel, request)
+        header = send_with_pages(self._channel, "subscribe", request, "opened")
+        opened = Opened.from_header(header, cursor.pages)
         self.warn_once(opened.warnings)
         return opened
-
-    @property
-    def _has_pins(self) -> bool:
-        options = self._options
-        return options.run is not None and options.snapshot is None and options.makes_pins
 
     def _turn_to_first_endpoint(self) -> None:
         if self._options.run is None:
             self._channel.prefer_first_endpoint()
         else:
             self._channel.use_first_endpoint()
-
-    @property
-    def _lost_pins_message(self) -> str:
-        return f"The daemon has lost the pins of the run {self._options.run!r}."
-
-    def _pins_were_lost(self) -> None:
-        """A lone rank has none to part from, and so goes on."""
-        if self._options.shared_marks:
-            self._options.shared_marks.pop(str(self._options.run), None)
-        if self._options.share.world_size > 1:
-            raise StateError(
-                f"{self._lost_pins_message} Its ranks might now read different data. Stop the job, "
-                "and have every rank load the last checkpoint."
-            )
-        warn(
-            f"{self._lost_pins_message} It goes on under new pins, so a replay may differ. If other "
-            "processes read this same stream, have them all load the last checkpoint."
-        )
-        self._position.mark = None
-
-    def _require(self, what: str, needed: Collection[str], confirmed: Collection[str]) -> None:
-        if lacking := [name for name in needed if name not in confirmed]:
-            raise VersionMismatchError(
-                f"The daemon at {self._channel.endpoint} lacks the {what} {listed(lacking)}, which "
-                "this stream's batches depend on. Upgrade shardfeed on its host."
-            )

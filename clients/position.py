@@ -7,8 +7,6 @@ Invariants:
   run's choice is kept until the cursor leaves that segment, so that it survives a failover.
 - A segment may be given up (`may_recover`) only from a state that another run saved, and only
   until a daemon has said that it goes on, or the first step after the load.
-- `mark` stands for the run's pins as this stream last saw them. A loaded state has none, so ranks
-  that all load one checkpoint can go on at a daemon that has never heard of the run.
 - A stream that starts again reads the snapshot that it first began with, with a run or without.
 """
 
@@ -41,7 +39,8 @@ class Position:
         self._options = options
         self.cursor = Cursor()
         self.may_recover = False
-        self.mark: str | None = None
+        self.is_first = True
+        """Whether the daemon has yet to let this stream begin. It may refuse only such a stream."""
         self._pinned: str | None = None
         self._first_snapshot: str | None = None
 
@@ -61,11 +60,11 @@ class Position:
     def resolved(self, snapshot: str) -> None:
         """Without a run nothing is kept, so that another replica can offer its own newest."""
         if self._options.run is not None:
-            self._pinned = snapshot
+            self._pinned, self.is_first = snapshot, False
 
     def load(self, state: SavedState) -> None:
         self._move_to(state.cursor)
-        self.mark = None
+        self.is_first = state.cursor == Cursor()
         same_run = self._options.run is not None and self._options.run == state.run
         self.may_recover = self._options.snapshot is None and not same_run
 
@@ -93,7 +92,7 @@ class Position:
 
     def advance(self, step: Step, after: Cursor) -> None:
         """`step` is being handed out."""
-        self.may_recover = False
+        self.may_recover = self.is_first = False
         if after.epoch == after.round == 0:
             self._first_snapshot = after.snapshot
         self._move_to(step.following or after)

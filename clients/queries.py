@@ -3,17 +3,12 @@ batches that are on their way stay so."""
 
 from typing import Any
 
+from shardfeed.clients.paging import send_with_pages
 from shardfeed.clients.position import StreamOptions
-from shardfeed.clients.subscribing import send_with_pages
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.errors import ProtocolError, VersionMismatchError
-from shardfeed.protocol.messages import Header
 from shardfeed.protocol.requests import QueryRequest
 from shardfeed.protocol.settings import Settings
-
-_QUERY_REFUSED = "no request of the type 'query'"
-"""In the first release's words."""
 
 
 class Queries:
@@ -21,26 +16,30 @@ class Queries:
         self._channel, self._options = channel, options
 
     def ask(self, question: str, settings: Settings, cursor: Cursor) -> Any:
-        channel, options = self._channel, self._options
+        self._channel.prefer_first_endpoint()
+        return self._channel.retry(lambda: self._attempt(question, settings, cursor))
 
-        def attempt() -> Any:
-            run = options.run if channel.is_at_first_endpoint else None
-            request = QueryRequest(question, settings, options.share, cursor, run, options.snapshot)
-            return send_with_pages(self._send, request).get("value")
+    def state_of_pins(self, settings: Settings, cursor: Cursor, mark: str) -> str | None:
+        """What the first endpoint says of the pins that `mark` stands for. None if it is down."""
 
-        channel.prefer_first_endpoint()
+        def attempt() -> str:
+            self._channel.use_first_endpoint()
+            return str(self._attempt("pins", settings, cursor._replace(ledger=None), mark))
+
         try:
-            return channel.retry(attempt)
-        except ProtocolError as refusal:
-            if _QUERY_REFUSED not in str(refusal):
-                raise
-            raise VersionMismatchError(
-                f"The daemon at {channel.endpoint} is too old to tell a stream's {question}. "
-                "Upgrade shardfeed on its host."
-            ) from None
+            return self._channel.try_once(attempt)
+        finally:
+            self.close()
 
     def close(self) -> None:
         self._channel.close()
 
-    def _send(self, body: Header) -> Header:
-        return self._channel.request("query", body, "answer")[0]
+    def _attempt(
+        self, question: str, settings: Settings, cursor: Cursor, mark: str | None = None
+    ) -> Any:
+        options = self._options
+        run = options.run if self._channel.is_at_first_endpoint else None
+        request = QueryRequest(
+            question, settings, options.share, cursor, run, options.snapshot, mark
+        )
+        return send_with_pages(self._channel, "query", request, "answer").get("value")

@@ -18,18 +18,18 @@ from typing import Any, Self, TypeVar
 from shardfeed.clients.batch import Batch, BatchInfo, Place
 from shardfeed.clients.feeds import Feed, local_feed, socket_feed
 from shardfeed.clients.opening import Opener
+from shardfeed.clients.pins import RunPins
 from shardfeed.clients.position import Position, StreamOptions
 from shardfeed.clients.queries import Queries
 from shardfeed.clients.reports import Reporter
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.clients.transport.endpoints import Route
-from shardfeed.protocol.cursor import Cursor, Step
+from shardfeed.protocol.cursor import Step
 from shardfeed.protocol.errors import (
     ShardfeedError,
     StreamExhaustedError,
     UsageError,
 )
-from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.resuming import Allow, resume
 from shardfeed.protocol.settings import Settings, whole_number
 from shardfeed.protocol.state import StateWriter
@@ -53,8 +53,15 @@ class Stream:
         self._channel = Channel(route, options.share.rank)
         self._reporter = Reporter(self._channel, settings.kind, options)
         self._queries = Queries(Channel(route, guard=self._channel.guard), options)
+        self._pins = RunPins(self._channel, self._queries, options)
         self._opener = Opener(
-            self._channel, self._reporter, self._queries, settings, options, self._position
+            self._channel,
+            self._reporter,
+            self._queries,
+            self._pins,
+            settings,
+            options,
+            self._position,
         )
         self._feed: Feed | None = None
         self._last_reader: Reader | None = None
@@ -90,6 +97,7 @@ class Stream:
         """
         settings, saved = resume(state, self.settings, allow)
         self._jump(functools.partial(self._position.load, saved), settings)
+        self._pins.forget()
         self._exhausted = False
 
     def start_again(self) -> None:
@@ -120,7 +128,8 @@ class Stream:
     def skip_to_epoch(self, epoch: int) -> None:
         """Give up whatever is left before `epoch`."""
         if epoch > self.epoch:
-            ledger = self._ledger_after_epoch(self._position.cursor)
+            kind = KINDS[self.settings.kind]
+            ledger = kind.ledger_after_epoch(self.settings, self._position.cursor)
             self._jump(functools.partial(self._position.skip_to_epoch, epoch, ledger))
 
     def _jump(self, move: Callable[[], None], settings: Settings | None = None) -> None:
@@ -211,7 +220,6 @@ class Stream:
         raise StopIteration
 
     def _skip(self, steps: int) -> None:
-        """The first release's daemons send batches instead, which count just as well."""
         if steps:
             self._leave_segment()
         while steps and not self._position.is_at_end:
@@ -224,16 +232,15 @@ class Stream:
         """Move past `step`. The batch is empty if the step has no arrays."""
         position = self._position
         before, after = position.cursor, position.after(feed.opened, step)
-        if step.following and step.following.epoch > after.epoch and not step.following.ledger:
-            # The first release's daemons pass nothing on to the next epoch.
-            step = step._replace(following=after.next_epoch(self._ledger_after_epoch(after)))
         self._reporter.took(step, after, feed, asked_at)
         info = BatchInfo(after.epoch, before.step, str(after.snapshot), step.weight, feed.sources)
         place = Place(self._identity, self.settings, feed.opened, before, step.following or after)
         batch = Batch.of(step.arrays, info, place)
         if step.warnings:
             self._opener.warn_once(step.warnings)
-        if position.ends_with(step):
+        is_last = position.ends_with(step)
+        self._pins.check(self.settings, after, is_last=is_last)
+        if is_last:
             self._channel.try_once(functools.partial(self._opener.review, after))
         position.advance(step, after)
         if step.following or not step.arrays:
@@ -241,9 +248,6 @@ class Stream:
         else:
             self._feed = feed
         return batch
-
-    def _ledger_after_epoch(self, cursor: Cursor) -> PagedLedger | None:
-        return KINDS[self.settings.kind].ledger_after_epoch(self.settings, cursor)
 
     def _leave_segment(self) -> None:
         self._feed, self._shortcut_failed = None, False

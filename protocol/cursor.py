@@ -25,15 +25,6 @@ class Cursor(NamedTuple):
     """What else the kind must remember. A client only passes it back."""
 
     @property
-    def features(self) -> list[str]:
-        """What a peer must know in order to read from this cursor, beyond format 1.
-
-        A feature is anything added to the ledger that decides the batches. A peer that ignored it
-        would give other batches with no sign, so the ledger names it.
-        """
-        return texts(self.ledger, "features") if self.ledger else []
-
-    @property
     def pages(self) -> dict[str, Page]:
         return self.ledger.pages if self.ledger else {}
 
@@ -51,7 +42,7 @@ class Cursor(NamedTuple):
     def to_plain(self, left_out: Container[str] | None = None) -> dict[str, Any]:
         """With the whole ledger, or with its outline if the pages to leave out are given.
 
-        An outline goes in a list, so that the first release refuses it and cannot misread it.
+        An outline goes in a list, which tells it from a whole ledger.
         """
         ledger: object = self.ledger
         if self.ledger is not None:

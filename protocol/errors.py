@@ -80,7 +80,7 @@ class ProtocolError(ShardfeedError):
 
 
 class VersionMismatchError(ProtocolError):
-    """The peer speaks another version of the protocol, or lacks a setting or feature that is needed."""
+    """The peer speaks another version of the protocol, or does not know a setting or a question."""
 
     code = "version"
 

@@ -16,8 +16,10 @@ from shardfeed.protocol.errors import (
     VersionMismatchError,
     error_from_code,
 )
+from shardfeed.protocol.release import RELEASE
 
-VERSION = 1
+VERSION = 2
+"""A release raises this when it changes what a cursor means. Only one version is ever served."""
 MAX_REQUEST_BYTES = 32 << 20
 MAX_WHOLE_LEDGER_BYTES = MAX_REQUEST_BYTES - (1 << 16)
 MAX_ITEMS = 1 << 20
@@ -69,10 +71,10 @@ def decode(frame: bytes) -> Header:
     header = unpack(frame, "The message does not start with a msgpack header.")
     version = field(header, "v", int)
     if version != VERSION:
-        older, newer = sorted((version, VERSION))
+        behind = "the other side" if version < VERSION else f"the side that runs {RELEASE}"
         raise VersionMismatchError(
-            f"One side speaks version {older} of the shardfeed protocol and the other version "
-            f"{newer}. Upgrade shardfeed on the side that speaks version {older}."
+            f"shardfeed {RELEASE} speaks version {VERSION} of the protocol, and the other side speaks "
+            f"version {version}. Upgrade {behind}: a daemon and its trainers are upgraded together."
         )
     field(header, "type", str)
     field(header, "id", int)

@@ -15,38 +15,49 @@ from shardfeed.protocol.settings import (
     Share,
     short_name,
 )
-from shardfeed.protocol.streams.interface import Location, SnapshotWanted
+from shardfeed.protocol.streams.interface import Location
 from shardfeed.protocol.streams.kinds import settings_from_plain
 
 
 class ResolveRequest(NamedTuple):
-    """Which snapshot does this segment read? With a run, the answer is pinned."""
+    """Asks which snapshot the segment at a cursor reads. With a run, the answer is pinned."""
 
     settings: Settings
-    wanted: SnapshotWanted
-    run: str | None
-    mark: str | None
+    share: Share
+    cursor: Cursor
+    run: str | None = None
+    mark: str | None = None
     """The last that the daemon gave: it stands for the run's pins as this rank has known them."""
+    is_first: bool = False
+    """Whether the stream is new: it has given no batch, and has loaded no state of one that has."""
+    snapshot: str | None = None
+    """The one that the user chose. The daemon then only checks that a new stream may read it."""
 
-    def to_header(self) -> Header:
-        place = self.wanted._asdict()
-        return {"settings": self.settings.to_plain(), **place, "run": self.run, "mark": self.mark}
+    def to_header(self, left_out: Container[str] | None = None) -> Header:
+        return {
+            **_reading_to_header(self, left_out),
+            "run": self.run,
+            "mark": self.mark,
+            "is_first": self.is_first,
+            "snapshot": self.snapshot,
+        }
 
     @classmethod
-    def from_header(cls, header: Header) -> Self:
-        settings = settings_from_plain(field(header, "settings", dict))
-        share = Share.checked(0, optional(header, "world_size", int) or 1, settings)
-        epoch, round_ = count(header, "epoch"), count(header, "round")
-        wanted = SnapshotWanted(epoch, round_, share.world_size, optional(header, "last", dict))
-        return cls(settings, wanted, _name(header, "run"), _name(header, "mark"))
+    def from_header(cls, header: Header, known: Mapping[str, Page]) -> Self:
+        settings, share, cursor = _reading_in(header, known)
+        if cursor.snapshot is not None:
+            raise ProtocolError("The cursor has a snapshot already, so there is none to resolve.")
+        snapshot = optional(header, "snapshot", str)
+        _require_snapshot_names(snapshot)
+        is_first = bool(optional(header, "is_first", bool)) or cursor == Cursor()
+        run, mark = _name(header, "run"), _name(header, "mark")
+        return cls(settings, share, cursor, run, mark, is_first, snapshot)
 
 
 class Resolved(NamedTuple):
     snapshot: str
-    applied: list[str]
-    """The names of the settings that the daemon went by. The first release names none."""
-    mark: str | None
-    pins_lost: bool
+    mark: str | None = None
+    pins_lost: bool = False
     """Whether the request's mark no longer holds. The snapshot is then empty, and nothing is pinned."""
 
     def to_header(self) -> Header:
@@ -56,7 +67,6 @@ class Resolved(NamedTuple):
     def from_header(cls, header: Header) -> Self:
         return cls(
             field(header, "snapshot", str),
-            texts(header, "applied"),
             _name(header, "mark"),
             bool(optional(header, "pins_lost", bool)),
         )
@@ -71,8 +81,6 @@ class SubscribeRequest(NamedTuple):
     credit: int
     recover: bool
     shortcut: bool
-    features: frozenset[str]
-    """The features of the cursor that the client knows."""
     run: str | None = None
     """Given only to the endpoint that holds the run's pins."""
     mark: str | None = None
@@ -90,7 +98,6 @@ class SubscribeRequest(NamedTuple):
             "credit": self.credit,
             "recover": self.recover,
             "shortcut": self.shortcut,
-            "features": sorted(self.features),
             "run": self.run,
             "mark": self.mark,
             "has_ended": self.has_ended,
@@ -111,7 +118,6 @@ class SubscribeRequest(NamedTuple):
             count(header, "credit"),
             recover=bool(optional(header, "recover", bool)),
             shortcut=bool(optional(header, "shortcut", bool)),
-            features=frozenset(texts(header, "features")),
             run=_name(header, "run"),
             mark=_name(header, "mark"),
             has_ended=bool(optional(header, "has_ended", bool)),
@@ -126,10 +132,6 @@ class Opened(NamedTuple):
     sources: list[str]
     shortcut: Location | None
     """If given, no batches follow: the client reads the segment from there."""
-    applied: list[str]
-    """As in `Resolved`."""
-    features: list[str]
-    """The features of the cursor that the daemon knows."""
     mark: str | None = None
     pins_lost: bool = False
     """Whether the run's pins were made anew, and give this segment another snapshot."""
@@ -145,8 +147,6 @@ class Opened(NamedTuple):
             texts(header, "warnings"),
             texts(header, "sources"),
             optional(header, "shortcut", dict),
-            texts(header, "applied"),
-            texts(header, "features"),
             _name(header, "mark"),
             bool(optional(header, "pins_lost", bool)),
             bool(optional(header, "ends_early", bool)),
@@ -164,6 +164,7 @@ class QueryRequest(NamedTuple):
     """Whose pins are followed, as far as they go."""
     snapshot: str | None
     """The stream's own, if it was opened with one."""
+    mark: str | None = None
 
     def to_header(self, left_out: Container[str] | None = None) -> Header:
         return {
@@ -171,6 +172,7 @@ class QueryRequest(NamedTuple):
             **_reading_to_header(self, left_out),
             "run": self.run,
             "snapshot": self.snapshot,
+            "mark": self.mark,
         }
 
     @classmethod
@@ -179,7 +181,8 @@ class QueryRequest(NamedTuple):
         snapshot = optional(header, "snapshot", str)
         _require_snapshot_names(snapshot, cursor.snapshot)
         question = field(header, "question", str)
-        return cls(question, settings, share, cursor, _name(header, "run"), snapshot)
+        run, mark = _name(header, "run"), _name(header, "mark")
+        return cls(question, settings, share, cursor, run, snapshot, mark)
 
 
 class TrainerReport(NamedTuple):
@@ -224,9 +227,14 @@ class TrainerReport(NamedTuple):
         )
 
 
-def _reading_to_header(
-    request: SubscribeRequest | QueryRequest, left_out: Container[str] | None
-) -> Header:
+StreamRequest = ResolveRequest | SubscribeRequest | QueryRequest
+
+PINS_KEPT, PINS_LOST, RANKS_PARTED = "kept", "lost", "parted"
+"""The answers to the question `pins`. Ranks have parted if lost pins were made anew, and give the
+cursor's segment another snapshot."""
+
+
+def _reading_to_header(request: StreamRequest, left_out: Container[str] | None) -> Header:
     """Which stream is read, by which rank, and from where."""
     return {
         "settings": request.settings.to_plain(),

@@ -4,7 +4,7 @@ Both sides build these from what they were given, so both apply the same limits.
 
 The settings of format 1 have no default, and are always written. A setting that is added later has
 a default, which must give the batches that there were without it, and is written only when it
-differs from that. So a stream that uses none keeps its states and its pins, and any daemon serves it.
+differs from that. So a stream that uses none keeps its states and its pins.
 """
 
 import operator

@@ -44,6 +44,8 @@ class Channel:
         self._set_aside: Connection | None = None
         self._starter = Starter()
         self._request_id = 0
+        self.losses = 0
+        """How many connections have failed. After each, the daemon may be another one."""
 
     @property
     def endpoint(self) -> Endpoint:
@@ -159,15 +161,19 @@ class Channel:
             while self._connection and self._connection.receive(0):
                 pass
         except (ConnectionLostError, ShardfeedError):
+            self.losses += 1
             self.close()
 
-    def try_once(self, attempt: Callable[[], None]) -> None:
-        """For what is not worth a wait. A failure is dropped."""
+    def try_once(self, attempt: Callable[[], T]) -> T | None:
+        """For what is not worth a wait. A failure is dropped, and gives None."""
         self._failover.begin_wait()
+        if not self.forked:
+            self.drain()  # a connection from before a restart does not show that the daemon is down
         try:
-            attempt()
+            return attempt()
         except (ConnectionLostError, ShardfeedError):
             self.close()
+            return None
         except BaseException:
             self.close()
             raise
@@ -183,6 +189,7 @@ class Channel:
                     tried, is_lost = self.endpoint, isinstance(failure, ConnectionLostError)
                     reconnect, pause, warning = self._failover.failed(failure)
                 if reconnect:
+                    self.losses += 1
                     self.close()
                 if warning:
                     warn(warning)

@@ -96,6 +96,8 @@ class Job(ABC):
         self.caught_up = False
         """Whether it has reconciled since the start and since its group's settings last changed,
         after the jobs that it follows."""
+        self.reconciled_since = -math.inf
+        """When the last `reconcile` began that has also ended."""
         self._due = 0.0
         self._one_offs: Targets[Any] = self._new_targets({}, lambda _: ())
         self._all_targets = [self._one_offs]
@@ -143,9 +145,9 @@ class Job(ABC):
         """The problems that bear on what a stream of `name` reads. Its trainer is warned of them."""
         return ()
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> object:
         """What streams need to know beside its objects, whose layouts are frozen."""
-        return {}
+        return None
 
     def may_build(self, name: str | None) -> bool:
         """Whether a new object of this name may be on its way."""
@@ -284,10 +286,11 @@ class Job(ABC):
         self.wake()
 
     def run(self) -> Steps:
-        self._due, self.is_running = math.inf, True
+        self._due, self.is_running, began = math.inf, True, self.context.clock()
         try:
             if not self.is_hung:
                 yield from self._reconcile_once()
+            self.reconciled_since = began
             self.caught_up = all(job.caught_up for job in self.context.jobs if self.follows(job))
         finally:
             self.is_running = False

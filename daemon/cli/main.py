@@ -16,6 +16,7 @@ from shardfeed.daemon.cli.terminal import Terminal, echo, passed_over_lines
 from shardfeed.daemon.problems import ConfigError, ProblemError, problem_of
 from shardfeed.daemon.workers.heartbeat import Report
 from shardfeed.protocol.errors import ShardfeedError, UsageError
+from shardfeed.protocol.release import RELEASE
 
 log = logging.getLogger("shardfeed")
 app = typer.Typer(
@@ -32,9 +33,7 @@ Timeout = Annotated[float, typer.Option(min=0, help="Seconds to wait for the dae
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"shardfeed {version('shardfeed')}")
+        print(f"shardfeed {RELEASE}")
         raise typer.Exit
 
 

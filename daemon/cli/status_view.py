@@ -62,7 +62,8 @@ def _problems(page: Page, status: Status) -> Iterator[Text]:
 def _overview(page: Page, status: Status, sources: int) -> Iterator[Text]:
     health, style = ("healthy", "green") if status["healthy"] else ("has errors", "red")
     store, corpus, age = status["store"], status["corpus"], _age(status["started"])
-    yield from page.lines(f"{status['root']}: {health}, pid {status['pid']}, up {age}", style)
+    daemon = f"shardfeed {status['release']}, pid {status['pid']}, up {age}"
+    yield from page.lines(f"{status['root']}: {health}, {daemon}", style)
     yield from page.lines(f"Store: {store['bytes'] / 1e6:,.1f} MB in {store['objects']:,} objects")
     yield from page.lines(f"Corpus: {corpus['tokens']:,} tokens in {corpus['shards']:,} shards")
     for line in passed_over_lines(status):
@@ -86,8 +87,7 @@ def _overview(page: Page, status: Status, sources: int) -> Iterator[Text]:
 
 
 def _sources(page: Page, status: Status, most: int) -> Iterator[Text]:
-    """An earlier release tells only val.bin's documents."""
-    corpus = {source["name"]: source for source in status.get("corpus_sources", [])}
+    corpus = {source["name"]: source for source in status["corpus_sources"]}
     documents = {source["name"]: source["documents"] for source in status["sources"]}
     names, total = list(corpus | documents), sum([source["tokens"] for source in corpus.values()])
     rows = []

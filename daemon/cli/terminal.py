@@ -23,8 +23,7 @@ def echo(line: object, *, is_error: bool = False) -> None:
 
 
 def passed_over_lines(status: dict[str, Any]) -> list[str]:
-    """An earlier release's status has no such list."""
-    return [f"Passed over: {row['message']}" for row in status.get("passed_over", [])]
+    return [f"Passed over: {row['message']}" for row in status["passed_over"]]
 
 
 class Terminal(logging.Handler):

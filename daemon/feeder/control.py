@@ -54,6 +54,18 @@ class RequireUpToDate(NamedTuple):
     objects: Objects
 
 
+class CatchUp(NamedTuple):
+    """Answered once these objects are of the files and the configuration as they are now."""
+
+    objects: Objects
+
+
+class GetProblems(NamedTuple):
+    """Asks for the problems that a trainer who reads these objects should hear of."""
+
+    objects: Objects
+
+
 class GetFacts(NamedTuple):
     objects: Objects
 
@@ -88,6 +100,12 @@ class GetMark(NamedTuple):
     journal: JournalKey
 
 
+class ListPins(NamedTuple):
+    """Asks for each snapshot that a journal names."""
+
+    journal: JournalKey
+
+
 class FoundPin(NamedTuple):
     pin: Pin | None
     mark: str | None
@@ -112,9 +130,11 @@ class GetStatus(NamedTuple):
     pass
 
 
-DataQuestion = FindNewest | Locate | RequireUpToDate | GetFacts | Register | LocateOutput
-PinQuestion = FindPin | MakePin | GetMark
-Question = DataQuestion | PinQuestion | GetStatus
+DataQuestion = (
+    FindNewest | Locate | RequireUpToDate | GetFacts | GetProblems | Register | LocateOutput
+)
+PinQuestion = FindPin | MakePin | GetMark | ListPins
+Question = DataQuestion | PinQuestion | CatchUp | GetStatus
 
 
 class Ask(NamedTuple):
@@ -133,7 +153,7 @@ class Events(NamedTuple):
 
 
 class NewData(NamedTuple):
-    """What is newest has changed, so answers from before may be out of date."""
+    """The newest data or its problems have changed, so answers from before may be out of date."""
 
 
 class DamageFound(NamedTuple):

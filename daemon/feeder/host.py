@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from shardfeed.daemon.feeder.control import (
+    CatchUp,
     FeederConfig,
     FindNewest,
     FindPin,
     FoundPin,
     GetFacts,
     GetMark,
+    GetProblems,
     JournalKey,
+    ListPins,
     Locate,
     MakePin,
     Objects,
@@ -39,6 +42,8 @@ class DaemonHost:
     settings: Settings
     run: str | None
     makes_pins: bool = True
+    follows_pins: bool = True
+    """False for a stream that was given its snapshot."""
     _held: list[Result[Any]] = field(default_factory=list)
 
     @property
@@ -67,8 +72,11 @@ class DaemonHost:
     def require_up_to_date(self) -> None:
         self.ask(RequireUpToDate(self._objects(None)))
 
-    def facts(self) -> Plain:
-        return dict(self.ask(GetFacts(self._objects(None))))
+    def catch_up(self) -> None:
+        self.ask(CatchUp(self._objects(None)))
+
+    def facts(self) -> Any:
+        return self.ask(GetFacts(self._objects(None)))
 
     def store(self, data: bytes) -> str:
         key = Store(self.config.state_dir).put(self._objects(None).kind, data)
@@ -81,6 +89,18 @@ class DaemonHost:
         question = FindPin(JournalKey(self.run, pin_key), (epoch, 0), with_attachment=True)
         found: FoundPin = self.ask(question)
         return found.pin
+
+    def pinned_snapshots(self) -> list[str]:
+        return list(self.ask(ListPins(self._journal))) if self.run and self.follows_pins else []
+
+    def pin_for_run(self, pin_key: Plain, choose: Callable[[], Pin]) -> bool:
+        if self.run is None or not self.makes_pins:
+            return False
+        journal = JournalKey(self.run, pin_key)
+        found: FoundPin = self.ask(FindPin(journal, (0, 0)))
+        if found.pin is None:
+            self.ask(MakePin(journal, (0, 0), choose()))
+        return found.pin is None
 
     def agree(self, question: Plain, propose: Callable[[], str]) -> str:
         if self.run is None:
@@ -95,7 +115,10 @@ class DaemonHost:
 
         return self.together(("agree", repr(question)), decide)
 
-    # For the feeder itself, and only with a run
+    # For the feeder itself. What concerns pins needs a run.
+
+    def problems(self) -> list[str]:
+        return list(self.ask(GetProblems(self._objects(None))))
 
     def together(self, key: Hashable, make: Callable[[], T]) -> T:
         """As `shared`, but only among those who ask at the same time."""

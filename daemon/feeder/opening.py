@@ -1,5 +1,6 @@
 """Choosing a segment's snapshot, and starting the segment. This runs in the threads of its kind."""
 
+from contextlib import suppress
 from functools import partial
 
 from shardfeed.daemon.feeder.host import DaemonHost
@@ -9,47 +10,64 @@ from shardfeed.protocol.errors import (
     NotReadyError,
     ShardfeedError,
     SnapshotGoneError,
-    VersionMismatchError,
 )
-from shardfeed.protocol.requests import Resolved, ResolveRequest, SubscribeRequest
+from shardfeed.protocol.requests import (
+    PINS_KEPT,
+    PINS_LOST,
+    RANKS_PARTED,
+    Resolved,
+    ResolveRequest,
+    SubscribeRequest,
+)
 from shardfeed.protocol.settings import Settings, Share
-from shardfeed.protocol.streams.interface import Reader, Segment, SegmentWanted
+from shardfeed.protocol.streams.interface import Pin, Reader, Segment, SegmentWanted, SnapshotWanted
 from shardfeed.protocol.streams.kinds import KINDS
-from shardfeed.protocol.text import listed
 
 _SHARED_PLAN_BYTES = 128 << 20
 
 
 def resolve(request: ResolveRequest, host: DaemonHost) -> Resolved:
     """The pin comes last, so a request that fails pins nothing."""
-    settings, wanted = request.settings, request.wanted
-    choose, applied = KINDS[settings.kind].choose_snapshot, list(settings.to_plain())
-    if request.run is None:
-        return Resolved(choose(settings, wanted, host).snapshot, applied, None, pins_lost=False)
-    place = wanted.epoch, wanted.round
+    settings, kind = request.settings, KINDS[request.settings.kind]
+    wanted = SnapshotWanted(request.cursor, request.share.world_size, request.is_first)
+    place = request.cursor.epoch, request.cursor.round
+
+    def choose() -> Pin:
+        if wanted.is_first:
+            host.catch_up()
+        return kind.choose_snapshot(settings, wanted, host)
+
+    def checked(snapshot: str) -> str:
+        if wanted.is_first and kind.check_start:
+            kind.check_start(settings, snapshot, host)
+        return snapshot
 
     def find_or_make_pin() -> Resolved:
         found = host.find_pin(place, request.mark)
         if found.pins_lost:
-            return Resolved("", applied, None, pins_lost=True)
-        if found.pin is None:
-            found = host.together(
-                ("pin", repr(wanted)), lambda: host.make_pin(place, choose(settings, wanted, host))
-            )
+            return Resolved("", pins_lost=True)
+        if found.pin is not None:
+            return Resolved(checked(found.pin.snapshot), found.mark)
+        key = "pin", place, wanted.world_size, wanted.is_first
+        found = host.together(key, lambda: host.make_pin(place, choose()))
         assert found.pin is not None
-        return Resolved(found.pin.snapshot, applied, found.mark, pins_lost=False)
+        return Resolved(found.pin.snapshot, found.mark)
 
-    return host.recently(("resolve", place, request.mark), wanted.world_size, find_or_make_pin)
+    if request.snapshot:
+        return Resolved(checked(request.snapshot))
+    if request.run is None:
+        return Resolved(choose().snapshot)
+    key = "resolve", place, request.mark, wanted.is_first
+    return host.recently(key, wanted.world_size, find_or_make_pin)
 
 
 def start_segment(request: SubscribeRequest, host: DaemonHost) -> Segment:
     """The kind's segment, with the warnings of its review."""
     settings, cursor = request.settings, request.cursor
     kind = KINDS[settings.kind]
-    require_features(settings, cursor)
     segment = Segment(cursor, {})
     if not request.has_ended:
-        wanted = SegmentWanted(cursor, request.snapshot, request.recover, request.features)
+        wanted = SegmentWanted(cursor, request.snapshot, request.recover)
         try:
             segment = kind.start_segment(settings, wanted, host)
         except SnapshotGoneError as gone:
@@ -57,23 +75,17 @@ def start_segment(request: SubscribeRequest, host: DaemonHost) -> Segment:
     return segment._replace(warnings=(*segment.warnings, *_review(request, segment.cursor, host)))
 
 
-def require_features(settings: Settings, cursor: Cursor) -> None:
-    known = KINDS[settings.kind].features
-    if unknown := [f"{name:.60}" for name in cursor.features if name not in known]:
-        raise VersionMismatchError(
-            f"This daemon lacks the feature {listed(unknown)}, which the stream's position "
-            "depends on. Upgrade shardfeed on the daemon's host."
-        )
-
-
 def _review(request: SubscribeRequest, cursor: Cursor, host: DaemonHost) -> list[str]:
-    review = partial(KINDS[request.settings.kind].review, request.settings, cursor, host)
-    try:
-        if request.has_ended:  # no later review would make up for a stale one
-            return review()
-        return host.recently(("review", cursor.segment_key), request.share.world_size, review)
-    except ShardfeedError:
-        return []  # the segment does not depend on the newest data, and the next is reviewed too
+    def review() -> list[str]:
+        warnings = host.problems()
+        # The segment does not depend on the newest data, and the next one is reviewed too.
+        with suppress(ShardfeedError):
+            warnings += KINDS[request.settings.kind].review(request.settings, cursor, host)
+        return warnings
+
+    if request.has_ended:  # no later review would make up for a stale one
+        return review()
+    return host.recently(("review", cursor.segment_key), request.share.world_size, review)
 
 
 def open_reader(settings: Settings, share: Share, segment: Segment, host: DaemonHost) -> Reader:
@@ -95,14 +107,20 @@ def check_pins(request: SubscribeRequest, host: DaemonHost) -> tuple[str | None,
     try:
         if request.mark is None:
             return host.mark(), False
-        asked = (request.cursor.epoch, request.cursor.round), request.mark
-        found = host.recently(asked, request.share.world_size, partial(host.find_pin, *asked))
+        cursor = request.cursor._replace(snapshot=request.snapshot)
+        key = "pins", cursor.epoch, cursor.round, cursor.snapshot, request.mark
+        ask = partial(state_of_pins, cursor, request.mark, host)
+        return None, host.recently(key, request.share.world_size, ask) == RANKS_PARTED
     except (NotReadyError, SnapshotGoneError):
         return None, False  # a full disk or damaged pins stop the run only when it needs a pin
-    return (
-        None,
-        found.pins_lost and found.pin is not None and found.pin.snapshot != request.snapshot,
-    )
+
+
+def state_of_pins(cursor: Cursor, mark: str, host: DaemonHost) -> str:
+    """What has become of the pins that `mark` stands for, for a rank that reads at `cursor`."""
+    found = host.find_pin((cursor.epoch, cursor.round), mark)
+    if not found.pins_lost:
+        return PINS_KEPT
+    return RANKS_PARTED if found.pin and found.pin.snapshot != cursor.snapshot else PINS_LOST
 
 
 def _without_snapshot(request: SubscribeRequest) -> str:

@@ -33,6 +33,8 @@ class Peer:
         self.subscription: Subscription | None = None
         self.pages: list[Page] = []
         """Of a ledger that it has yet to send the rest of."""
+        self.last_resolve: object = None
+        """It holds the ledger and the work of the last `resolve`, which the `subscribe` needs again."""
         self.query: Query | None = None
         """Its last, which holds the ledger and the plan for the next."""
         self.events_id: int | None = None
@@ -61,6 +63,7 @@ class Peer:
         if subscription := self.subscription:
             request = subscription.request
             row = self._report or TrainerReport(
+                run=request.run,
                 kind=request.settings.kind,
                 rank=request.share.rank,
                 world_size=request.share.world_size,

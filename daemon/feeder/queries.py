@@ -1,9 +1,9 @@
 """Answering a trainer's questions about its stream. This runs in the threads of its kind."""
 
 from shardfeed.daemon.feeder.host import DaemonHost
-from shardfeed.daemon.feeder.opening import open_reader, require_features
+from shardfeed.daemon.feeder.opening import open_reader, state_of_pins
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.errors import VersionMismatchError
+from shardfeed.protocol.errors import ProtocolError, VersionMismatchError
 from shardfeed.protocol.requests import QueryRequest
 from shardfeed.protocol.streams.interface import Reader, Segment, SegmentWanted, SnapshotWanted
 from shardfeed.protocol.streams.kinds import KINDS
@@ -17,7 +17,6 @@ class Query:
         self._settings, self._kind = request.settings, KINDS[request.settings.kind]
 
     def answer(self) -> object:
-        require_features(self._settings, self.request.cursor)
         match self.request.question:
             case "snapshot":
                 return self._snapshot()
@@ -29,6 +28,10 @@ class Query:
                 return reader.progress(cursor)
             case "steps_left":
                 return self._steps_left()
+            case "pins":
+                if not (self.request.run and self.request.mark):
+                    raise ProtocolError("The question 'pins' needs a run and a mark.")
+                return state_of_pins(self.request.cursor, self.request.mark, self._host)
             case other:
                 raise VersionMismatchError(
                     f"This daemon cannot answer {other!r:.60}. Upgrade shardfeed on its host."
@@ -49,7 +52,7 @@ class Query:
         return segment.cursor, open_reader(self._settings, self.request.share, segment, self._host)
 
     def _start(self, cursor: Cursor, snapshot: str) -> Segment:
-        wanted = SegmentWanted(cursor, snapshot, recover=False, features=self._kind.features)
+        wanted = SegmentWanted(cursor, snapshot, recover=False)
         return self._kind.start_segment(self._settings, wanted, self._host)
 
     def _snapshot(self) -> str:
@@ -61,5 +64,7 @@ class Query:
         return pin.snapshot if pin else self._newest(cursor)
 
     def _newest(self, cursor: Cursor) -> str:
-        wanted = SnapshotWanted.at(cursor, self.request.share.world_size)
+        if cursor == Cursor():  # the answer must hold for the stream's first batch
+            self._host.catch_up()
+        wanted = SnapshotWanted(cursor, self.request.share.world_size)
         return self._kind.choose_snapshot(self._settings, wanted, self._host).snapshot

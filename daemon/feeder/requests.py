@@ -1,6 +1,7 @@
 """Answering requests. This runs in a feeder's threads, so it may block, and touches no socket."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,7 +20,12 @@ from shardfeed.protocol.errors import ProtocolError, SnapshotGoneError
 from shardfeed.protocol.messages import Header, count
 from shardfeed.protocol.objects import version_of
 from shardfeed.protocol.pages import Page, PagesMissingError
-from shardfeed.protocol.requests import QueryRequest, ResolveRequest, SubscribeRequest
+from shardfeed.protocol.requests import (
+    QueryRequest,
+    ResolveRequest,
+    StreamRequest,
+    SubscribeRequest,
+)
 from shardfeed.protocol.settings import short_name
 
 
@@ -39,8 +45,7 @@ class Requests:
             case "status":
                 return [reply("status", header["id"], {"status": self._ask(GetStatus())})]
             case "resolve":
-                self._resolve(peer, header)
-                return []  # it may read shards, so the threads of its kind answer
+                return self._resolve(peer, header)
             case "fetch":
                 return [self._fetch(header)]
             case "subscribe":
@@ -50,14 +55,21 @@ class Requests:
             case other:
                 raise ProtocolError(f"There is no request of the type {other!r:.60}.")
 
-    def _resolve(self, peer: Peer, header: Header) -> None:
-        request = ResolveRequest.from_header(header)
-        host = self._host_for(request)
+    def _resolve(self, peer: Peer, header: Header) -> list[Reply]:
+        try:
+            request = ResolveRequest.from_header(header, self._pages)
+        except PagesMissingError as lack:
+            return [reply("resolved", header["id"], self._ask_for_pages(peer, lack))]
+        request = request._replace(cursor=request.cursor.kept_in(self._pages))
+        host = replace(self._host_for(request), follows_pins=request.snapshot is None)
 
         def answer() -> list[Reply]:
-            return [reply("resolved", header["id"], resolve(request, host).to_header())]
+            resolved = resolve(request, host)
+            peer.last_resolve, peer.pages = (request, host), []
+            return [reply("resolved", header["id"], resolved.to_header())]
 
         peer.stream_work = StreamWork(request.settings.kind, header["id"], answer)
+        return []  # it may read shards, so the threads of its kind answer
 
     def _subscribe(self, peer: Peer, header: Header) -> list[Reply]:
         if peer.subscription:
@@ -93,7 +105,7 @@ class Requests:
         peer.pages = [self._pages.setdefault(page.digest, page) for page in lack.found]
         return {"missing": lack.missing}
 
-    def _host_for(self, request: ResolveRequest | SubscribeRequest | QueryRequest) -> DaemonHost:
+    def _host_for(self, request: StreamRequest) -> DaemonHost:
         shared, makes_pins = (self._work, self._answers), not isinstance(request, QueryRequest)
         return DaemonHost(
             self._config, self._ask, *shared, request.settings, request.run, makes_pins

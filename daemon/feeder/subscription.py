@@ -7,12 +7,11 @@ from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.opening import check_pins, open_reader, start_segment
 from shardfeed.daemon.feeder.router import Reply, reply
 from shardfeed.protocol.cursor import Cursor, Step
-from shardfeed.protocol.errors import VersionMismatchError
+from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.messages import MAX_CREDIT, MAX_REQUEST_BYTES, MAX_WHOLE_LEDGER_BYTES
 from shardfeed.protocol.pages import Page
 from shardfeed.protocol.requests import Opened, SubscribeRequest
 from shardfeed.protocol.streams.interface import Reader
-from shardfeed.protocol.streams.kinds import KINDS
 
 _QUICK_TURN_SECONDS = 0.02
 
@@ -65,7 +64,6 @@ class Subscription:
 
     def _open(self) -> Reply:
         request, settings = self.request, self.request.settings
-        kind = KINDS[settings.kind]
         segment = start_segment(request, self._host)
         mark, pins_lost = check_pins(request, self._host)
         shortcut, reader = None, None
@@ -76,7 +74,7 @@ class Subscription:
         elif request.skip:
             reader = open_reader(settings, request.share, segment, self._host)
             self._steps = _skipping(reader, segment.cursor, request)
-        elif request.shortcut and kind.has_shortcut and kind.features <= request.features:
+        elif request.shortcut:
             shortcut, self._finished = segment.location, True
         else:
             reader = open_reader(settings, request.share, segment, self._host)
@@ -87,8 +85,6 @@ class Subscription:
             list(segment.warnings),
             list(reader.sources) if reader else [],
             shortcut,
-            applied=list(settings.to_plain()),
-            features=sorted(kind.features),
             mark=mark,
             pins_lost=pins_lost,
             ends_early=segment.skip_to is not None,
@@ -118,9 +114,9 @@ class Subscription:
         if self.request.compact:
             return known
         if cursor.ledger and cursor.ledger.nbytes > MAX_WHOLE_LEDGER_BYTES:
-            raise VersionMismatchError(
+            raise UsageError(
                 f"This stream's list of shards passes the limit of {MAX_REQUEST_BYTES >> 20} MiB for "
-                "a client that sends it whole. Upgrade shardfeed on the trainer's host."
+                "a client that sends it whole. Subscribe with `compact`."
             )
         return None
 

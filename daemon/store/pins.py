@@ -32,7 +32,7 @@ _OPEN_JOURNALS = 64
 _ROOM_BYTES = 1 << 14
 Place = tuple[int, int]
 """An epoch and a round."""
-_IDENTITY: Place = -1, 0  # as a pin that no segment has, so that the first release passes over it
+_IDENTITY: Place = -1, 0  # the identity is kept as a pin at a place that no segment has
 _ATTACHMENT_FORMAT = b"1"
 
 
@@ -70,6 +70,10 @@ class Journal:
         if self._damaged and place not in self._pins:
             raise self._damage()
         return self._pins.get(place)
+
+    def snapshots(self) -> list[str]:
+        """Each snapshot that a pin names, once."""
+        return list({name: None for place, name in self._pins.items() if place != _IDENTITY})
 
     def attachment(self, place: Place) -> bytes:
         try:

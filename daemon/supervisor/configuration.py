@@ -5,17 +5,20 @@ from typing import NamedTuple
 
 from shardfeed.daemon.build.output_job import check_outputs
 from shardfeed.daemon.config.load import load_config
-from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.config.schema import CONFIG_NAME, Config
 from shardfeed.daemon.feeder.control import Keys
 from shardfeed.daemon.jobs.registry import JOBS
 from shardfeed.daemon.problems import ConfigError
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.keys import read_key_pair, read_public_key
+from shardfeed.protocol.stamp import Stamp, stamp_at
 
 
 class ConfigAndKeys(NamedTuple):
     config: Config
     keys: Keys | None
+    stamp: Stamp | None
+    """Of shardfeed.toml, just before it was read."""
 
 
 def read_config(root: Path) -> Config:
@@ -25,8 +28,9 @@ def read_config(root: Path) -> Config:
 
 
 def read_config_and_keys(root: Path) -> ConfigAndKeys:
+    stamp = stamp_at(root.expanduser() / CONFIG_NAME)
     config = read_config(root)
-    return ConfigAndKeys(config, _read_keys(config))
+    return ConfigAndKeys(config, _read_keys(config), stamp)
 
 
 def _read_keys(config: Config) -> Keys | None:

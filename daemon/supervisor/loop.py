@@ -28,6 +28,7 @@ from shardfeed.daemon.jobs.registry import JOBS
 from shardfeed.daemon.problems import Problem, ProblemError, error, hung_volume, problem_of
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.supervisor.background import BackgroundCall
+from shardfeed.daemon.supervisor.config_watch import ConfigWatch
 from shardfeed.daemon.supervisor.configuration import ConfigAndKeys, read_config_and_keys
 from shardfeed.daemon.supervisor.lifetime import Lifetime
 from shardfeed.daemon.supervisor.questions import Questions
@@ -102,9 +103,14 @@ class Supervisor:
         cleanup.callback(self._workers.close)
         self._metrics: Metrics | None = None
         cleanup.callback(self._close_metrics)
-        self._questions = Questions(self._scheduler.context, self._workers.rescan)
+        self._config_watch = (
+            ConfigWatch(config.root, configured.stamp) if lifetime.gives_way else None
+        )
+        self._questions = Questions(
+            self._scheduler.context, self._workers.rescan, self._config_watch
+        )
         self._traffic = Traffic()
-        self._scheduler.context.streamed = self._traffic.streamed
+        self._scheduler.context.streamed = self._in_use
         self._own_problems: dict[str, Problem] = {}
         self._health = Health()
         """As the feeders were last told."""
@@ -127,7 +133,8 @@ class Supervisor:
             if self._must_start_over:
                 return
             self._advance_jobs()
-            self._workers.configure_feeders(*self.configured, self._scheduler.context.shards_dir)
+            shards_dir = self._scheduler.context.shards_dir
+            self._workers.configure_feeders(self._config, self.configured.keys, shards_dir)
             self._questions.answer_held()
             self._notifier.feed_watchdog()
             if time.monotonic() >= second_due:
@@ -157,12 +164,16 @@ class Supervisor:
         if configured is not self.configured:  # else this is the start, and no reload
             self._scheduler.reconfigure(config)
         self.configured = configured
-        self._workers.watch(config, self._scheduler.specs)
+        specs, watch = self._scheduler.specs, self._config_watch
+        self._workers.watch(config, specs | {watch.name: watch.spec} if watch else specs)
 
     def _advance_reload(self) -> None:
         if self._reloading and self._reloading.future.done():
             self._finish_reload(self._reloading)
             self._reloading = None
+            if self._config_watch and not self._signals.reload:
+                self._config_watch.is_reloading = False
+                self._config_watch.problem = self._own_problems.get("config")
         if self._signals.reload and not self._reloading:
             self._signals.reload = False
             self._notifier.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
@@ -210,7 +221,8 @@ class Supervisor:
             self._must_start_over = True
         try:
             if check.socket_is_gone and self._folder.is_in_place():
-                self._workers.listen(*self.configured, self._scheduler.context.shards_dir)
+                shards_dir = self._scheduler.context.shards_dir
+                self._workers.listen(self._config, self.configured.keys, shards_dir)
                 self._start_root_check()
         except (ProblemError, OSError) as failure:
             self._report("socket", problem_of(failure, self._config.socket))
@@ -220,12 +232,17 @@ class Supervisor:
     def _every_second(self) -> None:
         self._start_root_check()
         self._check_workers()
-        self._scheduler.context.inventory.touch(self._traffic.streamed())
+        self._scheduler.context.inventory.touch(self._in_use())
         self._notifier.status(status_line(self._health, self._traffic))
         if self._metrics:
             self._metrics.update(self._scheduler, self._health, self._traffic)
         if self._lifetime.gives_way:
             self._stop_if_not_needed()
+
+    def _in_use(self) -> list[str]:
+        """The keys of the objects that trainers read, and of their runs' validation versions."""
+        runs = {one.run for one in self._traffic.trainers() if one.run and one.kind == "tokens"}
+        return [*self._traffic.streamed(), *self._questions.validation_versions(runs)]
 
     def _stop_if_not_needed(self) -> None:
         # A job that has yet to see its files may have a build to do.
@@ -271,13 +288,16 @@ class Supervisor:
             self._workers.announce(Events(events_of(health)))
         self._health = health
         # The corpus is not an output, so `versions` leaves it out.
-        newest = [health.versions, *(job.current(None) for job in self._scheduler.context.jobs)]
+        newest = [health, *(job.current(None) for job in self._scheduler.context.jobs)]
         if newest != self._newest:
             self._newest = newest
             self._workers.tell_feeders(NewData())
 
     def _from_watcher(self, _: WorkerSlot, update: ListingUpdate) -> None:
-        self._scheduler.observe(update)
+        if update.job != ConfigWatch.name:
+            self._scheduler.observe(update)
+        elif self._config_watch and self._config_watch.observe(update):
+            self._signals.reload = True
 
     def _from_feeder(self, slot: WorkerSlot, message: Ask | Activity | DamageFound) -> None:
         assert slot.process is not None

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 
 from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.feeder.control import (
+    CatchUp,
     DataQuestion,
     FindNewest,
     GetFacts,
+    GetProblems,
     Locate,
     LocatedOutput,
     LocateOutput,
@@ -45,12 +47,16 @@ class Resolver:
                 return None
             case GetFacts(objects):
                 return self._job_storing[objects.kind].facts()
+            case GetProblems(objects):
+                job = self._job_storing[objects.kind]
+                problems = (one for name in objects.names for one in job.problems_for(name))
+                return list({str(self._context.shortened(one)): None for one in problems})
             case Register(key):
                 return self._inventory.register(key)
             case LocateOutput():
                 return self._locate_output(question)
 
-    def jobs_behind(self, question: DataQuestion) -> list[Job]:
+    def jobs_behind(self, question: DataQuestion | CatchUp) -> list[Job]:
         """Those whose files decide the answer."""
         if isinstance(question, Register):
             return []

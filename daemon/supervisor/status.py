@@ -13,6 +13,7 @@ from shardfeed.daemon.feeder.control import Activity
 from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.workers.pool import Pool
 from shardfeed.protocol.objects import digest_of, keys_in
+from shardfeed.protocol.release import RELEASE
 from shardfeed.protocol.requests import TrainerReport
 from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.text import printable
@@ -53,6 +54,7 @@ class Traffic:
 
 def status_of(scheduler: Scheduler, health: Health, traffic: Traffic, pool: Pool) -> dict[str, Any]:
     status: dict[str, Any] = {
+        "release": RELEASE,
         "root": str(scheduler.context.config.root),
         "pid": os.getpid(),
         "started": traffic.started,

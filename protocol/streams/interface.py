@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from shardfeed.protocol.cursor import Cursor, Step
-from shardfeed.protocol.messages import optional
 from shardfeed.protocol.objects import StoredObject
 from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Settings, Share
@@ -59,7 +58,10 @@ class Host(Protocol):
     def require_up_to_date(self) -> None:
         """Raise, and say why, if an object of the newest snapshot lags behind its inputs."""
 
-    def facts(self) -> Plain:
+    def catch_up(self) -> None:
+        """Wait until the newest snapshot is of the files and the configuration as they are now."""
+
+    def facts(self) -> Any:
         """What the job behind the stream's objects knows today, and no snapshot holds."""
 
     def store(self, data: bytes) -> str:
@@ -68,6 +70,15 @@ class Host(Protocol):
     def pinned(self, pin_key: Plain, epoch: int = 0) -> Pin | None:
         """The pin of that epoch's first segment, in any stream of this run."""
 
+    def pinned_snapshots(self) -> list[str]:
+        """Each snapshot that this stream's pins name."""
+
+    def pin_for_run(self, pin_key: Plain, choose: Callable[[], Pin]) -> bool:
+        """Pin the first segment of another stream of this run, unless that has a pin.
+
+        Returns whether it was without one until now. A query, or a stream with no run, pins nothing.
+        """
+
     def agree(self, question: Plain, propose: Callable[[], str]) -> str:
         """One word, the same for every rank of the run: what the first to ask proposed."""
 
@@ -75,16 +86,12 @@ class Host(Protocol):
 class SnapshotWanted(NamedTuple):
     """A segment that needs a snapshot chosen."""
 
-    epoch: int
-    round: int
+    cursor: Cursor
+    """It stands at the segment's start."""
     world_size: int
-    last: Plain | None
-    """The field `last` of the cursor's ledger."""
-
-    @classmethod
-    def at(cls, cursor: Cursor, world_size: int) -> "SnapshotWanted":
-        last = optional(cursor.ledger, "last", dict) if cursor.ledger else None
-        return cls(cursor.epoch, cursor.round, world_size, last)
+    is_first: bool = False
+    """Whether a new stream begins here. Problems with the data refuse such a stream, and only warn
+    one that is under way."""
 
 
 class SegmentWanted(NamedTuple):
@@ -93,8 +100,6 @@ class SegmentWanted(NamedTuple):
     """The cursor's own, or the one to read if it stands at a segment's start."""
     recover: bool
     """Whether a segment that can no longer be read may be given up."""
-    features: frozenset[str]
-    """Those that the client knows."""
 
 
 class Segment(NamedTuple):
@@ -147,13 +152,13 @@ class StreamKind(Generic[S]):
     open_reader: Callable[[S, Cursor, Location, Shared], Reader]
     """Runs in a feeder, or in a trainer that takes the shortcut. What the reader shares is kept
     for a while, and counts by its `nbytes`."""
-    has_shortcut: bool
-    features: frozenset[str] = frozenset()
-    """The features of its cursor that this release knows. See `Cursor.features`."""
     choose_snapshot: Callable[[S, SnapshotWanted, Host], Pin] = lambda _, __, host: Pin(
         host.newest()
     )
     """Runs in a feeder, before a pin is made. It raises if no snapshot could serve the segment."""
+    check_start: Callable[[S, str, Host], None] | None = None
+    """Runs in a feeder, for a new stream whose first snapshot was pinned earlier or given by the
+    user. It raises if the stream must not read that snapshot today."""
     review: Callable[[S, Cursor, Host], list[str]] = lambda *_: []
     """Warnings on how the newest data differs from what the stream has read. Runs in a feeder,
     as a segment is opened and as the stream ends."""
@@ -163,8 +168,6 @@ class StreamKind(Generic[S]):
     """Whether `start_segment` may give a segment up."""
     ledger_after_epoch: Callable[[S, Cursor], PagedLedger | None] = lambda _, cursor: cursor.ledger
     """What a later epoch inherits from this cursor."""
-    features_used: Callable[[S, Cursor, Cursor], list[str]] = lambda _, cursor, __: cursor.features
-    """Those that a daemon must know, judging by a cursor and what the daemon made of it."""
     cursor_after_change: Callable[[S, S, Cursor], Cursor] = lambda _, __, cursor: cursor
     """The same position under other settings, as `changeable` permits. Runs in the client."""
     steps_in_rounds: Callable[[S, Cursor, int], int] = lambda *_: 0

@@ -31,15 +31,15 @@ def answering(script):
 
 def test_a_daemon_of_another_version():
     with (
-        answering(lambda _: [[{"v": 2}]]) as client,
-        pytest.raises(VersionMismatchError, match="version 2"),
+        answering(lambda _: [[{"v": 1}]]) as client,
+        pytest.raises(VersionMismatchError, match=r"0\.2\.0 .* version 1\. Upgrade the other"),
     ):
         client.status()
 
 
 def test_stale_replies_and_unknown_fields_are_passed_over():
     def script(request):
-        status = {"v": 1, "type": "status", "id": request["id"], "new": True}
+        status = {"v": 2, "type": "status", "id": request["id"], "new": True}
         return [
             [{**status, "id": 99, "status": {}}],
             [{**status, "type": "news"}],
@@ -55,7 +55,7 @@ def test_frames_that_do_not_match_write_nothing(tmp_path, frames):
     def script(request):
         return [
             [
-                {"v": 1, "type": "chunk", "id": request["id"], "arrays": [["data", "|u1", [4]]]},
+                {"v": 2, "type": "chunk", "id": request["id"], "arrays": [["data", "|u1", [4]]]},
                 *frames,
             ]
         ]

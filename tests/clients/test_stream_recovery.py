@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from shardfeed import Client, ProtocolError, RejectedInputError, VersionMismatchError
+from shardfeed import Client, ProtocolError, RejectedInputError
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.position import StreamOptions
 from shardfeed.clients.stream import Stream
@@ -37,12 +37,10 @@ class Epochs:
     """More fields for `resolved` and `opened`."""
 
     def __call__(self, request):
+        if request.get("has_ended"):
+            return [answer(request, "opened", cursor=request["cursor"])]
         if request["type"] == "resolve":
             return [answer(request, "resolved", snapshot=self.newest, **self.says or {})]
-        if isinstance(request["cursor"]["ledger"], list):
-            return [
-                refusal(request, "protocol", "The field 'ledger' is list, not dict.")
-            ]  # as released
         cursor = Cursor.from_plain(request["cursor"])._replace(snapshot=request["snapshot"])
         shortcut = self.shortcut if request["shortcut"] else None
         fields = {"cursor": cursor.to_plain(), "shortcut": shortcut, **(self.says or {})}
@@ -62,6 +60,10 @@ def open_stream(*daemons, **options):
 def stream_with(daemon, settings, snapshot=None):
     route = Route(parse_target(daemon.endpoint), None, 30)
     return Stream(route, settings, StreamOptions(Share(), 1, None, snapshot, 2, False))
+
+
+def openings(daemon):
+    return [request for request in daemon.asked("subscribe") if not request["has_ended"]]
 
 
 def taken(batches):
@@ -124,9 +126,9 @@ def test_no_pin_is_made_before_the_trainer_asks_for_its_first_batch(scripted):
     stream = open_stream(daemon, epochs=2, run="job", prefetch=100)
     assert daemon.requests == []
     assert taken(islice(stream, 4)) == [0, 1, 2, 3]
-    assert [request["epoch"] for request in daemon.asked("resolve")] == [0]
+    assert [request["cursor"]["epoch"] for request in daemon.asked("resolve")] == [0]
     next(stream)
-    assert [request["epoch"] for request in daemon.asked("resolve")] == [0, 1]
+    assert [request["cursor"]["epoch"] for request in daemon.asked("resolve")] == [0, 1]
 
 
 def test_a_replica_serves_a_runs_pin_but_never_makes_one(scripted):
@@ -140,36 +142,6 @@ def test_a_replica_serves_a_runs_pin_but_never_makes_one(scripted):
 def test_a_warning_is_given_once_however_often_the_daemon_repeats_it(scripted, caplog):
     list(open_stream(scripted(Epochs(says={"warnings": ["Mind the gap."]})), epochs=3))
     assert caplog.text.count("Mind the gap.") == 1
-
-
-@dataclass(frozen=True)
-class LaterSettings(CalibrationSettings):
-    max_length: int = 0
-
-
-@pytest.mark.parametrize("snapshot", [None, "old"])
-def test_a_daemon_that_ignores_a_setting_gives_no_batch(scripted, snapshot):
-    script, settings = Epochs(), LaterSettings(("v6",), 100, 0, 64, 1, max_length=9)
-    daemon = scripted(script)
-    stream = stream_with(daemon, settings, snapshot)
-    with pytest.raises(VersionMismatchError, match="setting max_length"):
-        next(stream)
-    assert len(daemon.requests) == 1
-    script.says = {"applied": ["max_length"]}
-    assert taken(stream) == [0, 1, 2, 3]
-
-
-def test_a_daemon_that_ignores_a_feature_of_the_cursor_gives_no_batch(scripted):
-    script, cursor = (
-        Epochs(),
-        Cursor(snapshot="old", offset=2, ledger=PagedLedger.of({"features": ["mix"]})),
-    )
-    stream = stream_with(scripted(script), SETTINGS)
-    stream.load_state_dict(StateWriter(SETTINGS, None).dump(cursor))
-    with pytest.raises(VersionMismatchError, match="feature mix"):
-        next(stream)
-    script.says = {"features": ["mix"]}
-    assert taken(stream) == [2, 3]
 
 
 def test_a_remote_daemon_cannot_make_the_trainer_read_local_files(scripted, tmp_path):
@@ -187,7 +159,7 @@ def test_a_shortcut_that_cannot_be_opened_is_given_up_for_one_epoch(scripted, lo
     files = [[str(tmp_path / "absent"), [0, 0, 0, 0]]]
     daemon = scripted(Epochs(shortcut={"files": files}), local)
     assert taken(open_stream(daemon, epochs=2)) == [0, 1, 2, 3, 10, 11, 12, 13]
-    assert [request["shortcut"] for request in daemon.asked("subscribe")] == [True, False] * 2
+    assert [request["shortcut"] for request in openings(daemon)] == [True, False] * 2
 
 
 def test_a_shortcut_that_fails_halfway_goes_on_over_the_socket(scripted, local, root):
@@ -201,7 +173,7 @@ def test_a_shortcut_that_fails_halfway_goes_on_over_the_socket(scripted, local, 
     assert "embedding" in next(stream)
     os.utime(file, (1, 1))
     assert taken(stream) == [1, 2, 3]
-    assert [request["shortcut"] for request in daemon.asked("subscribe")] == [True, False]
+    assert [request["shortcut"] for request in openings(daemon)] == [True, False]
 
 
 def test_a_spread_rank_keeps_its_connection_while_it_asks_for_pins(scripted):
@@ -209,7 +181,7 @@ def test_a_spread_rank_keeps_its_connection_while_it_asks_for_pins(scripted):
     client = Client([first.endpoint, own.endpoint], spread=True)
     assert len(list(client.calibration("v6", 100, epochs=3, rank=1, world_size=2, run="r"))) == 12
     assert [request["type"] for request in first.requests] == ["resolve"] * 3
-    assert len(own.requests) == 3
+    assert len(openings(own)) == 3
     assert len({request["connection"] for request in own.requests}) == 1
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardfeed import NotReadyError, RejectedInputError, VersionMismatchError
+from shardfeed import NotReadyError, RejectedInputError, UsageError
 from shardfeed.daemon import writing
 from shardfeed.daemon.feeder import subscription as subscription_module
 from shardfeed.daemon.feeder.control import FindNewest, FindPin, Objects
@@ -111,7 +111,7 @@ def test_ranks_share_the_supervisors_answers_for_a_second(stocked):
     _held, _ = open_rank(0)
     assert open_rank(1)[1] == []
     feeder.clock.advance(1)
-    assert open_rank(2)[1] == [FindPin, FindNewest, FindPin]
+    assert {FindPin, FindNewest} <= set(open_rank(2)[1])
 
 
 def test_a_build_syncs_each_piece_only_while_trainers_read(root, start_jobs, monkeypatch):
@@ -135,7 +135,7 @@ def test_a_build_syncs_each_piece_only_while_trainers_read(root, start_jobs, mon
 def test_a_client_that_cannot_send_the_ledger_back_is_refused_at_once(stocked, monkeypatch):
     monkeypatch.setattr(subscription_module, "MAX_WHOLE_LEDGER_BYTES", 10)
     assert batches_of(Subscriptions(stocked).open(TOKENS))
-    with pytest.raises(VersionMismatchError, match=r"limit of 32 MiB.*Upgrade shardfeed"):
+    with pytest.raises(UsageError, match=r"limit of 32 MiB.*compact"):
         batches_of(Subscriptions(stocked).open(TOKENS, compact=False))
 
 
@@ -144,7 +144,7 @@ def test_a_root_past_a_limit_is_refused_by_its_name(root, start_jobs, monkeypatc
     monkeypatch.setattr(shards_job, limit, value)
     root.shard("a.bin", documents(1))
     root.shard("b.bin", documents(2))
-    jobs = start_jobs(ShardsJob, CorpusJob)
+    jobs = start_jobs(ShardsJob, ValJob, CorpusJob)
     jobs.refresh()
     with pytest.raises(RejectedInputError, match=f"the limit is {value}. .*two roots"):
         Subscriptions(jobs).open(TOKENS)

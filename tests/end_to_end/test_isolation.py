@@ -32,9 +32,7 @@ def daemon(root, tcp, serve):
 
 def test_a_client_written_from_the_spec_gets_only_its_credit(daemon, tcp):
     with Wire(tcp) as wire:
-        snapshot = wire.ask("resolve", settings=calibration_settings(), epoch=0, round=0)[
-            "snapshot"
-        ]
+        snapshot = wire.resolve()["snapshot"]
         wire.subscribe(snapshot, credit=2, unknown_field="ignored")
         assert wire.receive()[0]["cursor"] == {**START, "snapshot": snapshot}
         for seq in range(3):
@@ -89,7 +87,7 @@ def test_malformed_messages_get_an_error(daemon, tcp):
             [b"\xc1"],
             [b"\x91" * 5000],
             [b"\xdd\xff\xff\xff\xff"],
-            [msgpack.packb({"v": 1, "type": "status", "id": 1}), b"a second frame"],
+            [msgpack.packb({"v": 2, "type": "status", "id": 1}), b"a second frame"],
             [b"\x80"],
         ):
             wire.socket.send_multipart(frames)
@@ -100,8 +98,9 @@ def test_malformed_messages_get_an_error(daemon, tcp):
             wire.ask("fetch", name="val.bin", version="../../lock", offset=0)["code"]
             == "snapshot_gone"
         )
-        refusal = wire.ask("status", v=2)
-        assert (refusal["v"], refusal["code"]) == (1, "version")
+        refusal = wire.ask("status", v=1)
+        assert (refusal["v"], refusal["code"]) == (2, "version")
+        assert "shardfeed 0.2.0" in refusal["message"]
 
 
 def test_an_oversized_message_is_dropped(daemon, tcp):
@@ -154,14 +153,11 @@ def test_no_value_in_any_field_is_an_internal_error(daemon, tcp):
             "world_size": 1,
             "credit": 1,
             "recover": True,
-            "features": [],
-            "epoch": 0,
-            "round": 0,
             "run": None,
         }
-        requests.append(
-            msgpack.packb({"settings": settings, "cursor": cursor.to_plain(), **fields})
-        )
+        for place in (cursor, cursor._replace(snapshot=None)):
+            plain = {"cursor": place.to_plain(), "snapshot": cursor.snapshot}
+            requests.append(msgpack.packb({"settings": settings, **plain, **fields}))
     with Wire(tcp) as wire:
         for number in range(1, 900):
             request = part = msgpack.unpackb(chance.choice(requests))

@@ -27,6 +27,12 @@ class Host:
         self.corpus = None
         self._write_settings(self.files)
 
+    @property
+    def has_a_fault(self):
+        """Whether a setting is wrong for the shards, or reserves a name that no shard has."""
+        names = [entry for entry in self.files.val.reserved if "*" not in entry]
+        return self.root.sections["shards"] != RIGHT_SHARDS or set(names) - self.files.shards.keys()
+
     def start(self):
         if not self.is_up:
             self.daemon.start()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from shardfeed import (
     Client,
+    RejectedInputError,
     ShardChangedError,
     ShardfeedError,
     SnapshotGoneError,
@@ -115,7 +116,8 @@ class Job:
         except StopIteration:
             self._begin_another_pass()
         except ShardfeedError as error:
-            self._recover(error, tried=set())
+            if not self._is_rightly_refused(error):
+                self._recover(error, tried=set())
 
     def _new_run(self):
         self._runs.append(Run())
@@ -220,7 +222,18 @@ class Job:
         except StopIteration:
             self._begin_another_pass()
         except ShardfeedError as another:
-            self._recover(another, tried | {type(error)})
+            if not self._is_rightly_refused(another):
+                self._recover(another, tried | {type(error)})
+
+    def _is_rightly_refused(self, error):
+        """A new job may not start on a root that has a fault. It tries again after the next step."""
+        if "No new token stream starts" not in str(error):
+            return False
+        assert self._state is None, f"a stream that was under way was refused: {error!r}"
+        assert any(host.has_a_fault for host in self._hosts.both), (
+            f"a right root is refused: {error!r}"
+        )
+        return True
 
     def _follow_remedy(self, error):
         message, world_size = str(error), len(self._ranks)
@@ -240,6 +253,10 @@ class Job:
             else:
                 assert "state under a new run name" in message, f"no remedy: {error!r}"
                 self._open(world_size, self._run and self._new_run())
+        elif isinstance(error, RejectedInputError) and "val.reserved now keeps" in message:
+            assert self._state is None, needless
+            assert self._hosts.first.files.reserved(), needless
+            self._open(world_size, self._new_run())
         elif isinstance(error, UsageError) and re.search(r"'(web|code)_\*' of mix", message):
             self._settings = {**self._settings, "mix": {"*": 1}}  # a new mix has an empty source
             self._open(world_size, self._run)

@@ -7,11 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.streams.tokens.identity import successors, with_holdouts_of
 from shardfeed.protocol.streams.tokens.joining import join
-from shardfeed.protocol.streams.tokens.kind import features_used
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -58,13 +56,6 @@ def test_no_series_of_renames_changes_an_epoch(namings):
         return [shard(name, origin, 60 + 20 * origin) for origin, name in enumerate(names[:3])]
 
     assert epoch_of([snapshot("abc"), *map(snapshot, namings)]) == epoch_of([snapshot("abc")])
-
-
-def test_only_a_rename_makes_the_ledger_need_a_feature():
-    ledger, _ = joined(Ledger(), shard("a", 1))
-    assert Cursor(ledger=ledger.paged()).features == []
-    assert Cursor(ledger=ledger.for_next_epoch().paged()).features == []
-    assert Cursor(ledger=joined(ledger, shard("b", 1))[0].paged()).features == ["renames"]
 
 
 def test_a_shard_that_is_away_for_a_round_and_comes_back_renamed_and_grown():
@@ -117,13 +108,6 @@ def test_a_shard_that_is_reserved_in_mid_epoch_is_never_drawn_again():
     assert "may train on" in warned
     for later in (ledger, ledger.for_next_epoch()):
         assert RoundPlan(SETTINGS, 0, 1, joined(later, shard("a", 1))[0]).slots == 0
-
-
-@pytest.mark.parametrize(("held_out", "needed"), [(10, []), (30, []), (3, ["holdouts"])])
-def test_a_daemon_that_forgets_holdouts_will_do_unless_one_shrinks(held_out, needed):
-    cursor = Cursor(1, ledger=joined(Ledger(), shard("a", 1))[0].for_next_epoch().paged())
-    forgetful, _ = joined(Ledger(), shard("a", 1, held_out=held_out))
-    assert features_used(SETTINGS, cursor, Cursor(1, ledger=forgetful.paged())) == needed
 
 
 def test_a_copy_that_joined_half_done_leaves_the_epoch_once_it_is_known_for_one():

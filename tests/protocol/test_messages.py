@@ -10,14 +10,14 @@ from shardfeed.protocol import messages
 
 
 def test_golden_request():
-    golden = bytes.fromhex("84 a176 01 a474797065 a6637265646974 a26964 07 a47570746f 10")
+    golden = bytes.fromhex("84 a176 02 a474797065 a6637265646974 a26964 07 a47570746f 10")
     assert messages.encode("credit", 7, {"upto": 16}) == golden
-    assert messages.decode(golden) == {"v": 1, "type": "credit", "id": 7, "upto": 16}
+    assert messages.decode(golden) == {"v": 2, "type": "credit", "id": 7, "upto": 16}
 
 
 def test_golden_array_header():
     golden = bytes.fromhex(
-        "85 a176 01 a474797065 a56261746368 a26964 02 a6776569676874 cb3ff0000000000000"
+        "85 a176 02 a474797065 a56261746368 a26964 02 a6776569676874 cb3ff0000000000000"
         "a6617272617973 91 93 a6746f6b656e73 a33c6934 92 02 03"
     )
     assert (
@@ -30,7 +30,7 @@ def test_golden_array_header():
 
 
 def test_a_version_mismatch_names_both_versions():
-    with pytest.raises(VersionMismatchError, match=r"version 1 .* version 9.* Upgrade"):
+    with pytest.raises(VersionMismatchError, match=r"0\.2\.0 .* 2 .* version 9.* Upgrade"):
         messages.decode(msgpack.packb({"v": 9, "anything": "else"}))
 
 

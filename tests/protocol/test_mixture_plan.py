@@ -204,14 +204,25 @@ def test_a_shard_that_changes_source_keeps_its_count(job):
     assert one.progress()["a0"]["tokens"] == SEQ_LEN * sum(n == "a0" for n, _ in one.rows)
 
 
-def test_a_source_that_is_empty_later_warns_and_gets_its_share_when_it_lands(job):
+def test_a_stage_waits_for_a_source_that_has_never_had_a_shard(job):
     stages = [(0, {"a*": 1}), (8 * SEQ_LEN, {"a*": 1, "b*": 3})]
     one = job({"a0": 200}, settings_of(stages, refresh=8))
     one.take(8)
     assert ["later stage" in text and "'b*'" in text for text in one.warnings] == [True]
-    one.take(8)
-    assert "'b*' of mix has no shard to read" in one.warnings[-1]
+    with pytest.raises(NotReadyError, match=r"'b\*', which has never had a shard"):
+        one.take(1)
     one.windows["b0"] = 50
+    require_shares(one.take(16), stages[1][1])
+
+
+def test_a_source_that_has_lost_its_shards_leaves_its_share_until_one_lands(job):
+    stages = [(0, {"a*": 1}), (8 * SEQ_LEN, {"a*": 1, "b*": 3})]
+    one = job({"a0": 200, "b0": 50}, settings_of(stages, refresh=8))
+    one.take(8)
+    del one.windows["b0"]
+    assert {name for name, _ in one.take(8)} == {"a0"}
+    assert "'b*' of mix has no shard to read" in one.warnings[-1]
+    one.windows["b1"] = 50
     require_shares(one.take(16), stages[1][1])
     one.windows = {"z0": 5}
     with pytest.raises(NotReadyError, match="No source that has weight"):

@@ -77,7 +77,7 @@ class PlannedJob:
         if self._reader is None:
             shards = [Shard(n, "<u2", 0, w * SEQ_LEN + 1, n, 0) for n, w in self.windows.items()]
             snapshot = self.cursor.snapshot or self._host.store(pack_corpus(shards))
-            wanted = SegmentWanted(self.cursor, snapshot, False, KIND.features)
+            wanted = SegmentWanted(self.cursor, snapshot, False)
             self.cursor, location, warnings, _ = KIND.start_segment(
                 self.settings, wanted, self._host
             )

@@ -1,6 +1,8 @@
 """A feeder's subscriptions in the test's own process, with no socket."""
 
-from shardfeed.daemon.feeder.control import FeederConfig, PinQuestion
+from typing import NamedTuple
+
+from shardfeed.daemon.feeder.control import CatchUp, FeederConfig, PinQuestion
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.opening import resolve
 from shardfeed.daemon.feeder.router import MAX_TURN_BYTES
@@ -10,12 +12,20 @@ from shardfeed.daemon.store.pins import Pins
 from shardfeed.daemon.supervisor.pinning import answer_about_pins
 from shardfeed.daemon.supervisor.resolver import Resolver
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.requests import ResolveRequest, SubscribeRequest
+from shardfeed.protocol.messages import decode
+from shardfeed.protocol.requests import Opened, ResolveRequest, SubscribeRequest
 from shardfeed.protocol.settings import Share
-from shardfeed.protocol.streams.interface import SnapshotWanted
+from shardfeed.protocol.streams.interface import unshared
+from shardfeed.protocol.streams.tokens.kind import open_reader
 from tests.support.clock import Clock
 
-ALONE = Share()
+ALONE, START = Share(), Cursor()
+
+
+class Round(NamedTuple):
+    shards: set
+    warnings: str
+    following: Cursor
 
 
 class Subscriptions:
@@ -28,29 +38,43 @@ class Subscriptions:
 
     def _ask(self, question):
         self.asked.append(question)
+        if isinstance(question, CatchUp):
+            return None  # the test is the watcher, and has run the jobs
         if isinstance(question, PinQuestion):
             return answer_about_pins(self._pins, question)
         return self._resolver.answer(question)
 
-    def open(self, settings, share=ALONE, credit=1, compact=True, run=None):
-        """To the first segment, as a client opens it."""
+    def open(self, settings, share=ALONE, credit=1, compact=True, run=None, cursor=START):
+        """To the segment that begins at `cursor`, as a client opens it."""
         host = DaemonHost(self._config, self._ask, *self._shared, settings, run)
-        wanted = SnapshotWanted(0, 0, share.world_size, None)
-        resolved = resolve(ResolveRequest(settings, wanted, run, None), host)
+        resolved = resolve(
+            ResolveRequest(settings, share, cursor, run, None, cursor == START), host
+        )
         request = SubscribeRequest(
             settings,
             share,
-            Cursor(),
+            cursor,
             resolved.snapshot,
             credit,
             False,
             False,
-            frozenset(),
             run=run,
             mark=resolved.mark,
             compact=compact,
         )
         return Subscription(1, request, host, {}, None)
+
+    def read_round(self, settings, cursor=START, run=None):
+        """What a lone rank gets of the token round that begins at `cursor`."""
+        subscription = self.open(settings, run=run, cursor=cursor, compact=False)
+        (reply,) = subscription.take_turn(MAX_TURN_BYTES)
+        opened = Opened.from_header(decode(reply.frames[0]), {})
+        folder = {"folder": str(self._config.shards_dir)}
+        reader = open_reader(settings, opened.cursor, folder, unshared)
+        steps, places = list(reader.steps(opened.cursor, ALONE)), [opened.cursor]
+        places += [opened.cursor._replace(offset=step.offset) for step in steps[:-1]]
+        names = {name for place in places for name, _ in reader.origins(place, ALONE)}
+        return Round(names, "\n".join(opened.warnings), steps[-1].following)
 
 
 def batches_of(subscription):

@@ -39,7 +39,7 @@ class Wire:
         self.socket.close()
 
     def send(self, kind, request_id=1, **fields):
-        self.socket.send(msgpack.packb({"v": 1, "type": kind, "id": request_id, **fields}))
+        self.socket.send(msgpack.packb({"v": 2, "type": kind, "id": request_id, **fields}))
 
     def receive(self, *, alive=False):
         while True:
@@ -51,6 +51,10 @@ class Wire:
     def ask(self, kind, **fields):
         self.send(kind, **fields)
         return self.receive()[0]
+
+    def resolve(self, settings=None, cursor=START, **more):
+        fields = {"cursor": cursor, "rank": 0, "world_size": 1, **more}
+        return self.ask("resolve", settings=settings or calibration_settings(), **fields)
 
     def subscribe(self, snapshot, credit, settings=None, cursor=START, **more):
         settings = settings or calibration_settings()

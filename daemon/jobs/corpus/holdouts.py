@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.jobs.shards.validation_names import looks_like_validation
 from shardfeed.daemon.problems import Problem, warning
+from shardfeed.protocol.streams.tokens.facts import CorpusFacts
 from shardfeed.protocol.streams.tokens.identity import with_largest_holdouts
+from shardfeed.protocol.streams.tokens.objections import objections_to_settings
 from shardfeed.protocol.streams.tokens.shard import Shard
 from shardfeed.protocol.text import listed
 
@@ -19,19 +20,14 @@ def with_all_holdouts(
 
 
 def holdout_warnings(
-    config: Config, surveyed: Sequence[Shard], corpus: Sequence[Shard], reserved: Collection[str]
+    config: Config, surveyed: Sequence[Shard], corpus: Sequence[Shard], facts: CorpusFacts
 ) -> Iterator[Problem]:
     folder = config.resolve(config.shards.dir)
-    trained = (shard.name for shard in corpus if not shard.is_held_out_whole)
-    if suspects := sorted(filter(looks_like_validation, trained)):
-        yield warning(
-            folder,
-            f"{listed(suspects)} may be meant for validation, going by the name, but token streams "
-            "train on all but the head",
-            "List such shards in val.reserved, or rename them if they are training data",
-        )
+    for objection in objections_to_settings(corpus, facts):
+        cause = f"{objection.cause}, so token streams that are new are refused"
+        yield warning(config.file, cause, objection.remedy)
     whole = (shard.name for shard in surveyed if shard.is_held_out_whole)
-    if short := sorted(name for name in whole if name not in reserved):
+    if short := sorted(name for name in whole if name not in facts.reserved):
         yield warning(
             folder,
             f"too few documents leave nothing to train on in {listed(short)}: a shard with no more "

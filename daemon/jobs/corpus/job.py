@@ -9,16 +9,17 @@ from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Outcome
 from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.jobs.corpus.facts import gather_facts
 from shardfeed.daemon.jobs.corpus.holdouts import holdout_warnings, with_all_holdouts
 from shardfeed.daemon.jobs.corpus.sources import by_source
 from shardfeed.daemon.jobs.shards.job import ShardsJob
-from shardfeed.daemon.jobs.shards.selection import select
+from shardfeed.daemon.jobs.shards.selection import Selection, select
 from shardfeed.daemon.jobs.val.job import ValJob
-from shardfeed.daemon.problems import Problem, warning
+from shardfeed.daemon.problems import Problem, hung_volume, warning
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.protocol.objects import DamagedObjectError, version_of
-from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.tokens.corpus import pack_corpus, unpack_corpus
+from shardfeed.protocol.streams.tokens.facts import CorpusFacts
 from shardfeed.protocol.streams.tokens.shard import Shard
 
 
@@ -43,19 +44,25 @@ class CorpusJob(Job):
         self._corpus = self.targets("corpus", Corpus, lambda corpus: (corpus.key,))
         self._shards: list[Shard] | None = None
         self._warnings: list[Problem] = []
+        self._unmatched: list[Problem] = []
+        self._facts: CorpusFacts | None = None
         self._sources: list[dict[str, Any]] = []
         self._listed_for: object = None
         self._serve_from_folder()
 
     @classmethod
     def settings(cls, config: Config) -> object:
-        return config.val.reserved
+        return (
+            config.val.reserved,
+            config.val.is_set("reserved"),
+            config.val.is_set("docs_per_source"),
+        )
 
     def follows(self, other: Job) -> bool:
         return isinstance(other, ShardsJob | ValJob)
 
     def reconcile(self) -> Steps:
-        surveys = self.context.job(ShardsJob)
+        surveys, self._facts = self.context.job(ShardsJob), None
         # After a reload in the middle of a pass, the surveys are still those of the old settings.
         if not (surveys.caught_up and surveys.found) or surveys.is_past_limit:
             return
@@ -81,6 +88,7 @@ class CorpusJob(Job):
 
     def own_problems(self) -> Iterator[Problem]:
         yield from self._warnings
+        yield from self._unmatched
         if self.caught_up and self._is_of_another_folder():
             cause = (
                 f"it holds no readable shard, so token streams still read {self.context.shards_dir}"
@@ -100,12 +108,19 @@ class CorpusJob(Job):
             "corpus_sources": self._sources,
         }
 
-    def facts(self) -> dict[str, Any]:
-        shards = self.context.config.shards
-        return {
-            "separator": Separator(shards.separator, shards.separator_position == "before"),
-            "unseparated": self.context.job(ShardsJob).unseparated(),
-        }
+    def facts(self) -> CorpusFacts:
+        if self._facts is None:
+            self._facts = gather_facts(self.context, self._last_shards(), self._reserved())
+        return self._facts
+
+    def problems_for(self, name: str | None) -> Iterator[Problem]:
+        """Those of the whole folder. A stream finds those of its own shards in `facts`."""
+        config, surveys = self.context.config, self.context.job(ShardsJob)
+        whole = {str(config.file), str(config.resolve(config.shards.dir))}
+        yield from (problem for problem in self.problems() if problem not in self._warnings)
+        yield from (problem for problem in surveys.problems() if problem.file in whole)
+        if surveys.listing and surveys.listing.hung:
+            yield hung_volume(surveys.listing.hung)
 
     def _is_of_another_folder(self) -> bool:
         config = self.context.config
@@ -119,18 +134,27 @@ class CorpusJob(Job):
 
     def _with_holdouts(self, surveys: ShardsJob) -> list[Shard]:
         config, surveyed = self.context.config, surveys.readable_shards()
-        reserved = select(
-            surveys.names if config.val.reserved else (), config.val.reserved, [], None
-        )
+        reserved = self._reserved()
         # While an earlier val.bin stays in service, so must the hold-outs that it was cut under.
         floor = self._last_shards() if self.context.job(ValJob).is_behind else []
         shards = with_all_holdouts(surveyed, reserved.shards, floor)
-        self._warnings = list(holdout_warnings(config, surveyed, shards, reserved.shards))
-        for entry in reserved.missing:
-            cause = f"no shard in {config.shards.dir} matches {entry}, so it keeps nothing from training"
-            remedy = "Correct it, unless the shard has yet to land"
-            self._warnings.append(warning(config.file, cause, remedy, "val.reserved"))
+        self._facts = gather_facts(self.context, shards, reserved)
+        self._warnings = list(holdout_warnings(config, surveyed, shards, self._facts))
+        self._unmatched = [
+            warning(
+                config.file,
+                f"no shard in {config.shards.dir} matches {entry}, so it keeps nothing from training",
+                "Correct it, unless the shard has yet to land",
+                "val.reserved",
+            )
+            for entry in reserved.missing
+            if entry not in self._facts.missing_reserved
+        ]
         return shards
+
+    def _reserved(self) -> Selection:
+        entries = self.context.config.val.reserved
+        return select(self.context.job(ShardsJob).names if entries else (), entries, [], None)
 
     def _last_shards(self) -> list[Shard]:
         if self._shards is None and (key := self.current(None)):

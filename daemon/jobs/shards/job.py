@@ -28,7 +28,7 @@ from shardfeed.daemon.problems import Problem, error
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.streams.tokens.ledger import MAX_NAMES_BYTES, MAX_SHARDS
-from shardfeed.protocol.streams.tokens.names import is_companion
+from shardfeed.protocol.streams.tokens.names import ending_of, is_companion, is_shard_name
 from shardfeed.protocol.streams.tokens.shard import Shard
 
 _SHARDS_A_TASK = 512
@@ -89,6 +89,36 @@ class ShardsJob(Job):
     def unseparated(self) -> set[str]:
         records = self._surveys.records.items()
         return {name for name, one in records if one.result and one.result.is_unseparated}
+
+    def problems_by_shard(self) -> Iterator[tuple[str, Problem]]:
+        """The problems of the files that have settled. A folder's name ends in a slash."""
+        if self.listing is None:
+            return
+        folder, (_, files) = _folder(self.context.config), self._sorted
+        for name, cause in self.listing.unreadable.items():
+            is_file = is_shard_name(name) and ending_of(name)
+            yield (
+                name if is_file else f"{name or '.'}/",
+                error(folder / name, cause, "Make it readable"),
+            )
+        for name in files.shards:
+            record, retry = self._surveys.records.get(name), self._surveys.retries.get(name)
+            if retry and retry.problem:
+                found = [retry.problem]
+            elif record and record.rejection:
+                found = [record.rejection]
+            elif record and record.result and record.result.was_edited:
+                found = [edited_warning(folder, [name])]
+            else:
+                found = list(record.result.warnings) if record and record.result else []
+            if found and self.listing.unsettled.isdisjoint(shard_files(name)):
+                yield from ((name, problem) for problem in found)
+
+    def landing(self) -> set[str]:
+        """The shards that are still being written."""
+        _, files = self._sorted
+        unsettled = self.listing.unsettled if self.listing else frozenset()
+        return {*self._unfinished(), *(unsettled & files.shards.keys())}
 
     def reloaded(self) -> None:
         super().reloaded()

@@ -1,5 +1,6 @@
 """Names that say that a shard is not meant for training."""
 
+import functools
 import re
 
 _VALIDATION_WORDS = frozenset({"val", "valid", "validation", "test"})
@@ -7,6 +8,7 @@ _WORD = re.compile(r"[^\W\d_]+")
 _CAMEL_CASE_JOINT = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
+@functools.lru_cache(maxsize=1 << 18)
 def looks_like_validation(name: str) -> bool:
     """Whether val, valid, validation or test is a word of this path below `shards.dir`.
 

@@ -10,6 +10,7 @@ from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.shards.job import ShardsJob
+from shardfeed.daemon.jobs.shards.repeats import without_repeats
 from shardfeed.daemon.jobs.val.assemble import Assembled, ValVersion, assemble, pieces_of, restore
 from shardfeed.daemon.jobs.val.fetch import read_val_bin_chunk, read_val_json_chunk
 from shardfeed.daemon.jobs.val.plan import Plan, documents_in, plan_val
@@ -60,6 +61,11 @@ class ValJob(OutputJob):
             return False
         is_built = self._val.is_current(SOLE, _fingerprint(self.context.config))
         return not (self._plan and is_built and record.rejection is None)
+
+    @property
+    def has_sources(self) -> bool:
+        """Whether any shard gives val.bin a document today."""
+        return bool(self._plan)
 
     def follows(self, other: Job) -> bool:
         return isinstance(other, ShardsJob)
@@ -123,6 +129,14 @@ class ValJob(OutputJob):
         for names in _copies(self._plan):
             cause = f"{listed(names)} begin with the same documents, so it holds them twice or more"
             yield warning(path, cause, "Remove the copy, or list it in val.exclude")
+
+    def problems_for(self, name: str | None) -> Iterator[Problem]:
+        shards = self.context.job(ShardsJob)
+        yield from self.problems()
+        of_sources = (
+            one for name, one in shards.problems_by_shard() if name in shards.selection.shards
+        )
+        yield from without_repeats(of_sources)
 
     def _update_plan(self) -> None:
         shards = self.context.job(ShardsJob)

@@ -20,7 +20,7 @@ class Last(NamedTuple):
     snapshot: str
     """After a change of sets, it has an empty version for each that is new."""
     shapes: list[Shape] | None
-    """None if a state of the first release did not say."""
+    """None if the state has format 1, which does not record them."""
     goes_on: bool = False
     """Whether that epoch is not over, so that the sets that it began with must stay as they were."""
 
@@ -52,7 +52,7 @@ def choose_snapshot(settings: CalibrationSettings, wanted: SnapshotWanted, host:
         try:
             locate(host, chosen)
         except SnapshotGoneError as gone:
-            raise SnapshotGoneError(f"{gone} {how_to_take(wanted.epoch)}") from None
+            raise SnapshotGoneError(f"{gone} {how_to_take(wanted.cursor.epoch)}") from None
     if not (last and last.shapes):
         _require_agreement(shapes_of(settings, chosen, host), newest, host)
     elif changes := differences(last.shapes, shapes_of(settings, chosen, host)):
@@ -62,12 +62,12 @@ def choose_snapshot(settings: CalibrationSettings, wanted: SnapshotWanted, host:
         except SnapshotGoneError:
             raise SnapshotGoneError(
                 f"In the newest sets {changes}, and this stream's own snapshot is gone. Put back "
-                f"the files and settings that it was built from. {how_to_take(wanted.epoch)}"
+                f"the files and settings that it was built from. {how_to_take(wanted.cursor.epoch)}"
             ) from None
         if unlike:
             raise UsageError(
                 f"In a set that this stream is to add, {unlike}. Build it as the others were built. "
-                f"{how_to_take(wanted.epoch)}"
+                f"{how_to_take(wanted.cursor.epoch)}"
             )
     require_samples(settings, open_files(locate(host, chosen)))
     return Pin(chosen)
@@ -86,10 +86,11 @@ def how_to_take(epoch: int | str) -> str:
 
 
 def _last_epoch(settings: CalibrationSettings, wanted: SnapshotWanted, host: Host) -> Last | None:
-    if wanted.last:
-        return Last.from_plain(wanted.last, len(settings.sets))
-    # Released clients and their states do not say, but the run's pins do.
-    pin = host.pinned(settings.pin_key(), wanted.epoch - 1) if wanted.epoch else None
+    cursor = wanted.cursor
+    if cursor.ledger and "last" in cursor.ledger:
+        return Last.from_plain(cursor.ledger["last"], len(settings.sets))
+    # A state of format 1 does not name the last epoch's snapshot, but the run's pins do.
+    pin = host.pinned(settings.pin_key(), cursor.epoch - 1) if cursor.epoch else None
     try:
         return pin and Last(pin.snapshot, shapes_of(settings, pin.snapshot, host))
     except SnapshotGoneError:

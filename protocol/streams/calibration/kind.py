@@ -38,21 +38,15 @@ from shardfeed.protocol.streams.interface import (
     StreamKind,
 )
 
-SHAPES = "shapes"
-
 
 def start_segment(settings: CalibrationSettings, wanted: SegmentWanted, host: Host) -> Segment:
     location: Location = {"files": locate(host, wanted.snapshot)}
     cursor = wanted.cursor._replace(snapshot=wanted.snapshot)
     _require_same_sets(settings, cursor)
-    # A released client's states must keep their keys, so it gets no ledger.
-    if SHAPES in wanted.features:
-        ledger = host.shared(
-            ("count", cursor.segment_key), lambda: _counted(settings, cursor, host)
-        )
-        trailers = (as_streamed(file.trailer, settings) for file in open_files(location["files"]))
-        last = Last(wanted.snapshot, list(map(shape_of, trailers)))
-        cursor = cursor._replace(ledger=PagedLedger.of({**ledger, "last": last.to_plain()}))
+    ledger = host.shared(("count", cursor.segment_key), lambda: _counted(settings, cursor, host))
+    trailers = (as_streamed(file.trailer, settings) for file in open_files(location["files"]))
+    last = Last(wanted.snapshot, list(map(shape_of, trailers)))
+    cursor = cursor._replace(ledger=PagedLedger.of({**ledger, "last": last.to_plain()}))
     if ended := _ended_in_epoch(settings, cursor):
         location["ended"] = [locate_any(host, stretch.snapshot) for stretch in ended]
     return Segment(cursor, location)
@@ -167,8 +161,6 @@ KIND = StreamKind(
     "calibration",
     start_segment,
     open_reader,
-    has_shortcut=True,
-    features=frozenset({SHAPES}),
     choose_snapshot=choose_snapshot,
     review=review,
     needs_its_snapshot=needs_its_snapshot,

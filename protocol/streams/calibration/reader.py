@@ -84,10 +84,8 @@ class CalibrationReader:
         return self._plan.deal(cursor.block, cursor.offset, share)
 
     def _next_epoch(self, cursor: Cursor) -> Cursor:
-        if not cursor.ledger:
-            return cursor.next_epoch()
         dealt = self._dealt_before_stretch(cursor) + self._dealt_in_stretch
-        kept = {name: value for name, value in cursor.ledger.items() if name != "stretches"}
+        kept = {name: value for name, value in (cursor.ledger or {}).items() if name != "stretches"}
         return cursor.next_epoch(PagedLedger.of({**kept, "dealt": dict(sorted(dealt.items()))}))
 
     def _dealt_before_stretch(self, cursor: Cursor) -> Counter[str]:

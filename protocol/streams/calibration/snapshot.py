@@ -11,9 +11,8 @@ In order, all little-endian:
 
 The margins let any text be read as a window as wide as the longest row, starting one prefix early.
 
-This layout is frozen, and so the trailer has no version: the bytes give the snapshot its name, which
-replicas on different releases must agree on, and released clients map the file themselves. What a
-new feature must store goes in an object beside it.
+This layout is frozen, and so the trailer has no version: the bytes give the snapshot its name, and
+stored states and pins hold that name. What a new feature must store goes in an object beside it.
 """
 
 import json

@@ -1,6 +1,7 @@
 """The ledger with which a round begins, and its warnings. This runs in a feeder, once for all ranks."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from shardfeed.protocol.cursor import Cursor
@@ -10,6 +11,7 @@ from shardfeed.protocol.pages import MAX_LEDGER_BYTES, PagedLedger
 from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.interface import Host
 from shardfeed.protocol.streams.tokens.corpus import read_corpus
+from shardfeed.protocol.streams.tokens.facts import CorpusFacts
 from shardfeed.protocol.streams.tokens.joining import join
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.mix import sources_of
@@ -32,6 +34,32 @@ class Beginning(NamedTuple):
 def begin_round(
     settings: TokenSettings, cursor: Cursor, before: Ledger, snapshot: str, host: Host
 ) -> Beginning:
+    ledger, warnings = joined_ledger(settings, cursor, before, snapshot, host)
+    if settings.documents:
+        facts: CorpusFacts = host.facts()
+        ledger = replace(ledger, separator=ledger.separator or _agreed(facts.separator, host))
+        warnings += _unseparated(settings, ledger, facts.unseparated)
+    paged = ledger.paged()
+    if paged.nbytes > _MOST_JOINED_BYTES or len(ledger.shards) > MAX_ITEMS:
+        raise UsageError(
+            f"So many shards have come and gone that this stream's record of them passes the limit "
+            f"of {_MOST_JOINED_BYTES >> 20} MiB or {MAX_ITEMS:,} shards. Open a new stream, and call "
+            "skip_to_epoch with the next epoch in place of loading the state."
+        )
+    return Beginning(ledger, paged, warnings)
+
+
+def joined_ledger(
+    settings: TokenSettings, cursor: Cursor, before: Ledger, snapshot: str, host: Host
+) -> tuple[Ledger, tuple[str, ...]]:
+    """The ledger once the snapshot has joined it, and the warnings. It raises if a source is lacking."""
+    join_once = partial(_joined, settings, cursor, before, snapshot, host)
+    return host.shared(("join", cursor.segment_key, snapshot), join_once)
+
+
+def _joined(
+    settings: TokenSettings, cursor: Cursor, before: Ledger, snapshot: str, host: Host
+) -> tuple[Ledger, tuple[str, ...]]:
     shards, has_grown = read_corpus(host, snapshot), folder_at(host.shards_dir).has_grown
     if settings.mix and cursor.round == 0 and before.shards:
         fresh, changes = join(before.for_next_epoch(), shards, has_grown)
@@ -53,18 +81,7 @@ def begin_round(
                 "the stages of mix count from 0 again. If it takes over from an earlier stream, "
                 "subtract that one's tokens from each stage's count."
             )
-    if settings.documents:
-        facts = host.facts()
-        ledger = replace(ledger, separator=ledger.separator or _agreed(facts["separator"], host))
-        warnings += _unseparated(settings, ledger, facts["unseparated"])
-    paged = ledger.paged()
-    if paged.nbytes > _MOST_JOINED_BYTES or len(ledger.shards) > MAX_ITEMS:
-        raise UsageError(
-            f"So many shards have come and gone that this stream's record of them passes the limit "
-            f"of {_MOST_JOINED_BYTES >> 20} MiB or {MAX_ITEMS:,} shards. Open a new stream, and call "
-            "skip_to_epoch with the next epoch in place of loading the state."
-        )
-    return Beginning(ledger, paged, tuple(warnings))
+    return ledger, tuple(warnings)
 
 
 def _agreed(own: Separator, host: Host) -> Separator:
@@ -74,7 +91,9 @@ def _agreed(own: Separator, host: Host) -> Separator:
     return Separator(token, bool(is_before))
 
 
-def _unseparated(settings: TokenSettings, ledger: Ledger, unseparated: set[str]) -> list[str]:
+def _unseparated(
+    settings: TokenSettings, ledger: Ledger, unseparated: frozenset[str]
+) -> tuple[str, ...]:
     names = ledger.table.names
     places = [
         place
@@ -85,9 +104,9 @@ def _unseparated(settings: TokenSettings, ledger: Ledger, unseparated: set[str])
         sources = sources_of(names, settings.sources)
         places = [place for place in places if sources[place] < len(settings.sources)]
     if not places:
-        return []
-    return [
+        return ()
+    return (
         f"documents=True goes by separators, and {listed([names[place] for place in places])} has an "
         "index but no shards.separator. So its documents are not kept apart. Check that key, or "
-        "tokenize again with a separator after each document (Megatron's --append-eod)."
-    ]
+        "tokenize again with a separator after each document (Megatron's --append-eod).",
+    )

@@ -1,70 +1,165 @@
-"""Which corpus a round reads: the newest, holding out the run's validation version as well."""
+"""Which corpus a round reads, and whether a new stream may begin.
+
+A round reads the newest corpus, with two changes. It holds out the run's validation version, and it
+leaves out the shards that are named like validation data while `val.reserved` is not set.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
 
-from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
-from shardfeed.protocol.messages import count, field
+from shardfeed.protocol.errors import (
+    NotReadyError,
+    RejectedInputError,
+    ShardChangedError,
+    SnapshotGoneError,
+)
 from shardfeed.protocol.objects import read_object
 from shardfeed.protocol.streams.interface import Host, Pin, SnapshotWanted
+from shardfeed.protocol.streams.tokens.beginning import joined_ledger
 from shardfeed.protocol.streams.tokens.corpus import pack_corpus, read_corpus, unpack_corpus
+from shardfeed.protocol.streams.tokens.facts import CorpusFacts
 from shardfeed.protocol.streams.tokens.identity import with_holdouts_of
 from shardfeed.protocol.streams.tokens.ledger import Ledger
-from shardfeed.protocol.streams.tokens.mixture import Mixture, as_mixture, new_record
+from shardfeed.protocol.streams.tokens.mix import sources_of
+from shardfeed.protocol.streams.tokens.mixture import Mixture
+from shardfeed.protocol.streams.tokens.objections import (
+    names_read,
+    objections_to_stream,
+    reserved_among,
+    shards_read,
+)
 from shardfeed.protocol.streams.tokens.reader import too_few_windows
-from shardfeed.protocol.streams.tokens.selection import NO_STAGE, rows_to_end
+from shardfeed.protocol.streams.tokens.selection import rows_to_end
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import Shard, folder_at
-from shardfeed.protocol.streams.tokens.sources import require_sources
 from shardfeed.protocol.streams.validation.manifest import Manifest, Source
+from shardfeed.protocol.streams.validation.pin import newest_version
 from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY
 from shardfeed.protocol.text import listed
 
 
 def choose_snapshot(settings: TokenSettings, wanted: SnapshotWanted, host: Host) -> Pin:
+    """The run's validation version is pinned only once a corpus can serve the round."""
+    facts: CorpusFacts = host.facts()
+    try:
+        snapshot = _serving_corpus(settings, wanted, facts, host)
+        if _pin_validation(facts, host, is_needed=wanted.is_first):
+            snapshot = _serving_corpus(settings, wanted, facts, host)
+    except ShardChangedError:
+        raise NotReadyError("A shard has changed, and the daemon has yet to read it.") from None
+    return Pin(snapshot)
+
+
+def check_start(settings: TokenSettings, snapshot: str, host: Host) -> None:
+    """Refuse a new stream if its pins, or its own snapshot, have a shard that is reserved today."""
+    host.catch_up()
+    facts: CorpusFacts = host.facts()
+    for one in dict.fromkeys([snapshot, *host.pinned_snapshots()]) if facts.reserved else ():
+        with suppress(SnapshotGoneError):  # no round can read it
+            if reserved := reserved_among(settings, read_corpus(host, one), facts):
+                raise RejectedInputError(
+                    f"This stream would train on {listed(reserved)}, which val.reserved now keeps "
+                    f"from training, because its run's pins or its snapshot= name the earlier "
+                    f"snapshot {one}. Give it a new run name, and no snapshot=."
+                )
+    _pin_validation(facts, host, is_needed=True)
+
+
+def _pin_validation(facts: CorpusFacts, host: Host, *, is_needed: bool) -> bool:
+    """Whether that made a pin. A stream that is under way tries again at its next round."""
+    try:
+        return facts.has_validation and host.pin_for_run(RUNS_PIN_KEY, lambda: newest_version(host))
+    except (NotReadyError, RejectedInputError):
+        if is_needed:
+            raise
+        return False
+
+
+def _serving_corpus(
+    settings: TokenSettings, wanted: SnapshotWanted, facts: CorpusFacts, host: Host
+) -> str:
     snapshot = host.newest()
     newest = shards = read_corpus(host, snapshot)
+    if wanted.is_first:
+        if refusals := [one.refusal for one in objections_to_stream(settings, newest, facts)]:
+            raise RejectedInputError(" ".join(refusals))
+        _await_sources(settings, newest, facts)
+    before = Ledger.read(wanted.cursor.ledger, settings.seq_len)
+    if left_out := _named_as_validation(settings, wanted, before, newest, facts):
+        shards = tuple(shard for shard in newest if shard.name not in left_out)
     if validation := host.pinned(RUNS_PIN_KEY):
-        held_out = _held_out_by(validation, newest, host)
-        shards = tuple(with_holdouts_of(held_out, newest, folder_at(host.shards_dir).has_grown))
+        held_out = _held_out_by(validation, shards, host)
+        shards = tuple(with_holdouts_of(held_out, shards, folder_at(host.shards_dir).has_grown))
+    if shards != newest:
+        snapshot = host.store(pack_corpus(shards))
+    ledger, _ = joined_ledger(settings, wanted.cursor, before, snapshot, host)
     if settings.mix:
-        _require_mixture(settings, wanted, shards)
-    elif wanted.round == 0:
-        windows = sum([shard.windows(settings.seq_len) for shard in shards])
+        if wanted.cursor.step == 0 and before.mixture is None:
+            _require_step_of_mixture(settings, wanted, Mixture(settings, ledger))
+    elif wanted.cursor.round == 0:
+        windows = sum(ledger.table.windows(settings.seq_len).tolist())
         if windows < (stride := settings.batch_size * wanted.world_size):
-            raise too_few_windows(settings, windows, stride, may_be_pinned=shards != newest)
+            raise too_few_windows(settings, windows, stride, may_be_pinned=ledger.shards != newest)
     elif not any(shard.windows(settings.seq_len) for shard in shards):
         # To take it would end the epoch, and hold every shard out of this stream for good.
         raise NotReadyError(
             "The newest corpus leaves nothing to train on, so the stream does not take it. If "
             "[shards] or [val] was just changed, put it back, and the stream goes on."
         )
-    return Pin(snapshot if shards == newest else host.store(pack_corpus(shards)))
+    return snapshot
 
 
-def _require_mixture(
-    settings: TokenSettings, wanted: SnapshotWanted, shards: Sequence[Shard]
+def _await_sources(settings: TokenSettings, corpus: Sequence[Shard], facts: CorpusFacts) -> None:
+    """A source whose first shard is still being written is late, and not misspelt."""
+    if not (settings.mix and facts.landing):
+        return
+    names, landing = tuple([shard.name for shard in corpus]), tuple(sorted(facts.landing))
+    present = set(sources_of(names, settings.sources).tolist())
+    weighted = {settings.sources.index(key) for key, weight in settings.mix[0].weights if weight}
+    for name, source in zip(landing, sources_of(landing, settings.sources).tolist(), strict=True):
+        if source in weighted - present:
+            raise NotReadyError(
+                f"The source {settings.sources[source]!r} of mix has no shard yet, and {name} is "
+                "still being written."
+            )
+
+
+def _named_as_validation(
+    settings: TokenSettings,
+    wanted: SnapshotWanted,
+    before: Ledger,
+    corpus: Sequence[Shard],
+    facts: CorpusFacts,
+) -> set[str]:
+    """The shards to leave out for their names. One that the epoch has begun stays until its end."""
+    if not (named := names_read(settings, facts.named_as_validation)):
+        return set()
+    if wanted.cursor.round:
+        named -= {
+            shard.name for shard, live in zip(before.shards, before.live, strict=True) if live
+        }
+    others = (shard for shard in shards_read(settings, corpus) if shard.name not in named)
+    if not any(shard.windows(settings.seq_len) for shard in others):
+        # The stream has trained on nothing else, so these names do not mean what they seem to.
+        named -= {shard.name for shard in (*before.shards, *before.earlier)}
+    return named
+
+
+def _require_step_of_mixture(
+    settings: TokenSettings, wanted: SnapshotWanted, mixture: Mixture
 ) -> None:
-    last = wanted.last or {"rows": 0, "stage": NO_STAGE}
-    record = replace(new_record(len(settings.sources)), stage=field(last, "stage", int))
-    unread = Ledger(
-        shards, [0] * len(shards), [True] * len(shards), rows=count(last, "rows"), mixture=record
-    )
-    mixture = Mixture(settings, as_mixture(settings, wanted.epoch, unread))
-    require_sources(settings, mixture)
-    if wanted.last is None:
-        stride, rows = settings.batch_size * wanted.world_size, 0
-        for more in rows_to_end(settings, mixture.standing):
-            if (rows := rows + more) >= stride:
-                return
-        raise too_few_windows(settings, rows, stride, may_be_pinned=False)
+    stride, rows = settings.batch_size * wanted.world_size, 0
+    for more in rows_to_end(settings, mixture.standing):
+        if (rows := rows + more) >= stride:
+            return
+    raise too_few_windows(settings, rows, stride, may_be_pinned=False)
 
 
 def _held_out_by(validation: Pin, newest: Sequence[Shard], host: Host) -> Sequence[Shard]:
     """The shards that a pinned version of val.bin was cut from, with their hold-outs."""
     if validation.attachment:
         return unpack_corpus(validation.attachment)
-    # The first release attached no corpus. The version's own sources are then all there is to go by.
+    # A pin of format 1 has no corpus attached, so the version's own sources are all there is to go by.
     by_name = {source.name: source for source in _sources_of(validation, host)}
     held_out = []
     for shard in newest:
@@ -77,7 +172,7 @@ def _held_out_by(validation: Pin, newest: Sequence[Shard], host: Host) -> Sequen
 
 
 def unchecked_validation(shards: Sequence[Shard], host: Host) -> list[str]:
-    """A warning, if the first release pinned the run's validation and its shards cannot be told."""
+    """A warning, if the run's validation pin has format 1, and its shards cannot be told."""
     validation = host.pinned(RUNS_PIN_KEY)
     if validation is None or validation.attachment:
         return []

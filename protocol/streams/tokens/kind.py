@@ -14,15 +14,19 @@ from shardfeed.protocol.streams.interface import (
     StreamKind,
 )
 from shardfeed.protocol.streams.tokens.beginning import begin_round
-from shardfeed.protocol.streams.tokens.choosing import choose_snapshot, unchecked_validation
+from shardfeed.protocol.streams.tokens.choosing import (
+    check_start,
+    choose_snapshot,
+    unchecked_validation,
+)
 from shardfeed.protocol.streams.tokens.corpus import read_corpus
-from shardfeed.protocol.streams.tokens.identity import with_largest_holdouts
 from shardfeed.protocol.streams.tokens.joining import join
-from shardfeed.protocol.streams.tokens.ledger import HOLDOUTS, RENAMES, Ledger
+from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.matching import may_match
 from shardfeed.protocol.streams.tokens.mixture import Mixture, as_mixture, for_another_mix
 from shardfeed.protocol.streams.tokens.mixture_plan import plan_round
 from shardfeed.protocol.streams.tokens.names import MAX_NAME_LENGTH, is_shard_name, is_visible
+from shardfeed.protocol.streams.tokens.objections import objections_to_stream, shard_warnings
 from shardfeed.protocol.streams.tokens.reader import TokenReader
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import folder_at
@@ -36,7 +40,7 @@ def start_segment(settings: TokenSettings, wanted: SegmentWanted, host: Host) ->
     before = _checked_ledger(settings, cursor, host)
     if cursor.snapshot is None:
         beginning = host.shared(
-            ("join", cursor.segment_key, wanted.snapshot),
+            ("begin", cursor.segment_key, wanted.snapshot),
             lambda: begin_round(settings, cursor, before, wanted.snapshot, host),
         )
         opened = cursor._replace(snapshot=wanted.snapshot, ledger=beginning.paged)
@@ -54,8 +58,8 @@ def open_reader(
 
 
 def review(settings: TokenSettings, cursor: Cursor, host: Host) -> list[str]:
-    """A pinned round does not show what `[val]` asks for now, and the last round has no next."""
-    newest = host.newest()
+    """Warnings about today's shards and `[val]`, which a round that was pinned earlier does not show."""
+    newest, facts = host.newest(), host.facts()
 
     def find() -> list[str]:
         warnings = []
@@ -70,7 +74,12 @@ def review(settings: TokenSettings, cursor: Cursor, host: Host) -> list[str]:
             warnings += changes.warnings(cursor.epoch)
         return warnings
 
-    return host.shared(("review", cursor.segment_key, newest), find)
+    objections = objections_to_stream(settings, read_corpus(host, newest), facts)
+    return [
+        *host.shared(("review", cursor.segment_key, newest), find),
+        *(objection.warning for objection in objections),
+        *shard_warnings(settings, facts),
+    ]
 
 
 def ledger_after_epoch(settings: TokenSettings, cursor: Cursor) -> PagedLedger | None:
@@ -112,16 +121,6 @@ def _between_rounds(settings: TokenSettings, cursor: Cursor) -> Ledger:
     if cursor.snapshot is None:
         return ledger
     return plan_round(settings, cursor.epoch, cursor.round, ledger).cut_short(cursor.offset)
-
-
-def features_used(settings: TokenSettings, cursor: Cursor, opened: Cursor) -> list[str]:
-    """A daemon that ignores `earlier` does no harm, unless that lets a hold-out shrink."""
-    if cursor.snapshot or not cursor.ledger:
-        return cursor.features
-    before, after = (Ledger.read(one.ledger, settings.seq_len) for one in (cursor, opened))
-    arrivals = list(after.shards[len(before.shards) :])
-    shrinks = with_largest_holdouts(arrivals, before.earlier) != with_largest_holdouts(arrivals)
-    return [*cursor.features, HOLDOUTS] if shrinks else cursor.features
 
 
 def _checked_ledger(settings: TokenSettings, cursor: Cursor, host: Host) -> Ledger:
@@ -187,13 +186,11 @@ KIND = StreamKind(
     "corpus",
     start_segment,
     open_reader,
-    has_shortcut=True,
-    features=frozenset({RENAMES, HOLDOUTS}),
     choose_snapshot=choose_snapshot,
+    check_start=check_start,
     review=review,
     can_end_early=True,
     ledger_after_epoch=ledger_after_epoch,
-    features_used=features_used,
     cursor_after_change=cursor_after_change,
     steps_in_rounds=steps_in_rounds,
 )

@@ -21,8 +21,6 @@ from shardfeed.protocol.streams.tokens.table import ShardTable, column, columns_
 MAX_SHARDS = 200_000
 MAX_NAMES_BYTES = 48 << 20
 """Of a root's shards together. A ledger then has room for each to be renamed."""
-RENAMES, HOLDOUTS = "renames", "holdouts"
-"""The features of the cursor: `first_names` and `earlier`."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +69,8 @@ class Ledger:
     earlier: Sequence[Shard] = ()
     """The shards of earlier epochs that have not joined this one, kept for their hold-outs."""
     rows: int | None = None
-    """Dealt before this round, in the whole job. It is left out while `taken` implies it, so that a
-    first epoch has the states that the first release gives. See `rows_before`."""
+    """Dealt before this round, in the whole job. It is None in a first epoch, where `taken` implies
+    it, and in a state of format 1. See `rows_before`."""
     separator: Separator | None = None
     """Of a stream with `documents`."""
     first_epoch: int | None = None
@@ -86,7 +84,7 @@ class Ledger:
         return Ledger(earlier=known[:MAX_SHARDS], rows=rows, separator=self.separator)
 
     def rows_before(self, epoch: int, seq_len: int) -> int:
-        """Where no count was kept, as by the first release, earlier epochs count at this one's size."""
+        """Where no count was kept, as in format 1, earlier epochs count at this one's size."""
         if self.rows is not None:
             return self.rows
         windows = sum(self.table.windows(seq_len).tolist())
@@ -109,9 +107,7 @@ class Ledger:
         if self.first_names:
             plain["renamed_shard"] = list(self.first_names)
             plain["renamed_from"] = list(self.first_names.values())
-            plain["features"] = [RENAMES]
         if self.earlier:
-            # No feature is named: it is needed only if a hold-out would shrink, which shows later.
             plain["earlier"] = columns_of(self.earlier)
         if self.rows is not None:
             plain["rows"] = self.rows
@@ -120,9 +116,7 @@ class Ledger:
         if self.first_epoch is not None:
             plain |= {"first_epoch": self.first_epoch, "passes": list(self.passes)}
         if self.mixture:
-            # A client sends `last` with `resolve`, which so knows the sources that must have shards.
-            last = {"rows": (self.rows or 0) + len(self.carry), "stage": self.mixture.stage}
-            plain |= {**self.mixture.to_plain(), "last": last}
+            plain |= self.mixture.to_plain()
         return self.table.columns() | PagedLedger.of(plain)
 
     @classmethod

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from shardfeed.protocol.errors import NotReadyError, UsageError
 from shardfeed.protocol.streams.tokens.matching import NameMatcher
+from shardfeed.protocol.streams.tokens.mix import sources_of
 from shardfeed.protocol.streams.tokens.mixture import Mixture
 from shardfeed.protocol.streams.tokens.selection import NO_STAGE, weights_at
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -11,10 +12,20 @@ from shardfeed.protocol.text import listed
 
 
 def require_sources(settings: TokenSettings, mixture: Mixture) -> None:
-    """A new mixture needs every source that has weight. Later, one is enough."""
+    """A new mixture needs every source that has weight, and a new stage needs each to have had a
+    shard at some time. Otherwise one source is enough."""
     empty, filled = _with_weight(settings, mixture)
     if empty and mixture.standing.stage == NO_STAGE:
         raise UsageError(_no_shard(empty[0], mixture.ledger.table.names))
+    stage, _ = weights_at(settings, mixture.standing.rows)
+    if stage != mixture.standing.stage and (absent := _never_had_a_shard(settings, mixture, empty)):
+        assert settings.mix is not None
+        raise NotReadyError(
+            f"The stage of mix at {settings.mix[stage].tokens:,} tokens reads {_keys(absent)}, which "
+            "has never had a shard. Land one, or load the state with another mix and "
+            'allow=["mix"]. With snapshot=, or pins from before the shard landed, also take a new '
+            "run name and no snapshot=."
+        )
     if not filled:
         raise NotReadyError(
             f"No source that has weight in mix has a shard to read now: {_keys(empty)}. Land "
@@ -29,10 +40,10 @@ def source_warnings(settings: TokenSettings, mixture: Mixture) -> list[str]:
         f"The source {key!r} of mix has no shard to read, so the others take its share meanwhile."
         for key in empty
     ]
-    if mixture.standing.stage == NO_STAGE and (later := _empty_later(settings, mixture)):
+    if later := _never_had_a_shard(settings, mixture, _empty_later(settings, mixture)):
         warnings.append(
             f"A later stage of mix reads {_keys(later)}, which has no shard yet. Check the key, or "
-            "land shards before that stage begins."
+            "land shards before that stage begins: the stream stops there without them."
         )
     return warnings
 
@@ -58,6 +69,18 @@ def _empty_later(settings: TokenSettings, mixture: Mixture) -> list[str]:
     wanted = {key for later in settings.mix[stage + 1 :] for key, weight in later.weights if weight}
     sources = zip(settings.sources, mixture.standing.sizes, strict=True)
     return [key for key, size in sources if key in wanted and not size]
+
+
+def _never_had_a_shard(settings: TokenSettings, mixture: Mixture, keys: list[str]) -> list[str]:
+    if not keys:
+        return []
+    ledger = mixture.ledger
+    known = (
+        shard for shard in (*ledger.shards, *ledger.earlier) if shard.windows(settings.seq_len)
+    )
+    had = set(sources_of(tuple(shard.name for shard in known), settings.sources).tolist())
+    had.update(source for source, rows in enumerate(mixture.rows_given()) if rows)
+    return [key for key in keys if settings.sources.index(key) not in had]
 
 
 def _no_shard(key: str, names: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 """A version of val.bin: a list of pieces, one a source. With its version on top, it is val.json.
 
-The layout is frozen: its digest is the version, which replicas on different releases must agree on.
+The layout is frozen: its digest is the version, which stored states and pins name.
 """
 
 import json

@@ -1,0 +1,135 @@
+"""Reasons not to begin training on a corpus. No I/O.
+
+An objection refuses a new token stream. A stream that is under way is warned of it and goes on, and
+`status` shows it as a warning, since a user may want nothing but val.bin.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from shardfeed.protocol.streams.tokens.facts import CorpusFacts
+from shardfeed.protocol.streams.tokens.mix import sources_of
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.tokens.shard import Shard
+from shardfeed.protocol.text import listed
+
+
+class Objection(NamedTuple):
+    cause: str
+    remedy: str
+    meanwhile: str
+    """What a stream that is under way does about it."""
+
+    @property
+    def refusal(self) -> str:
+        return f"No new token stream starts while {self.cause}. {self.remedy}."
+
+    @property
+    def warning(self) -> str:
+        return f"This stream {self.meanwhile}, although {self.cause}. {self.remedy}."
+
+
+def objections_to_stream(
+    settings: TokenSettings, corpus: Sequence[Shard], facts: CorpusFacts
+) -> Iterator[Objection]:
+    """The objections that concern the shards which a stream with these settings reads."""
+    if rejected := _problems_among_read(settings, facts.rejected):
+        yield Objection(
+            f"shards that it would read are rejected: {listed(rejected)}",
+            f"{next(iter(rejected.values()))} To train without a shard, list it in shards.exclude",
+            "goes on with the shards that can be read",
+        )
+    yield from objections_to_settings(shards_read(settings, corpus), facts)
+
+
+def objections_to_settings(shards: Sequence[Shard], facts: CorpusFacts) -> Iterator[Objection]:
+    """The ways in which `[val]` does not fit these shards."""
+    if facts.missing_reserved:
+        yield Objection(
+            f"val.reserved names {listed(facts.missing_reserved)}, and there is no such shard",
+            "Correct the name, or land the shard. A glob may wait for a shard that comes later",
+            "goes on",
+        )
+    if named := [shard.name for shard in shards if shard.name in facts.named_as_validation]:
+        yield Objection(
+            f"{listed(named)} may be meant for validation, going by the name, and val.reserved is "
+            "not set",
+            "List such shards in val.reserved in shardfeed.toml, or set val.reserved = [] to train "
+            "on them",
+            "goes on, and takes no such shard into a new epoch or as it lands",
+        )
+    if facts.default_documents and (losers := _if_mostly_held_out(shards, facts)):
+        yield Objection(
+            f"the default val.docs_per_source = {facts.default_documents} holds out more than half "
+            f"of the tokens, most of all in {listed(losers)}",
+            "Set val.docs_per_source in shardfeed.toml, lower or as it is, or list such shards in "
+            "val.exclude to train on them whole",
+            "goes on with the rest",
+        )
+
+
+def shard_warnings(settings: TokenSettings, facts: CorpusFacts) -> list[str]:
+    """One warning for all the shards that the stream reads and that the daemon has doubts of."""
+    doubted = _problems_among_read(settings, facts.doubted)
+    if len(doubted) < 2:
+        return list(doubted.values())
+    first, *others = doubted
+    return [f"{doubted[first]} `shardfeed status` also warns of {listed(others)}."]
+
+
+def reserved_among(
+    settings: TokenSettings, corpus: Sequence[Shard], facts: CorpusFacts
+) -> list[str]:
+    """The shards that a stream would read from this corpus, and that are reserved today."""
+    is_reserved = _ReservedShards(facts)
+    return [
+        shard.name
+        for shard in shards_read(settings, corpus)
+        if shard in is_reserved and shard.windows(settings.seq_len)
+    ]
+
+
+def shards_read(settings: TokenSettings, corpus: Sequence[Shard]) -> Sequence[Shard]:
+    if not settings.mix:
+        return corpus
+    names = names_read(settings, tuple([shard.name for shard in corpus]))
+    return [shard for shard in corpus if shard.name in names]
+
+
+def names_read(settings: TokenSettings, names: Collection[str]) -> set[str]:
+    """Those that belong to a source with weight in some stage. A stream with no mix reads all."""
+    if not (settings.mix and names):
+        return set(names)
+    weighted = {key for stage in settings.mix for key, weight in stage.weights if weight}
+    is_read = [*(key in weighted for key in settings.sources), False]
+    sources = sources_of(ordered := tuple(names), settings.sources).tolist()
+    return {name for name, source in zip(ordered, sources, strict=True) if is_read[source]}
+
+
+class _ReservedShards:
+    """The reserved shards and their copies."""
+
+    def __init__(self, facts: CorpusFacts) -> None:
+        self._names = facts.reserved
+        self._contents = {shard.content for shard in facts.reserved_content}
+
+    def __contains__(self, shard: Shard) -> bool:
+        return shard.name in self._names or shard.content in self._contents
+
+
+def _problems_among_read(settings: TokenSettings, problems: Mapping[str, str]) -> dict[str, str]:
+    """A folder that cannot be listed may hold shards of any source."""
+    read = names_read(settings, problems)
+    return {name: problems[name] for name in sorted(problems) if name in read or name.endswith("/")}
+
+
+def _if_mostly_held_out(shards: Sequence[Shard], facts: CorpusFacts) -> list[str]:
+    """If over half of the tokens are held out: the shards that lose any, those that lose most first."""
+    if 2 * sum([shard.held_out for shard in shards]) <= sum([shard.tokens for shard in shards]):
+        return []  # reserved shards are held out whole, so the share is no larger without them
+    reserved = _ReservedShards(facts)
+    lost = {shard: min(shard.held_out, shard.tokens) for shard in shards if shard not in reserved}
+    if 2 * sum(lost.values()) <= sum([shard.tokens for shard in lost]):
+        return []
+    losers = sorted(filter(lost.__getitem__, lost), key=lambda shard: -lost[shard])
+    return [f"{shard.name} ({lost[shard]:,} of {shard.tokens:,})" for shard in losers]

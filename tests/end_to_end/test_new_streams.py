@@ -1,0 +1,155 @@
+"""A new stream begins on the root as it is at that moment, and its trainer hears what is wrong."""
+
+import shutil
+import threading
+from itertools import islice
+
+import pytest
+
+from shardfeed import Client, NotReadyError, RejectedInputError, StateError
+from tests.support.batches import window_starts
+from tests.support.building import build, mentions
+from tests.support.daemon import until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def stocked(root):
+    root.configure(shards={"dtype": "uint32", "separator": 4}, val={"docs_per_source": 2})
+    root.numbered_shard("web.bin", 0, 900)
+
+
+def shards_in(batches):
+    return {number for number, _ in window_starts(batches)}
+
+
+def test_what_has_just_landed_is_in_the_first_batch(root, serve):
+    root.configure(watch={"settle_seconds": 1, "rescan_seconds": 600}).calibration(samples=10)
+    client = serve(root).client
+    root.numbered_shard("code.bin", 1, 900)
+    assert shards_in(client.tokens(10, 1)) == {0, 1}
+    root.numbered_shard("math.bin", 2, 900)
+    assert next(client.validation(10)).info.sources == ("code.bin", "math.bin", "web.bin")
+    root.calibration(samples=30)
+    assert client.calibration("v6", 1).steps_left() == 30
+
+
+def test_a_file_that_keeps_changing_is_not_waited_for(root, serve):
+    client, done = serve(root.configure(watch={"settle_seconds": 2})).client, threading.Event()
+
+    def copy_slowly():
+        with open(root / "tokenized/code.bin", "wb", buffering=0) as file:
+            while file.write(b"\7") and not done.wait(0.01):
+                pass
+
+    (writer := threading.Thread(target=copy_slowly)).start()
+    try:
+        until((root / "tokenized/code.bin").exists)
+        assert shards_in(client.tokens(10, 1)) == {0}
+    finally:
+        done.set()
+        writer.join()
+
+
+def test_an_autostarted_daemon_follows_its_files_and_its_configuration(root, autostarts):
+    root.calibration(samples=10)
+    root.numbered_shard("bench.bin", 1, 900)
+    build(root)
+    root.calibration(samples=30)
+    client = Client(root, autostart=True)
+    assert sum(len(batch["idx"]) for batch in client.calibration("v6")) == 30
+    running = client.tokens(10, 1, refresh_windows=5)
+    next(running)
+    root.configure(val={"reserved": "bench.bin"})
+    assert shards_in(client.tokens(10, 1)) == {0}
+    root.land("shardfeed.toml", b"[val]\nreservd = []\n")
+    with pytest.raises(RejectedInputError, match=r"val\.reservd"):
+        next(client.tokens(10, 1))
+    assert len(list(islice(running, 20))) == 20
+    root.configure(val={"reserved": []})
+    assert shards_in(client.tokens(10, 1)) == {0, 1}
+
+
+def test_a_snapshot_with_a_reserved_shard_can_be_replayed_and_not_trained_on(root, serve):
+    root.numbered_shard("bench.bin", 1, 900)
+    daemon = serve(root)
+    job = daemon.client.tokens(10, 1, run="job")
+    start, snapshot = job.state_dict(), next(job).info.snapshot
+    root.configure(val={"reserved": "bench.bin"})
+    daemon.reload()
+    (skipping := daemon.client.tokens(10, 1, snapshot=snapshot, epochs=2)).skip_to_epoch(1)
+    (loading := daemon.client.tokens(10, 1, run="job")).load_state_dict(start)
+    for stream in (daemon.client.tokens(10, 1, snapshot=snapshot), skipping, loading):
+        with pytest.raises(RejectedInputError, match=r"bench\.bin"):
+            next(stream)
+    assert shards_in(islice(daemon.client.replay(start), 50)) == {0, 1}
+
+
+def test_a_stage_whose_source_is_late_goes_on_when_it_lands(root, serve, caplog):
+    serve(root)
+    stages = [(0, {"web*": 1}), (50, {"web*": 1, "math*": 1})]
+    stream = Client(root, timeout=3).tokens(10, 1, mix=stages, run="job")
+    next(stream)
+    assert mentions(caplog.text, "later stage", "'math*'")
+    with pytest.raises(NotReadyError, match="never had a shard"):
+        list(stream)
+    root.numbered_shard("math.bin", 1, 900)
+    assert shards_in(islice(stream, 4)) == {0, 1}
+
+
+def test_a_token_stream_keeps_its_runs_validation_version(root, serve):
+    daemon = serve(root.configure(server={"retention_days": 0}))
+    stream = daemon.client.tokens(10, 1, run="job")
+    next(stream)
+    versions = [root.manifest["version"]]
+    for number in (1, 2):
+        root.numbered_shard(f"{number}.bin", number, 900)
+        versions.append(next(daemon.client.validation(10)).info.snapshot)
+    until(lambda: versions[1] not in {path.name for path in root.stored("val")})
+    assert next(daemon.client.validation(10, run="job")).info.snapshot == versions[0]
+
+
+def test_validation_is_warned_of_a_source_that_it_lacks(root, serve, caplog):
+    root.land("tokenized/books.bin", bytes(range(1, 200)))
+    next(serve(root).client.validation(10))
+    assert mentions(caplog.text, "books.bin", "cut short")
+
+
+@pytest.mark.parametrize(
+    ("kind", "shortcut"), [("tokens", True), ("tokens", False), ("validation", True)]
+)
+def test_ranks_that_part_in_their_last_segment_raise(root, serve, kind, shortcut):
+    daemon = serve(root)
+
+    def rank(number):
+        opening = getattr(Client(root, shortcut=shortcut), kind)
+        return opening(10, 1, rank=number, world_size=2, run="job", prefetch=128)
+
+    early = rank(0)
+    next(early)
+    next(early)
+    daemon.stop()
+    shutil.rmtree(root / ".shardfeed/pins")
+    root.numbered_shard("code.bin", 1, 900)
+    daemon.start()
+    next(rank(1))
+    with pytest.raises(StateError, match="load the last checkpoint"):
+        list(early)
+
+
+def test_ranks_that_part_raise_long_before_an_endless_streams_round_is_over(root, serve):
+    root.numbered_shard("web.bin", 0, 99_000)
+    daemon = serve(root)
+    early, late = (
+        Client(root).tokens(1, 1, epochs=None, rank=r, world_size=2, run="job") for r in (0, 1)
+    )
+    next(early)
+    daemon.stop()
+    shutil.rmtree(root / ".shardfeed/pins")
+    root.numbered_shard("code.bin", 1, 900)
+    daemon.start()
+    next(early)
+    next(late)
+    with pytest.raises(StateError, match="load the last checkpoint"):
+        until(lambda: next(early) is None)
