@@ -14,9 +14,8 @@ def served(tmp_path_factory):
     """One daemon for all the tests that change no file."""
     tcp = f"tcp://127.0.0.1:{free_port()}"
     root = Root(tmp_path_factory.mktemp("served"))
-    root.configure(
-        server={"bind": tcp}, shards={"dtype": "uint32", "separator": 4}, val={"docs_per_source": 2}
-    )
+    root.configure(server={"bind": tcp}, val={"docs_per_source": 2})
+    root.configure(shards={"dtype": "uint32", "separator": 4})
     sets = {
         "v6": root.calibration("v6", seed=1, samples=150),
         "v7": root.calibration("v7", seed=2, samples=3),
