@@ -11,6 +11,7 @@ from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import CONFIG_NAME, ENCODER_NAME
 from shardfeed.daemon.jobs.bpe.job import source_location
 from shardfeed.daemon.jobs.bpe.load import load_for_command
+from shardfeed.daemon.jobs.bpe.other_kinds import tokenizer_of_other_kind
 from shardfeed.daemon.jobs.bpe.source import download, read_files
 from shardfeed.daemon.jobs.encoder.layout import TOKEN_IS_MISSING
 from shardfeed.daemon.jobs.encoder.reader import Reader
@@ -43,6 +44,9 @@ def root_above(file: Path) -> Path:
 def decoder_of_root(root: Path) -> Decoder:
     """By its tokenizer, loaded as the daemon loads it. That takes seconds."""
     config = load_config(root)
+    if config.bpe.is_off:
+        cause = "it is false, so the root has no tokenizer to decode with"
+        raise InputError(config.file, cause, "Set it to the shards' tokenizer", "bpe.source")
     source, location = config.bpe.source, source_location(config)
     if isinstance(location, str):
         location = download(source, location)
@@ -50,8 +54,9 @@ def decoder_of_root(root: Path) -> Decoder:
         raise InputError(
             location, "there is no tokenizer here", "Save one there, or set bpe.source"
         )
-    added = tuple(config.bpe.special_tokens)
-    backend = load_for_command(str(location), read_files(location), added).backend
+    files, added = read_files(location), tuple(config.bpe.special_tokens)
+    if (backend := tokenizer_of_other_kind(files)) is None:
+        backend = load_for_command(str(location), files, added).backend
     return Decoder(
         set(backend.get_vocab().values()).__contains__,
         lambda ids: str(backend.decode(ids, skip_special_tokens=False)),

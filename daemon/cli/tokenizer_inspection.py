@@ -8,6 +8,7 @@ from typing import Any
 
 from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
 from shardfeed.daemon.jobs.bpe.load import load_for_command
+from shardfeed.daemon.jobs.bpe.other_kinds import NotBpeError, tokenizer_of_other_kind
 from shardfeed.daemon.jobs.bpe.pipeline import ROLES
 from shardfeed.daemon.jobs.bpe.source import (
     LONE_FILES,
@@ -47,11 +48,15 @@ def is_tokenizer(path: Path) -> bool:
 def describe_tokenizer(path: Path) -> Iterator[str]:
     """As the daemon loads it, but without `bpe.special_tokens`."""
     files = read_files(path)
-    if other := _other_than_bpe(files):
+    if other := tokenizer_of_other_kind(files):
         yield from _overview(path, other)
         yield "It is not BPE, so it gives no table and no encoder file."
         return
-    loaded = load_for_command(str(path), files)
+    try:
+        loaded = load_for_command(str(path), files)
+    except NotBpeError as other_kind:
+        yield f"{path}: {other_kind.problem.cause}."
+        return
     pipeline = loaded.pipeline
     yield from _overview(path, loaded.backend)
     yield f"Merges: {len(pipeline.description['model']['merges']):,}"
@@ -68,17 +73,6 @@ def describe_tokenizer(path: Path) -> Iterator[str]:
         yield "An encoder file can hold it."
     except CannotHoldError as what:
         yield f"An encoder file cannot hold {what}."
-
-
-def _other_than_bpe(files: dict[str, bytes]) -> Any:
-    """The tokenizer, if its tokenizer.json has a model of another kind."""
-    from tokenizers import Tokenizer, models
-
-    try:
-        tokenizer = Tokenizer.from_buffer(files[TOKENIZER_JSON])
-    except (KeyError, ValueError):  # loading it as the daemon does will say what is wrong
-        return None
-    return None if isinstance(tokenizer.model, models.BPE) else tokenizer
 
 
 def _overview(path: Path, backend: Any) -> Iterator[str]:

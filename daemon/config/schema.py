@@ -34,6 +34,15 @@ def _path_or_false(value: object) -> object:
     return value
 
 
+def _source(value: object) -> object:
+    """False is held as an empty text, which no file can give."""
+    if value is False:
+        return ""
+    if not isinstance(value, str):
+        raise ValueError('it must be a path or "hf:NAME" in quotes, or false')
+    return _text(value)
+
+
 def _bind(value: str) -> str:
     parse_bind(value)
     return value
@@ -119,12 +128,17 @@ class Val(Section):
 
 
 class Bpe(Section):
-    source: Text = "tokenizer"
+    source: Annotated[str, BeforeValidator(_source)] = "tokenizer"
     path: Text = "tokenizer.bpe.bin"
     encoder_path: Annotated[str | Literal[False] | None, BeforeValidator(_path_or_false)] = None
-    special_tokens: List[Text] = ["<THINK>", "<HALT>"]
+    special_tokens: List[Text] = []
     entries: Literal["text", "bytes"] = "text"
     matches_shards: bool = True
+
+    @property
+    def is_off(self) -> bool:
+        """Whether `source` is false. There is then no table and no encoder file."""
+        return not self.source
 
 
 class Calibration(Section):

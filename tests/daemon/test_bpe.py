@@ -2,6 +2,8 @@ import hashlib
 import json
 import os
 import struct
+import tomllib
+from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
@@ -15,6 +17,7 @@ from tests.support.building import build, mentions
 from tests.support.daemon import notable, shardfeed
 from tests.support.root import documents
 
+REPOSITORY = Path(__file__).parents[2]
 GPT2_SHA256 = "3b78ec12c6347767645ea440eb41b129f277743d69506a32c8d533cfc67b4151"
 
 
@@ -47,9 +50,9 @@ def exported(tokenizer, entries):
 )
 def test_gpt_neox_from_the_hub(root, entries, size, sha256):
     tokenizers.require_hub("EleutherAI/pythia-70m")
-    assert (
-        build(root.configure(bpe={"source": "hf:EleutherAI/pythia-70m", "entries": entries})) == ""
-    )
+    example = tomllib.loads((REPOSITORY / "systemd" / "shardfeed.toml").read_text())["bpe"]
+    same_tokenizer = {"source": "hf:EleutherAI/pythia-70m", "entries": entries}
+    assert build(root.configure(bpe=example | same_tokenizer)) == ""
     data = (root / "tokenizer.bpe.bin").read_bytes()
     assert (len(data), hashlib.sha256(data).hexdigest()) == (size, sha256)
     output = shardfeed("inspect", root / "tokenizer.bpe.bin").stdout
@@ -59,7 +62,7 @@ def test_gpt_neox_from_the_hub(root, entries, size, sha256):
 
 def test_gpt2_from_the_hub(root):
     tokenizers.require_hub("openai-community/gpt2")
-    build(root.configure(bpe={"source": "hf:openai-community/gpt2", "special_tokens": []}))
+    build(root.configure(bpe={"source": "hf:openai-community/gpt2"}))
     data = (root / "tokenizer.bpe.bin").read_bytes()
     _, entries, merges = read_table(data)
     assert (len(entries), len(merges)) == (50_257, 50_000)
@@ -112,8 +115,8 @@ def test_the_check_notices_wrong_merges(damage):
 def test_a_tokenizers_life(root):
     first = tokenizers.save(root, tokenizers.byte_level())
     root.shard("a.bin", documents(1))
-    table = root / "tokenizer.bpe.bin"
-    assert build(root) == ""
+    table, special = root / "tokenizer.bpe.bin", {"special_tokens": ["<THINK>", "<HALT>"]}
+    assert build(root.configure(bpe=special)) == ""
     assert read_table(table.read_bytes())[1][first.get_vocab_size() :] == [b"<THINK>", b"<HALT>"]
 
     # The same content needs no transformers, so one that cannot be imported goes unnoticed.
@@ -128,17 +131,15 @@ def test_a_tokenizers_life(root):
     described = {"tokenizer_class": "PreTrainedTokenizerFast", **added}
     root.land("tokenizer/tokenizer_config.json", json.dumps(described).encode())
     assert mentions(build(root), "warning", "renumbered", "stale", "bpe.matches_shards")
-    assert build(root.configure(bpe={"matches_shards": False})) == ""
-    root.configure(bpe={"matches_shards": True})
+    assert build(root.configure(bpe=special | {"matches_shards": False})) == ""
+    root.configure(bpe=special | {"matches_shards": True})
     good = table.read_bytes()
     assert read_table(good)[1][-3:] == [b"<new>", b"<THINK>", b"<HALT>"]
 
     tokenizers.save(
         root, Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1, "b": 2}, unk_token="[UNK]"))
     )
-    errors = build(root.configure(shards={"separator": 70}), status=1)
-    assert mentions(errors, "WordPiece, not BPE")
-    assert mentions(errors, "shards.separator", "ordinary token")
+    assert mentions(build(root), "warning", "WordPiece, not BPE", "earlier tokenizer stay")
     assert table.read_bytes() == good
 
 
@@ -158,7 +159,7 @@ def test_a_lone_file_however_it_was_saved(root):
         "my.json",
         tokenizers.byte_level().to_str(pretty=True).replace("\n", "\r\n").encode("utf-8-sig"),
     )
-    build(root.configure(bpe={"source": "my.json", "special_tokens": []}))
+    build(root.configure(bpe={"source": "my.json"}))
     assert read_table((root / "tokenizer.bpe.bin").read_bytes()) == exported(
         tokenizers.byte_level(), "text"
     )
@@ -190,7 +191,8 @@ def test_the_warning_about_the_separator_and_both_its_remedies(root, serve):
         ({"matches_shards": False}, False),
         ({"source": "other"}, True),
         ({"path": "other.bin"}, True),
-        ({"special_tokens": []}, True),
+        ({"source": False}, True),
+        ({"special_tokens": ["<THINK>"]}, True),
         ({"entries": "bytes"}, True),
     ],
     ids=str,
@@ -208,7 +210,7 @@ def test_a_rejected_tokenizer_is_tried_again_at_the_next_start(root):
     broken = {**os.environ, "PYTHONPATH": str(root / "broken")}
     assert mentions(shardfeed("build", root, env=broken).stderr, "error", "cannot load it")
     assert build(root) == ""
-    assert len(read_table((root / "tokenizer.bpe.bin").read_bytes())[1]) == 402
+    assert len(read_table((root / "tokenizer.bpe.bin").read_bytes())[1]) == 400
 
 
 @pytest.mark.slow

@@ -52,6 +52,8 @@ def test_however_it_was_saved(tmp_path, newline, encoding):
         ('[val]\ngroup_by = "("', ["val.group_by", "regular expression"]),
         ('[val]\npath = "tokenizer.bpe.bin"', ["bpe.path", "val.bin"]),
         ('[bpe]\npath = "shardfeed.toml"', ["bpe.path", "configuration"]),
+        ("[bpe]\nsource = true", ["bpe.source", "or false"]),
+        ('[bpe]\nsource = ""', ["bpe.source", "empty"]),
         ("[watch]\nsettle_seconds = nan", ["watch.settle_seconds"]),
         ("[server]\nsocket_mode = 660", ["server.socket_mode", '"0660"']),
         ('[server]\nbind = "localhost:5"', ["server.bind", "tcp://"]),

@@ -7,6 +7,7 @@ import pytest
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 from tokenizers import Tokenizer, models
 
+from shardfeed.daemon.config.schema import Bpe
 from shardfeed.daemon.jobs.bpe.export import ExportSettings, export_table
 from shardfeed.daemon.jobs.bpe.load import load_tokenizer
 from shardfeed.daemon.jobs.bpe.table import BpeTable
@@ -40,11 +41,11 @@ def export(tmp_path_factory):
     """Gives the result and the table for a folder of these files."""
     store = Store(tmp_path_factory.mktemp("state"))
 
-    def run(files, entries="text", before=None):
+    def run(files, entries="text", before=None, special_tokens=("<THINK>",)):
         folder = tmp_path_factory.mktemp("tokenizer")
         for name, data in files.items():
             (folder / name).write_bytes(data)
-        settings = ExportSettings("tokenizer", ("<THINK>",), entries)
+        settings = ExportSettings("tokenizer", tuple(special_tokens), entries)
         result = export_table(Progress(), store, settings, folder, {}, before)
         return result, BpeTable.unpack(store.read(result.key))
 
@@ -71,9 +72,9 @@ MODELS = {
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_sentencepiece_model_gives_sentencepieces_ids(tmp_path, kind):
     data = MODELS[kind]()
-    ours = load_tokenizer("source", {"tokenizer.model": data}, tmp_path, ()).backend
+    ours = load_tokenizer("source", {"tokenizer.model": data}, tmp_path, ()).pipeline
     theirs = SentencePieceProcessor(model_proto=data)
-    assert [ours.encode(text).ids for text in TEXTS] == theirs.encode(TEXTS)
+    assert [ours.ids_of(text) for text in TEXTS] == theirs.encode(TEXTS)
 
 
 @pytest.mark.parametrize("entries", ["text", "bytes"])
@@ -166,3 +167,16 @@ def test_an_older_export_of_the_same_files_is_completed_and_keeps_its_warning(ex
     second, _ = export(files, before=first)
     assert ["renumbered" in one.cause for one in second.warnings] == [True]
     assert export(files, before=replace(second, end_of_text=None, revision=0))[0] == second
+
+
+def test_no_token_is_added_by_default_and_to_stop_adding_one_renumbers_nothing(export):
+    saved = tokenizers.byte_level()
+    files = {"tokenizer.json": saved.to_str().encode()}
+    result, table = export(files, before=export(files)[0], special_tokens=Bpe().special_tokens)
+    assert (len(table.entries), result.warnings) == (saved.get_vocab_size(), ())
+
+
+def test_the_bytes_of_a_byte_level_tokenizer_do_not_depend_on_the_class(export):
+    saved = tokenizers.byte_level()
+    files = {"tokenizer.json": saved.to_str().encode()} | described("LlamaTokenizer")
+    assert export(files, "bytes")[1].entries[saved.token_to_id("Ġworld")] == b" world"

@@ -157,15 +157,13 @@ TRAINED = {
     "gemma": gemma,
     "unknowns": with_unknowns,
 }
-NAMES = [*REAL, "smollm2-file", *TRAINED, "sentencepiece"]
+NAMES = [*REAL, *TRAINED, "sentencepiece"]
 
 
 @functools.cache
 def files_of(name):
     if name in TRAINED:
         return {"tokenizer.json": TRAINED[name]().to_str().encode()}
-    if name == "smollm2-file":  # with the step that transformers drops
-        return {"tokenizer.json": files_of("smollm2")["tokenizer.json"]}
     if name == "sentencepiece":
         model = sentencepiece_model(
             byte_fallback=True,

@@ -10,6 +10,7 @@ from tests.encoder.texts import texts
 from tests.support.c_reader import CReader
 
 EACH_PIPELINE = pytest.mark.parametrize("name", pipelines.NAMES)
+PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
 
 
 @EACH_PIPELINE
@@ -37,7 +38,11 @@ def test_one_long_piece(name, unit):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("sentencepiece", {}), ("sentencepiece", {"split_special_tokens": True}), ("roberta", {})],
+    [
+        ("sentencepiece", PLAIN),
+        ("sentencepiece", PLAIN | {"split_special_tokens": True}),
+        ("roberta", {}),
+    ],
     ids=str,
 )
 def test_the_ids_are_those_that_a_user_of_transformers_gets(tmp_path, name, settings):

@@ -6,7 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models
 
+from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
+from shardfeed.daemon.jobs.encoder.compile import compile_encoder
 from tests.encoder import pipelines
 from tests.encoder.fuzzing import SANITIZERS, fuzz
 from tests.encoder.texts import SENTENCES, texts
@@ -172,8 +175,9 @@ def test_bos_and_eos(reader):
     assert reader.encode("a text", ADD_BOS) == [bos, *ids]
     assert reader.encode("a text", ADD_EOS) == [*ids, eos]
     assert reader.encode("", ADD_BOS | ADD_EOS) == [bos, eos]
+    no_bos = Tokenizer(models.BPE({"a": 0}, []))
     with raises("BAD_ID"):
-        CReader(pipelines.encoder_file("smollm2-file")).encode("a text", ADD_BOS)
+        CReader(compile_encoder(Pipeline.of(no_bos)).pack()).encode("a text", ADD_BOS)
 
 
 def test_tokens_one_at_a_time_give_the_text_with_its_first_space():

@@ -1,12 +1,11 @@
 """The daemon keeps the encoder file of the table's tokenizer in place, and that of no other."""
 
 import errno
-import json
 import shutil
 from contextlib import closing
 
 import pytest
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import normalizers
 
 from shardfeed.daemon.build.task import Outcome
 from shardfeed.daemon.feeder.control import LocateOutput
@@ -25,12 +24,11 @@ from tests.support.daemon import shardfeed, until
 from tests.support.in_process import Jobs
 
 TABLE, ENCODER = "tokenizer.bpe.bin", "tokenizer.enc.bin"
-TEXT = "hello world, quite another text <THINK>"
+TEXT = "hello world, quite another text <eos>"
 DAY = 86_400
 
 
 def is_of(path, tokenizer):
-    tokenizer.add_special_tokens(["<THINK>", "<HALT>"])
     return CReader(path.read_bytes()).encode(TEXT) == tokenizer.encode(TEXT).ids
 
 
@@ -263,28 +261,3 @@ def test_its_path(root, jobs):
 def test_a_wrong_path(root, value, said):
     with pytest.raises(ConfigError, match=rf"bpe\.encoder_path: .*{said}"):
         read_config(root.configure(bpe={"encoder_path": value}).path)
-
-
-def test_an_altered_pipeline_is_told_and_the_remedy_works(root):
-    """GPT-2's class drops `Digits`, as it does from SmolLM2."""
-    tokenizer, text = tokenizers.byte_level("12 12 12"), "12"
-    digits = pre_tokenizers.Digits(individual_digits=True)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([digits, tokenizer.pre_tokenizer])
-    tokenizers.save(root, tokenizer)
-    described = {"tokenizer_class": "GPT2Tokenizer"}
-    root.land("tokenizer/tokenizer_config.json", json.dumps(described).encode())
-    with Jobs(root) as jobs:
-        jobs.run()
-        if len(CReader((root / ENCODER).read_bytes()).encode(text)) == 2:
-            assert jobs.problems == ""
-            pytest.skip("this release of transformers leaves the pipeline alone")
-        assert mentions(jobs.problems, "Digits + ByteLevel becomes ByteLevel", "set bpe.source to")
-        root.configure(bpe={"source": "tokenizer/tokenizer.json"})
-        jobs.reload().run()
-        assert jobs.problems == ""
-        assert CReader((root / ENCODER).read_bytes()).encode(text) == tokenizer.encode(text).ids
-
-
-@pytest.mark.parametrize("name", [name for name in pipelines.REAL if name != "smollm2"])
-def test_a_pipeline_that_is_not_altered_gets_no_warning(name):
-    assert export.alteration_warnings(name, pipelines.loaded(name).pipeline) == []

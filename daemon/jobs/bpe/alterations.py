@@ -1,76 +1,88 @@
-"""Where transformers has altered the pipeline of a tokenizer.json as it loaded it.
+"""Where transformers gives other ids than a tokenizer.json does.
 
 A `tokenizer_class` builds a pipeline of its own, and takes only the tokens and merges from the file.
+The encoder file follows the file, so a user whose shards were made through the class should know.
+Most such changes alter no id, so one is reported only with a text that shows the difference.
 """
 
-import json
+from collections.abc import Iterator
 from typing import Any
 
 from shardfeed.daemon.jobs.bpe.pipeline import ROLES, Pipeline
-from shardfeed.daemon.jobs.bpe.spelling import BYTE_CHARACTERS, components
+from shardfeed.daemon.jobs.bpe.sample_texts import mixed_texts, vocabulary_texts
+from shardfeed.daemon.jobs.bpe.spelling import components
 from shardfeed.daemon.problems import PathLike, Problem, warning
+from shardfeed.protocol.text import listed
 
-_MODEL_OPTIONS = "ignore_merges", "continuing_subword_prefix", "end_of_word_suffix", "dropout"
+_MOST_NAMED = 5
 
 
 def alteration_warnings(source: PathLike, pipeline: Pipeline) -> list[Problem]:
-    if not (changes := _changes(pipeline)):
+    if not pipeline.alteration:
         return []
     cause = (
-        f"transformers alters its pipeline as it loads it ({'; '.join(changes)}), "
-        "and the encoder file follows transformers"
+        "the encoder file follows the tokenizer's own file, but transformers alters its pipeline "
+        f"and gives other ids {pipeline.alteration}"
     )
     remedy = (
-        "To take the file as it is, set bpe.source to the tokenizer.json or tokenizer.model "
-        "itself, downloaded if it is on the hub. bos and eos then go by their usual names, "
-        "which may give other ids: `shardfeed inspect` shows them"
+        'For the same ids in transformers, set "tokenizer_class" to "PreTrainedTokenizerFast" in '
+        "tokenizer_config.json. If your model was trained on the ids of transformers, load the "
+        "tokenizer there, call `save_pretrained`, and set bpe.source to that folder"
     )
     return [warning(source, cause, remedy)]
 
 
-def _changes(pipeline: Pipeline) -> list[str]:
-    from tokenizers import Tokenizer
+def describe_alteration(saved: Pipeline, loaded: Pipeline) -> str:
+    """A text that gets other ids from the class, and what the class changes. Empty if none does."""
+    changes = list(_changes(saved.description, loaded.description))
+    if changes and (text := _text_with_other_ids(saved, loaded)) is not None:
+        return f"for {text!r:.80} ({'; '.join(changes)})"
+    return ""
 
-    if pipeline.saved is None:
-        return []
-    try:  # the library fills in what an older file leaves out
-        saved = json.loads(Tokenizer.from_str(json.dumps(pipeline.saved)).to_str())
-    except Exception:  # it raises nothing narrower
-        return ["tokenizers cannot read the file's own"]
-    loaded, changes = pipeline.description, []
-    for key, role in ROLES.items():
-        before, after = _steps(saved, key), _steps(loaded, key)
+
+def _text_with_other_ids(saved: Pipeline, loaded: Pipeline) -> str | None:
+    def differs(text: str) -> bool:
+        return saved.ids_of(text) != loaded.ids_of(text)
+
+    added = sorted(_added_tokens(saved.description) | _added_tokens(loaded.description))
+    ids = sorted(saved.description["model"]["vocab"].values())
+    texts = [*mixed_texts(added), *vocabulary_texts(saved.tokenizer, ids)]
+    if (text := next(filter(differs, texts), None)) is None:
+        return None
+    while text[1:] and differs(text[1:]):
+        text = text[1:]
+    while text[:-1] and differs(text[:-1]):
+        text = text[:-1]
+    return text
+
+
+def _changes(saved: dict[str, Any], loaded: dict[str, Any]) -> Iterator[str]:
+    for key in "normalizer", "pre_tokenizer":
+        before, after = _steps(saved[key]), _steps(loaded[key])
         if _names(before) != _names(after):
-            changes.append(f"the {role} {_names(before)} becomes {_names(after)}")
+            yield f"the {ROLES[key]} {_names(before)} becomes {_names(after)}"
         elif before != after:
-            changes.append(f"the {role} {_names(before)} gets other settings")
-    before_options, after_options = (_options(one["model"], loaded) for one in (saved, loaded))
-    return changes + [
-        f"the model's {option} becomes {value!r}"
-        for option, value in after_options.items()
-        if (value or None) != (before_options[option] or None)
+            yield f"the {ROLES[key]} {_names(before)} gets other settings"
+    options = [
+        option
+        for option, value in saved["model"].items()
+        if (value or None) != (loaded["model"].get(option) or None)
     ]
+    if options:
+        yield f"the model differs in {', '.join(options)}"
+    old, new = _added_tokens(saved), _added_tokens(loaded)
+    if tokens := [repr(token) for token in old | new if old.get(token) != new.get(token)]:
+        yield f"the added tokens differ in {listed(tokens, _MOST_NAMED)}"
 
 
-def _steps(description: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    """Without the settings that change no id and no text."""
-    unused = ["trim_offsets", *(("add_prefix_space", "use_regex") if key == "decoder" else ())]
-    return [step | dict.fromkeys(unused) for step in components(description[key])]
+def _steps(part: Any) -> list[dict[str, Any]]:
+    """A normalizer's or pre-tokenizer's steps, without a setting that changes no id."""
+    return [step | {"trim_offsets": None} for step in components(part)]
 
 
 def _names(steps: list[dict[str, Any]]) -> str:
     return " + ".join(step["type"] for step in steps) or "none"
 
 
-def _options(model: dict[str, Any], loaded: dict[str, Any]) -> dict[str, Any]:
-    """Those of `model` that can change an id, given the vocabulary."""
-    vocabulary = loaded["model"]["vocab"]
-    options = {option: model[option] for option in _MODEL_OPTIONS}
-    fallbacks = sum(f"<0x{byte:02X}>" in vocabulary for byte in range(256))
-    options["byte_fallback"] = model["byte_fallback"] and fallbacks > 0
-    has_every_byte = (
-        fallbacks == 256 if model["byte_fallback"] else set(BYTE_CHARACTERS) <= vocabulary.keys()
-    )
-    options["unk_token"] = None if has_every_byte else model["unk_token"]
-    options["fuse_unk"] = options["unk_token"] is not None and model["fuse_unk"]
-    return options
+def _added_tokens(description: dict[str, Any]) -> dict[str, Any]:
+    return {token["content"]: token for token in description["added_tokens"]}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardfeed.daemon.jobs.bpe.extract import Extraction
 from shardfeed.daemon.jobs.bpe.load import import_transformers, load_tokenizer
+from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.bpe.source import download, read_files
 from shardfeed.daemon.jobs.bpe.table import BpeTable
 from shardfeed.daemon.problems import InputError, Problem, warning
@@ -15,8 +16,8 @@ from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.objects import DamagedObjectError, digest_of
 from shardfeed.protocol.stamp import Stamp
 
-_REVISION = 2
-"""Grows when an export finds out more about the same files."""
+REVISION = 3
+"""Grows when an export makes something else of the same files. They are then exported again."""
 _RENUMBERED = "its last change renumbered or removed"
 
 
@@ -67,7 +68,7 @@ def export_table(
         files = read_files(location)
     content = digest_of(repr([(name, digest_of(data)) for name, data in files.items()]).encode())
     is_same = before is not None and (before.content, before.settings) == (content, settings)
-    is_current = before is not None and is_same and before.revision == _REVISION
+    is_current = before is not None and is_same and before.revision == REVISION
     if before and is_current and all(map(store.is_sound, (before.key, before.pipeline))):
         return before
     progress.begin(settings.source)
@@ -89,11 +90,12 @@ def export_table(
         )
         for option in loaded.options
     ]
-    if before and is_same and before.key == key:
+    if before and is_same:
         warnings += filter(concerns_shards, before.warnings)
     elif before and before.settings.entries == settings.entries:
         with suppress(DamagedObjectError):
-            warnings += _renumbering(shown, BpeTable.unpack(store.read(before.key)), table)
+            old = BpeTable.unpack(store.read(before.key))
+            warnings += _renumbering(shown, old, table, before.settings.special_tokens)
     return Exported(
         key=key,
         content=content,
@@ -103,14 +105,28 @@ def export_table(
         added_ids=tuple(sorted(extraction.added)),
         warnings=tuple(warnings),
         end_of_text=loaded.end_of_text,
-        revision=_REVISION,
-        pipeline=store.put("pipeline", loaded.pipeline.pack()),
+        revision=REVISION,
+        pipeline=_store_pipeline(store, loaded.pipeline, before),
     )
 
 
-def _renumbering(source: str, old: BpeTable, new: BpeTable) -> list[Problem]:
-    kept = sum(was == now or not was for was, now in zip(old.entries, new.entries, strict=False))
-    if kept == len(old.entries):
+def _store_pipeline(store: Store, pipeline: Pipeline, before: Exported | None) -> str:
+    """An equal pipeline keeps its key, so that the encoder file keeps its bytes and its version."""
+    if before and before.pipeline:
+        with suppress(DamagedObjectError):
+            if Pipeline.unpack(store.read(before.pipeline)) == pipeline:
+                return before.pipeline
+    return store.put("pipeline", pipeline.pack())
+
+
+def _renumbering(
+    source: str, old: BpeTable, new: BpeTable, old_special_tokens: tuple[str, ...]
+) -> list[Problem]:
+    """Tokens that only `bpe.special_tokens` put at the table's end may go: no shard is stale then."""
+    special = {token.encode() for token in old_special_tokens}
+    moved = sum(was not in (now, b"") for was, now in zip(old.entries, new.entries, strict=False))
+    removed = sum(was not in special for was in old.entries[len(new.entries) :])
+    if not moved + removed:
         return []
-    cause = f"{_RENUMBERED} {len(old.entries) - kept:,} tokens"
+    cause = f"{_RENUMBERED} {moved + removed:,} tokens"
     return [warning(source, cause, "Shards tokenized earlier may be stale; tokenize them again")]

@@ -6,20 +6,11 @@ Both raise ValueError with a cause that a user can read.
 import json
 from typing import Any
 
+from shardfeed.daemon.jobs.bpe.sample_texts import VARIED_TEXT, vocabulary_texts
 from shardfeed.daemon.jobs.bpe.spelling import Spelling
 from shardfeed.daemon.jobs.bpe.table import MAX_ENTRY_BYTES, BpeTable
 
 MAX_TOKENS = 1 << 22
-VARIED_TEXT = [
-    "The quick brown fox jumps over the lazy dog. It's 12,345.67 o'clock, isn't it?",
-    "def f(x):\n\tif x >= 10:  # note\n        return {'a': [1, 2]}\r\n\n\n",
-    "   leading, trailing   ",
-    "## #hash ### a#b",
-    "naïve café Straße ñandú é",
-    "Привет, мир. Γειά σου. 你好，世界。こんにちは 안녕하세요 مرحبا नमस्ते",  # noqa: RUF001
-    "🙂👩‍👩‍👧 \u00a0\u200b\x00\x7f",
-    "a" * 70 + "=" * 70 + " " * 40,
-]
 
 
 class Extraction:
@@ -86,7 +77,5 @@ class Extraction:
         return self._spelling.token(entry, self._spelling.is_byte_token(self.tokens[id_]))
 
     def _texts(self) -> list[str]:
-        """Fixed text, the added tokens, and the vocabulary itself, so that late merges are used too."""
-        ids = sorted(self._vocabulary.values())
-        runs = [ids[first : first + 64] for first in range(0, len(ids), 64)]
-        return [*VARIED_TEXT, " x".join(self.added.values()), *self._backend.decode_batch(runs)]
+        vocabulary = vocabulary_texts(self._backend, sorted(self._vocabulary.values()))
+        return [*VARIED_TEXT, " x".join(self.added.values()), *vocabulary]

@@ -10,6 +10,7 @@ from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import HUB_PREFIX, Config
 from shardfeed.daemon.jobs.bpe.export import (
+    REVISION,
     Exported,
     ExportSettings,
     concerns_shards,
@@ -22,6 +23,7 @@ from shardfeed.daemon.store.chunks import read_object_chunk
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
+from shardfeed.protocol.errors import RejectedInputError, ShardfeedError
 from shardfeed.protocol.objects import version_of
 
 _OUTPUT = "tokenizer.bpe.bin"
@@ -47,7 +49,7 @@ class BpeJob(OutputJob):
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec | None:
         location = source_location(config)
-        if isinstance(location, str):
+        if config.bpe.is_off or isinstance(location, str):
             return None
         if location.suffix.lower() in LONE_FILES:
             return WatchSpec(location.parent, location.name)
@@ -61,6 +63,11 @@ class BpeJob(OutputJob):
     @classmethod
     def settings(cls, config: Config) -> object:
         return _export_settings(config), config.bpe.path
+
+    @property
+    def is_off(self) -> bool:
+        has_none_to_give = self._other_kind() and not (self.in_service or self.is_working)
+        return self.context.config.bpe.is_off or bool(has_none_to_give)
 
     def reloaded(self) -> None:
         super().reloaded()
@@ -82,6 +89,8 @@ class BpeJob(OutputJob):
 
     def reconcile(self) -> Steps:
         assert self.listing is not None
+        if self.context.config.bpe.is_off:
+            return
         if self._is_absent():
             self._table.withdraw_rejection(SOLE)
         elif not (self.listing.unsettled or self.listing.unreadable):
@@ -96,10 +105,25 @@ class BpeJob(OutputJob):
     def in_service(self) -> Exported | None:
         """The export whose table is in place."""
         exported = self._table.last_good(SOLE)
-        return exported if exported and self.has_written(exported.key) else None
+        if exported is None or self.context.config.bpe.is_off:
+            return None
+        return exported if self.has_written(exported.key) else None
+
+    def why_no_table(self) -> Problem | None:
+        """Why no table is to come, if the job is turned off or has turned its tokenizer down."""
+        config, record = self.context.config, self._table.records.get(SOLE)
+        if config.bpe.is_off:
+            remedy = "Set it to a BPE tokenizer"
+            return warning(config.file, "it is false, so none is made", remedy, "bpe.source")
+        return record.rejection if record and not self.is_working else None
 
     def current(self, name: str | None) -> str | None:
         return self.in_service.key if self.in_service else None
+
+    def explain_absence(self, name: str | None) -> ShardfeedError | None:
+        if why := self.why_no_table():
+            return RejectedInputError(f"The daemon has no BPE table. {self.context.shortened(why)}")
+        return None
 
     def versions(self) -> Iterator[Version]:
         if key := self.current(None):
@@ -113,19 +137,32 @@ class BpeJob(OutputJob):
 
     def own_problems(self) -> Iterator[Problem]:
         config, record = self.context.config, self._table.records.get(SOLE)
-        if record and record.rejection:
+        if config.bpe.is_off:
+            return
+        exported, other_kind = self._table.last_good(SOLE), self._other_kind()
+        if other_kind and exported:
+            stays = "those of the earlier tokenizer stay as they were"
+            yield other_kind._replace(cause=f"{other_kind.cause}, and {stays}")
+        elif record and record.rejection:
             yield record.rejection
         if record and record.lost:
             yield self.lost_build(self.outputs(config)[0].path)
-        if (exported := self._table.last_good(SOLE)) is None:
+        is_unreadable = self.listing is not None and bool(self.listing.unreadable)
+        is_named = config.bpe.is_set("source") and not is_unreadable
+        if self._is_absent() and (exported or is_named):
+            yield _absence(config, has_table=exported is not None)
+        if exported is None or other_kind:
             return
         yield from (problem for problem in exported.warnings if not concerns_shards(problem))
-        if self._is_absent():
-            cause = "there is no tokenizer here now, so the table stays as it was"
-            yield warning(source_location(config), cause, "Put it back, or change bpe.source")
         if config.bpe.matches_shards and self.context.job(ShardsJob).has_shards:
             for problem in _mismatches(config, exported):
                 yield problem._replace(remedy=f"{problem.remedy}. {_UNLESS_UNRELATED}")
+
+    def _other_kind(self) -> Problem | None:
+        """The warning that the tokenizer is not BPE. Every other rejection is an error."""
+        record = self._table.records.get(SOLE)
+        rejection = record.rejection if record else None
+        return rejection if rejection and rejection.level == "warning" else None
 
     def _is_absent(self) -> bool:
         if self.listing is None or self.is_hung or self.inputs(self.context.config) is None:
@@ -135,11 +172,12 @@ class BpeJob(OutputJob):
     def _export(self, listing: Listing) -> Steps:
         config = self.context.config
         settings, spec = _export_settings(config), self.inputs(config)
+        how = f"{settings_text(settings)} {REVISION}"
         if spec and spec.folder:
-            fingerprint = Fingerprint(tuple(sorted(listing.files.items())), settings_text(settings))
+            fingerprint = Fingerprint(tuple(sorted(listing.files.items())), how)
             stamps = {spec.folder / name: stamp for name, stamp in listing.files.items()}
         else:  # nothing tells of a change on the hub, so it is asked at each start and reload
-            fingerprint = Fingerprint(settings=f"{settings_text(settings)} at {self._reloaded_at}")
+            fingerprint = Fingerprint(settings=f"{how} at {self._reloaded_at}")
             stamps = {}
         store, before = self.context.inventory.store, self._table.last_good(SOLE)
         task = Task(export_table, store, settings, source_location(config), stamps, before)
@@ -158,6 +196,15 @@ class BpeJob(OutputJob):
 
 def _export_settings(config: Config) -> ExportSettings:
     return ExportSettings(config.bpe.source, tuple(config.bpe.special_tokens), config.bpe.entries)
+
+
+def _absence(config: Config, has_table: bool) -> Problem:
+    location = source_location(config)
+    if has_table:
+        cause = "there is no tokenizer here now, so the table stays as it was"
+        return warning(location, cause, "Put it back, or change bpe.source")
+    cause = "bpe.source names it, but it does not exist or holds no tokenizer, so there is no table"
+    return warning(location, cause, "Put the tokenizer there, or correct bpe.source")
 
 
 def _mismatches(config: Config, exported: Exported) -> Iterator[Problem]:

@@ -1,22 +1,35 @@
-"""Loading a tokenizer's files with transformers, in a builder.
+"""Loading a tokenizer's files, in a builder.
 
-The table must not depend on the release of transformers. Releases agree on the vocabulary and the
-merges of a tokenizer.json, so a SentencePiece model is turned into one first.
+The steps and the model are those of tokenizer.json, and a SentencePiece model is turned into one
+first. So they depend neither on a `tokenizer_class` nor on the release of transformers. That library
+only reads the configuration, for its added tokens and their roles, and builds the tokenizer where
+there is no such file.
 """
 
 import json
 import os
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.jobs.bpe import sentencepiece_model
-from shardfeed.daemon.jobs.bpe.pipeline import ROLES, Pipeline
+from shardfeed.daemon.jobs.bpe.added_tokens import (
+    spellings_of_added,
+    strings_in,
+    with_named_tokens,
+    with_tokens,
+)
+from shardfeed.daemon.jobs.bpe.alterations import describe_alteration
+from shardfeed.daemon.jobs.bpe.other_kinds import NotBpeError
+from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.bpe.source import SENTENCEPIECE_MODEL, TOKENIZER_JSON, first_line
 from shardfeed.daemon.problems import InputError
 
 _CONFIG, _MODEL_CONFIG = "tokenizer_config.json", "config.json"
+_NAMING_TOKENS = _CONFIG, "special_tokens_map.json", "added_tokens.json"
+_SAVE_AGAIN = "Save it again with `save_pretrained`"
 _MODEL_OPTIONS = (
     "byte_fallback",
     "ignore_merges",
@@ -32,7 +45,7 @@ _START_OF_SEQUENCE = ("<bos>", "<s>", "<|begin_of_text|>", "[CLS]")
 @dataclass(frozen=True)
 class Loaded:
     backend: Any
-    """A `tokenizers.Tokenizer`, with the special tokens added."""
+    """A `tokenizers.Tokenizer` with every token of the table, `bpe.special_tokens` included."""
     options: list[str]
     """The model's options that are on, none of which the table can carry."""
     end_of_text: int | None
@@ -62,46 +75,40 @@ def _broken_installation(source: str, failure: ImportError) -> InputError:
 def load_tokenizer(
     source: str, files: dict[str, bytes], scratch: Path, special_tokens: tuple[str, ...]
 ) -> Loaded:
-    """transformers gets a copy in `scratch`, which holds no code and cannot change under it."""
-    files = _with_sentencepiece_converted(source, files)
-    # A tokenizer_class builds a model of its own, so only the file tells what was saved.
-    saved = _json_object(files, TOKENIZER_JSON)
-    saved_model = saved.get("model")
-    if not isinstance(saved_model, dict):
-        saved_model = {}
-    _require_bpe(source, saved_model.get("type") or "BPE")  # GPT-2's file gives no type
-    for name, data in files.items():
-        (scratch / name).write_bytes(data)
-    transformers = import_transformers(source)
-    try:
-        tokenizer = _from_folder(transformers, scratch)
-        # Not `add_special_tokens`, whose keywords differ between releases of transformers.
-        tokenizer.add_tokens(list(special_tokens), special_tokens=True)
-    except MemoryError:
-        raise
-    except ImportError as failure:
-        raise _broken_installation(source, failure) from None
-    except Exception as failure:  # transformers raises all kinds, bare Exception among them
-        raise InputError(
-            source,
-            f"transformers cannot load it ({first_line(failure).replace(str(scratch), source)})",
-            "Save it again with `save_pretrained`; a tokenizer that needs remote code is not run",
-        ) from None
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    _require_bpe(source, type(backend.model if backend else tokenizer).__name__)
-    assert backend is not None
+    """Raises NotBpeError for a tokenizer of another kind."""
+    had_json, files = TOKENIZER_JSON in files, _with_sentencepiece_converted(source, files)
+    if _is_wordpiece_list(files):
+        raise NotBpeError.of(source, "a WordPiece vocabulary")
+    saved = _read_tokenizer_json(source, files)
+    tokenizer = _load_with_transformers(source, files, scratch, special_tokens)
+    of_class = getattr(tokenizer, "backend_tokenizer", None)
+    named = {*special_tokens, *strings_in(_json_object(files, name) for name in _NAMING_TOKENS)}
+    if saved is not None:
+        added = [token for _, token in sorted(tokenizer.added_tokens_decoder.items())]
+        backend = with_tokens(saved, added)
+        followed = with_named_tokens(saved, backend, named)
+        followed.encode_special_tokens = tokenizer.split_special_tokens
+    elif of_class is not None:
+        _require_bpe(source, of_class)
+        backend = followed = of_class
+    else:
+        raise NotBpeError.of(source, f"a {type(tokenizer).__name__} that is written in Python")
     if not backend.get_vocab_size(with_added_tokens=False) > len(tokenizer.all_special_tokens):
         raise InputError(
             source, "it has no vocabulary", "Add tokenizer.json, or vocab.json and merges.txt"
         )
-    end_of_text = _end_of_text(tokenizer)
-    pipeline = Pipeline.of(
-        backend,
-        bos=_first_given(tokenizer.bos_token_id, tokenizer.cls_token_id, _usual_bos(tokenizer)),
-        eos=_first_given(tokenizer.eos_token_id, tokenizer.sep_token_id, end_of_text),
-        saved=_without_tokens(saved, saved_model) if saved else None,
-    )
-    return Loaded(backend, _options(saved_model, backend), end_of_text, pipeline)
+    end_of_text = _end_of_text(tokenizer, followed)
+    bos = _first_id(followed, tokenizer.bos_token, tokenizer.cls_token, *_usual_bos(followed))
+    eos = _first_id(followed, tokenizer.eos_token, tokenizer.sep_token)
+    pipeline = Pipeline.of(followed, bos=bos, eos=end_of_text if eos is None else eos)
+    if of_class is not None and of_class is not followed:
+        alteration = describe_alteration(pipeline, Pipeline.of(of_class))
+        pipeline = replace(pipeline, alteration=alteration)
+    if saved is not None and not had_json:
+        description = sentencepiece_model.with_pieces_found_last(pipeline.description, named)
+        pipeline = replace(pipeline, description=description)
+    options = [option for option in _MODEL_OPTIONS if getattr(backend.model, option)]
+    return Loaded(backend, options, end_of_text, pipeline)
 
 
 def load_for_command(
@@ -129,6 +136,51 @@ def _with_sentencepiece_converted(source: str, files: dict[str, bytes]) -> dict[
     converted = sentencepiece_model.to_tokenizer_json(source, files[name], _added_tokens(config))
     others = {other: data for other, data in files.items() if other != name}
     return others | {TOKENIZER_JSON: converted.encode()}
+
+
+def _read_tokenizer_json(source: str, files: dict[str, bytes]) -> Any:
+    """The `tokenizers.Tokenizer` as it was saved, or None if there is no such file."""
+    from tokenizers import Tokenizer
+
+    if TOKENIZER_JSON not in files:
+        return None
+    try:
+        saved = Tokenizer.from_buffer(files[TOKENIZER_JSON])
+    except ValueError as failure:
+        cause = f"tokenizers cannot load it ({first_line(failure)})"
+        raise InputError(source, cause, _SAVE_AGAIN) from None
+    _require_bpe(source, saved)
+    return saved
+
+
+def _is_wordpiece_list(files: dict[str, bytes]) -> bool:
+    """Whether there is only BERT's vocab.txt, with no configuration that says how to load it."""
+    others = TOKENIZER_JSON, _CONFIG, _MODEL_CONFIG, "vocab.json", "merges.txt", "bpe.codes"
+    return "vocab.txt" in files and not files.keys() & others
+
+
+def _load_with_transformers(
+    source: str, files: dict[str, bytes], scratch: Path, special_tokens: tuple[str, ...]
+) -> Any:
+    """transformers gets a copy in `scratch`, which holds no code and cannot change under it."""
+    for name, data in files.items():
+        (scratch / name).write_bytes(data)
+    transformers = import_transformers(source)
+    try:
+        tokenizer = _from_folder(transformers, scratch)
+        # Not `add_special_tokens`, whose keywords differ between releases of transformers.
+        tokenizer.add_tokens(list(special_tokens), special_tokens=True)
+    except MemoryError:
+        raise
+    except ImportError as failure:
+        raise _broken_installation(source, failure) from None
+    except Exception as failure:  # transformers raises all kinds, bare Exception among them
+        raise InputError(
+            source,
+            f"transformers cannot load it ({first_line(failure).replace(str(scratch), source)})",
+            f"{_SAVE_AGAIN}; a tokenizer that needs remote code is not run",
+        ) from None
+    return tokenizer
 
 
 def _from_folder(transformers: Any, folder: Path) -> Any:
@@ -163,36 +215,23 @@ def _added_tokens(config: dict[str, Any]) -> dict[int, str]:
         return {}
 
 
-def _require_bpe(source: str, kind: object) -> None:
-    if kind != "BPE":
-        raise InputError(source, f"it is {kind}, not BPE", "Set bpe.source to a BPE tokenizer")
+def _require_bpe(source: str, backend: Any) -> None:
+    if (kind := type(backend.model).__name__) != "BPE":
+        raise NotBpeError.of(source, kind)
 
 
-def _options(saved_model: dict[str, Any], backend: Any) -> list[str]:
-    """Those of the file, and any that the class adds and that can change an id."""
-    loaded = {option for option in _MODEL_OPTIONS if getattr(backend.model, option)}
-    if all(backend.token_to_id(f"<0x{byte:02X}>") is None for byte in range(256)):
-        loaded.discard("byte_fallback")
-    return [option for option in _MODEL_OPTIONS if saved_model.get(option) or option in loaded]
-
-
-def _end_of_text(tokenizer: Any) -> int | None:
-    backend = tokenizer.backend_tokenizer
+def _end_of_text(tokenizer: Any, backend: Any) -> int | None:
     # RoBERTa's vocabulary has GPT-2's `<|endoftext|>`, unused.
-    added = [name for name in _END_OF_TEXT if name in tokenizer.get_added_vocab()]
-    names = filter(None, (*added, tokenizer.eos_token, *_END_OF_SEQUENCE))
-    return next((id_ for name in names if (id_ := backend.token_to_id(name)) is not None), None)
+    added = filter(spellings_of_added(backend).__contains__, _END_OF_TEXT)
+    return _first_id(backend, *added, tokenizer.eos_token, *_END_OF_SEQUENCE)
 
 
-def _usual_bos(tokenizer: Any) -> int | None:
-    """For a tokenizer with no configuration to name it."""
-    return _first_given(*map(tokenizer.get_added_vocab().get, _START_OF_SEQUENCE))
+def _usual_bos(backend: Any) -> Iterator[str]:
+    """The names to try for a tokenizer with no configuration that gives one."""
+    return filter(spellings_of_added(backend).__contains__, _START_OF_SEQUENCE)
 
 
-def _first_given(*ids: int | None) -> int | None:
+def _first_id(backend: Any, *names: str | None) -> int | None:
+    """The id of the first of these tokens that the tokenizer has."""
+    ids = map(backend.token_to_id, filter(None, names))
     return next((id_ for id_ in ids if id_ is not None), None)
-
-
-def _without_tokens(saved: dict[str, Any], saved_model: dict[str, Any]) -> dict[str, Any]:
-    model: dict[str, Any] = saved_model | {"vocab": {}, "merges": []}
-    return {key: saved.get(key) for key in ROLES} | {"model": model}

@@ -6,7 +6,7 @@ of the files since, and its builder need not import transformers.
 
 import functools
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from shardfeed.daemon.jobs.bpe.spelling import components
@@ -26,8 +26,10 @@ class Pipeline:
     """Whether special tokens in a text are always plain text."""
     shares_ids: bool = False
     """Whether some tokens have one id. `description` then has only one of them."""
-    saved: dict[str, Any] | None = None
-    """The tokenizer.json that was loaded, if any, without its tokens and merges."""
+    alteration: str = ""
+    """How the ids of transformers differ from these, if they do. See alterations.py."""
+    stored: bytes | None = field(default=None, compare=False, repr=False)
+    """The bytes that it was unpacked from. They decide its version, whichever release wrote them."""
 
     @classmethod
     def of(cls, backend: Any, **more: Any) -> "Pipeline":
@@ -44,11 +46,15 @@ class Pipeline:
 
     @classmethod
     def unpack(cls, data: bytes) -> "Pipeline":
-        return cls(**json.loads(data))
+        plain = json.loads(data)
+        # Release 0.1 stored the steps of the tokenizer_class, and those of the file beside them.
+        if saved := plain.pop("saved", None):
+            plain["description"] = _with_saved_steps(plain["description"], saved)
+        return cls(**plain, stored=data)
 
     def pack(self) -> bytes:
-        plain = {field.name: getattr(self, field.name) for field in fields(self)}
-        return json.dumps(plain, separators=(",", ":")).encode()
+        plain = {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
+        return self.stored or json.dumps(plain, separators=(",", ":")).encode()
 
     @property
     def version(self) -> str:
@@ -61,6 +67,25 @@ class Pipeline:
         tokenizer = Tokenizer.from_str(json.dumps(self.description))
         tokenizer.encode_special_tokens = self.splits_special
         return tokenizer
+
+    def ids_of(self, text: str) -> list[int] | None:
+        """None if the library fails, as it does where two added tokens strip the same spaces."""
+        try:
+            return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        except BaseException as failure:
+            # It raises a bare Exception, or a panic whose class cannot be imported.
+            if type(failure).__name__ not in ("Exception", "PanicException"):
+                raise
+            return None
+
+
+def _with_saved_steps(description: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """`saved` is a tokenizer.json without its tokens. The library fills in what it leaves out."""
+    from tokenizers import Tokenizer
+
+    tokens = {key: description["model"][key] for key in ("vocab", "merges")}
+    whole = description | saved | {"model": saved["model"] | tokens}
+    return dict(json.loads(Tokenizer.from_str(json.dumps(whole)).to_str()))
 
 
 def step_names(description: dict[str, Any]) -> dict[str, list[str]]:

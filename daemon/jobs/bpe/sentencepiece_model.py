@@ -3,16 +3,21 @@
 The model lists no merges. SentencePiece joins the two neighbours that make the piece with the
 highest score, so each way to cut a piece into two others is a merge, ranked by that score.
 
-The ids are SentencePiece's, except beside a control or user-defined piece in the text. Those become
-added tokens, as in transformers, and the text on each side of one is normalised by itself.
+The ids are SentencePiece's, except beside a control piece in the text, or a piece that the
+configuration names. Those become added tokens, as in transformers, and the text on each side of one
+is normalised by itself.
 """
 
 import re
 from typing import Any
 
+from shardfeed.daemon.jobs.bpe.other_kinds import NotBpeError
+from shardfeed.daemon.jobs.bpe.spelling import components
 from shardfeed.daemon.problems import InputError
 
 _SPACE_MARK = "▁"
+_OPEN, _CLOSE = "\ufdd0\ufdef\ufdd1\ufdee", "\ufdd2\ufded\ufdd3\ufdec"
+"""These enclose a user-defined piece. Unicode keeps their characters for a program's own use."""
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 
@@ -56,6 +61,36 @@ def to_tokenizer_json(source: str, data: bytes, added_tokens: dict[int, str]) ->
     return str(tokenizer.to_str())
 
 
+def with_pieces_found_last(description: dict[str, Any], named: set[str]) -> dict[str, Any]:
+    """A converted model that looks for its user-defined pieces, but those `named`, as SentencePiece does.
+
+    That is in the normalised text, so no space is added or dropped beside one. tokenizers can do so,
+    but it normalises the token as well, which would put a space in front of it. So each piece is
+    enclosed in marks, which a last step takes off together with that space.
+    """
+    model, added = description["model"], description["added_tokens"]
+    pieces = {token["content"] for token in added if not token["special"]} - named
+    if not pieces:
+        return description
+    enclosed = {piece: f"{_OPEN}{piece}{_CLOSE}" for piece in pieces}
+    vocabulary = {enclosed.get(token, token): id_ for token, id_ in model["vocab"].items()}
+    merges = [pair for pair in model["merges"] if pieces.isdisjoint([*pair, "".join(pair)])]
+    tokens = [
+        token | {"content": enclosed[token["content"]], "normalized": True}
+        if token["content"] in pieces
+        else token
+        for token in added
+    ]
+    changed = {"model": model | {"vocab": vocabulary, "merges": merges}, "added_tokens": tokens}
+    marks = {"Regex": f"[ {_SPACE_MARK}]?{_OPEN}|{_CLOSE}[ {_SPACE_MARK}]?"}
+    take_off = {"type": "Replace", "pattern": marks, "content": ""}
+    normalizers = [*components(description["normalizer"]), take_off]
+    decoders = [take_off, *components(description["decoder"])]
+    changed["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
+    changed["decoder"] = {"type": "Sequence", "decoders": decoders}
+    return description | changed
+
+
 def _parse(source: str, data: bytes) -> Any:
     from google.protobuf.message import DecodeError
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
@@ -73,8 +108,7 @@ def _parse(source: str, data: bytes) -> Any:
         raise InputError(source, cause, "Copy it again; in a git clone, run `git lfs pull`")
     kind = model.trainer_spec.ModelType.Name(model.trainer_spec.model_type)
     if kind != "BPE":
-        cause = f"it is a SentencePiece {kind.title()} model, not BPE"
-        raise InputError(source, cause, "Set bpe.source to a BPE tokenizer")
+        raise NotBpeError.of(source, f"a SentencePiece {kind.title()} model")
     return model
 
 
@@ -96,19 +130,30 @@ def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
 
 
 def _normalizer(model: Any) -> Any:
+    """SentencePiece's own order of work, in patterns that an encoder file can hold."""
     from tokenizers import Regex, normalizers
 
     spec, steps = model.normalizer_spec, []
+    adds_suffix = spec.add_dummy_prefix and model.trainer_spec.treat_whitespace_as_suffix
+    space = _SPACE_MARK if spec.escape_whitespaces else " "
     if spec.precompiled_charsmap:
         steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
-        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
-    if spec.add_dummy_prefix and model.trainer_spec.treat_whitespace_as_suffix:
-        steps.append(normalizers.Replace(Regex(r"\z"), " "))
-    elif spec.add_dummy_prefix:
+        # No pattern there can ask for the text's start. But once every run of spaces is one
+        # space, two more in front make the only longer run, which is then dropped.
+        steps += [
+            normalizers.Replace(Regex(" {2,}"), " "),
+            normalizers.Prepend("  "),
+            normalizers.Replace(Regex(" {2,}"), ""),
+        ]
+    if spec.add_dummy_prefix and not adds_suffix:
         steps.append(normalizers.Prepend(" "))
     if spec.escape_whitespaces:
         steps.append(normalizers.Replace(" ", _SPACE_MARK))
+    if spec.remove_extra_whitespaces:  # marks that the text itself ends in are dropped too
+        steps.append(normalizers.Replace(Regex(rf"{space}+\z"), ""))
+    if adds_suffix:
+        steps.append(normalizers.Replace(Regex(r"\z"), space))
     return normalizers.Sequence(steps)
 
 

@@ -15,7 +15,7 @@ from shardfeed.daemon.store.outputs import Output, Published
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.objects import version_of
 
-REVISION = 2
+REVISION = 3
 """Grows when the same pipeline gives another file."""
 _OR_TURN_OFF = "or set bpe.encoder_path = false"
 
@@ -27,6 +27,8 @@ class Encoder:
     key: str | None
     """None if there can be no file. The one warning then says why."""
     warnings: tuple[Problem, ...]
+    revision: int = 0
+    """A file of an earlier revision may give other ids, so it is not offered to clients."""
 
 
 def export_encoder(progress: Progress, store: Store, source: str, pipeline_key: str) -> Encoder:
@@ -38,13 +40,13 @@ def export_encoder(progress: Progress, store: Store, source: str, pipeline_key: 
     except CannotHoldError as what:
         cause = f"there is no encoder file, since that cannot hold {what}"
         remedy = f"The table is still written. Use a tokenizer without it, {_OR_TURN_OFF}"
-        return Encoder(pipeline_key, None, (warning(source, cause, remedy),))
+        return Encoder(pipeline_key, None, (warning(source, cause, remedy),), REVISION)
     except MismatchError as how:
         cause = f"there is no encoder file, since the one that was made {how}"
         remedy = f"The table is still written. Report this fault in shardfeed, {_OR_TURN_OFF}"
-        return Encoder(pipeline_key, None, (warning(source, cause, remedy),))
+        return Encoder(pipeline_key, None, (warning(source, cause, remedy),), REVISION)
     warnings = alteration_warnings(source, pipeline)
-    return Encoder(pipeline_key, store.put("encoder", data), tuple(warnings))
+    return Encoder(pipeline_key, store.put("encoder", data), tuple(warnings), REVISION)
 
 
 def withdraw_encoder(progress: Progress, output: Output, pipeline_key: str) -> list[Published]:

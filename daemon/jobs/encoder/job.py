@@ -55,7 +55,8 @@ class EncoderJob(OutputJob):
     def is_off(self) -> bool:
         encoder = self._of_the_table()
         is_refused = encoder is not None and encoder.key is None
-        return self.context.config.encoder_file is None or (is_refused and not self.is_working)
+        is_turned_off = self.context.config.encoder_file is None or self._bpe.is_off
+        return is_turned_off or (is_refused and not self.is_working)
 
     def follows(self, other: Job) -> bool:
         return isinstance(other, BpeJob)
@@ -90,8 +91,7 @@ class EncoderJob(OutputJob):
             return None
         encoder = self._of_the_table()
         refusals = encoder.warnings if encoder and encoder.key is None else ()
-        rejections = [problem for problem in self._bpe.own_problems() if problem.level == "error"]
-        for problem in (*refusals, *rejections):
+        for problem in filter(None, (*refusals, self._bpe.why_no_table())):
             why = self.context.shortened(problem)
             return RejectedInputError(f"The daemon has no encoder file. {why}")
         return None
@@ -103,7 +103,7 @@ class EncoderJob(OutputJob):
 
     def own_problems(self) -> Iterator[Problem]:
         path, record = self.context.config.encoder_file, self._encoder.records.get(SOLE)
-        if path and record and record.lost:
+        if path and record and record.lost and not self._bpe.is_off:
             yield self.lost_build(path)
         if encoder := self._of_the_table():
             yield from encoder.warnings
@@ -121,7 +121,10 @@ class EncoderJob(OutputJob):
     def _of_the_table(self) -> Encoder | None:
         """The last build, unless it is turned off or the table is now of another tokenizer."""
         encoder, table = self._encoder.last_good(SOLE), self._bpe.in_service
-        if encoder is None or self.context.config.encoder_file is None:
+        config = self.context.config
+        if config.encoder_file is None or config.bpe.is_off:
+            return None
+        if encoder is None or encoder.revision != REVISION:
             return None
         return encoder if table is None or table.pipeline == encoder.pipeline else None
 
