@@ -45,9 +45,11 @@ class Version(NamedTuple):
     built: float
     title: str
     """Its name at the start of a sentence."""
+    summary: str = ""
+    """Sentences on what it holds."""
 
     def __str__(self) -> str:
-        return f"{self.title} is at version {self.version}."
+        return f"{self.title} is at version {self.version}. {self.summary}".rstrip()
 
 
 @dataclass

@@ -13,6 +13,7 @@ from rich.text import Text
 from shardfeed.clients.client import Client
 from shardfeed.daemon.cli.layout import Cell, Page
 from shardfeed.daemon.cli.terminal import passed_over_lines
+from shardfeed.daemon.jobs.calibration.framing import Framing
 from shardfeed.protocol.errors import UnreachableError
 
 Status = dict[str, Any]
@@ -77,7 +78,7 @@ def _overview(page: Page, status: Status, sources: int) -> Iterator[Text]:
     )
     yield from _sources(page, status, sources)
     yield from page.table(
-        ("SET", "STATE", "SNAPSHOT", "SAMPLES", "WIDTH", "WAITING FOR"),
+        ("SET", "STATE", "SNAPSHOT", "SAMPLES", "FULL WIDTH", "WIDTH", "FRAMING", "WAITING FOR"),
         list(map(_set, status["sets"])),
     )
     yield from page.table(
@@ -107,8 +108,9 @@ def _state(row: Status) -> Cell:
 
 
 def _set(row: Status) -> tuple[object, ...]:
-    sizes = row["samples"], row["width"]
-    return row["name"], _state(row), row["snapshot"], *sizes, ", ".join(row["waiting_for"])
+    sizes = row["samples"], row["full_width"], row["width"]
+    framing, awaited = row["framing"] and str(Framing(**row["framing"])), row["waiting_for"]
+    return row["name"], _state(row), row["snapshot"], *sizes, framing, ", ".join(awaited)
 
 
 def _trainer(row: Status) -> tuple[object, ...]:

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed.daemon.jobs.calibration.compile import CompileSettings, compile_set
+from shardfeed.daemon.jobs.calibration.compile import compile_set
+from shardfeed.daemon.jobs.calibration.framing import CompileSettings
 from shardfeed.daemon.jobs.calibration.names import set_files
 from shardfeed.daemon.jobs.calibration.text import MAX_LINE_CHARACTERS, read_blocks
 from shardfeed.daemon.problems import InputError, TransientError
@@ -194,6 +195,29 @@ def test_unusable_rows_are_left_out_and_the_rest_keep_their_idx(root):
         np.testing.assert_allclose(np.linalg.norm(batch["embedding"], axis=1), 1, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("samples", "lost", "is_rejected"),
+    [(30, 10, False), (30, 11, True), (2000, 20, False), (2000, 21, True)],
+)
+def test_a_set_that_would_lose_more_than_a_few_samples_is_rejected(
+    root, samples, lost, is_rejected
+):
+    """Neither archive passes the limit alone."""
+    data = SampleSet.make(samples=samples)
+    data.queries[:3], data.docs[3:lost] = 0, np.nan
+    if is_rejected:
+        with pytest.raises(InputError, match=rf"cal_v6_d\.npz, row 3, 4.*lose {lost} samples"):
+            compiled(root, data=data)
+    else:
+        assert compiled(root, data=data).samples == samples - lost
+
+
+def test_signed_integers_keep_their_directions(root):
+    rounded = (DATA.queries * 30).astype("i1")
+    ours = compiled(root, {QUERIES: archive(embeddings=rounded)})
+    assert ours == compiled(root, {QUERIES: archive(embeddings=rounded.astype("f8"))})
+
+
 def with_line(text):
     return {TEXT: ("2 5\n2 6\n" + text + "\n" + "2 7\n" * 27).encode()}
 
@@ -226,6 +250,7 @@ FAULTS = {
     "one dimension": ({QUERIES: archive(embeddings=np.ones(30))}, ["shape (30,)"]),
     "two widths": ({QUERIES: archive(embeddings=DATA.queries[:, :5])}, ["5 wide", "12"]),
     "too wide": ({QUERIES: declared((30, 70_000), 10**7)}, ["limit is 65,536"]),
+    "unsigned": ({QUERIES: archive(embeddings=np.ones((30, 12), "u1"))}, [QUERIES, "uint8"]),
     "all zeros": ({QUERIES: archive(embeddings=DATA.queries * 0)}, ["no sample"]),
 }
 

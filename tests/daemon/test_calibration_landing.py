@@ -6,8 +6,8 @@ import pytest
 
 from shardfeed import Client, NotReadyError, RejectedInputError, UnknownNameError
 from tests.support.batches import assert_rows, indices
-from tests.support.building import mentions
-from tests.support.daemon import until
+from tests.support.building import build, mentions
+from tests.support.daemon import shardfeed, until
 from tests.support.root import SampleSet
 
 
@@ -26,6 +26,24 @@ def test_new_tokens_wait_for_their_embeddings(root, serve):
     until(lambda: daemon.snapshot() != old)
     assert_rows(next(daemon.client.calibration("v6")), new)
     assert (len(root.stored("calibration")), daemon.problems()) == (2, "")
+
+
+def test_half_of_a_new_set_is_never_served(root, serve):
+    old = root.calibration(seed=1)
+    build(root)
+    root.land("v6_tokenize.txt", SampleSet.make(seed=2).text.encode())
+    assert mentions(build(root, status=1), "error", "half replaced")
+    for batch in serve(root).client.calibration("v6"):
+        assert_rows(batch, old)
+
+
+def test_build_and_status_show_the_framing_and_the_cut(root, serve):
+    root.calibration(samples=10, width=700)
+    framing = "query prefix [2, 6], doc prefix [2, 7], eos 1, pad 0"
+    assert mentions(shardfeed("build", root).stdout, "Set v6", "640 wide, cut from 700", framing)
+    (row,) = serve(root).status()["sets"]
+    assert (row["full_width"], row["width"], row["framing"]["doc_prefix"]) == (700, 640, [2, 7])
+    assert mentions(shardfeed("status", root).stdout, "v6", "700", "640", framing)
 
 
 def test_a_set_that_turns_bad_keeps_its_last_snapshot(root, serve):

@@ -12,6 +12,7 @@ import shutil
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,8 +21,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.daemon.jobs.calibration.embeddings import Embeddings, normalised, open_embeddings
+from shardfeed.daemon.jobs.calibration.framing import SCRIPT_IDS, CompileSettings, Framing
 from shardfeed.daemon.jobs.calibration.lines import Lines
 from shardfeed.daemon.jobs.calibration.names import set_files
+from shardfeed.daemon.jobs.calibration.padding import find_padding
 from shardfeed.daemon.jobs.calibration.text import read_blocks
 from shardfeed.daemon.problems import InputError, Problem, TransientError, warning
 from shardfeed.daemon.reading import digest_of_file, unchanged
@@ -34,16 +37,8 @@ from shardfeed.protocol.streams.calibration.snapshot import Trailer
 from shardfeed.protocol.text import listed
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class CompileSettings:
-    dim: int
-    query_prefix: tuple[int, ...]
-    doc_prefix: tuple[int, ...]
-    bos: int
-    eos: int
-    pad: int
+_TOLERATED_ROWS, _TOLERATED_PERCENT = 10, 1
+"""A set is rejected if its unusable rows pass both of these."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +47,16 @@ class Compiled:
     samples: int
     width: int
     warnings: tuple[Problem, ...]
+    framing: Framing | None = None
+    full_width: int | None = None
+    """The embeddings' width before any cut. Release 0.1 recorded neither this nor the framing."""
+
+    @property
+    def summary(self) -> str:
+        if self.framing is None:
+            return ""
+        cut = "uncut" if self.full_width == self.width else f"cut from {self.full_width:,}"
+        return f"Its embeddings are {self.width:,} wide, {cut}. Its rows have {self.framing}."
 
 
 def compile_set(
@@ -65,6 +70,7 @@ def compile_set(
 ) -> Compiled:
     paths = [folder / file for file in set_files(name)]
     (text, query_archive, doc_archive), (text_stamp, _, _) = paths, stamps
+    _require_eos(text, settings)
     item = f"set {name}"
     progress.begin_reading(item)
     with store.scratch_file() as (scratch, descriptor):
@@ -78,14 +84,24 @@ def compile_set(
             total = text_stamp.size + 2 * writer.embedding_bytes
             progress.begin_reading(item, total)
             writer.require_room(text_stamp.size)
-            trailer, warnings = writer.write(name)
+            trailer, framing, warnings = writer.write(name)
         progress.begin(item, total, done=total)
         with ThreadPoolExecutor(1) as syncing:
             synced = syncing.submit(sync_to_disk, descriptor)
             key = f"calibration/{digest_of_file(scratch, lambda _: progress.tick())}"
             synced.result()
         store.adopt(key, scratch, lambda _: progress.tick())
-    return Compiled(key, trailer.samples, trailer.width, tuple(warnings))
+    return Compiled(key, trailer.samples, trailer.width, tuple(warnings), framing, queries.width)
+
+
+def _require_eos(text: Path, settings: CompileSettings) -> None:
+    if "eos" in settings.defaulted and not settings.follows_script:
+        raise InputError(
+            text,
+            f"calibration.bos is {settings.bos}, and calibration.eos is not set: its default, "
+            f"{settings.eos}, is that of a tokenizer whose bos is {SCRIPT_IDS[0]}",
+            "Set calibration.eos to the id that ends each row",
+        )
 
 
 class _CancelledError(Exception):
@@ -107,13 +123,13 @@ class _Writer:
         self._settings, self._text, self._roles = settings, text, roles
         queries, documents = roles
         self._queries, self._rows = queries, queries.rows
-        self._width = min(settings.dim, queries.width)
+        self._width, doc_width = (min(settings.dim or role.width, role.width) for role in roles)
         self._failed = threading.Event()
         self.embedding_bytes = self._rows * self._width * 4
-        self._margin = max(len(settings.query_prefix), len(settings.doc_prefix))
+        self._margin = settings.longest_prefix
         self._writer_at = functools.partial(AlignedWriter, descriptor, paced=paced)
         self._tail = self._writer_at(2 * self.embedding_bytes)
-        if min(settings.dim, documents.width) != self._width:
+        if doc_width != self._width:
             cause = f"it is {queries.width} wide, and {documents.path.name} is {documents.width}"
             raise InputError(
                 queries.path, cause, "Embed both with one teacher, or lower calibration.dim"
@@ -132,20 +148,17 @@ class _Writer:
                 "Free some space, or lower calibration.dim or server.retention_days",
             )
 
-    def write(self, name: str) -> tuple[Trailer, list[Problem]]:
+    def write(self, name: str) -> tuple[Trailer, Framing, list[Problem]]:
         self._append(np.zeros(self._margin, "<i4"))
         (lines, lengths), usable = self._in_parallel()
-        warnings = lines.warnings(self._text, self._rows)
+        lines.require_fitting_defaults()
+        kept, framing = self._kept_rows(usable), lines.framing
+        warnings = list(lines.warnings())
         for role, fine in zip(self._roles, usable, strict=True):
-            if len(bad := np.flatnonzero(~fine)):
-                cause = f"{len(bad):,} of {self._rows:,} rows are zero or not finite, and left out"
-                place = f"row {listed(bad, 10)} (from 0)"
-                warnings.append(warning(role.path, cause, "Embed those samples again", place))
-        kept = np.flatnonzero(np.logical_and(*usable))
-        if not len(kept):
-            raise InputError(
-                self._queries.path, "no sample has two usable rows", "Embed the set again"
-            )
+            if not fine.all():
+                cause, place = self._unusable(fine)
+                remedy = "Embed those samples again"
+                warnings.append(warning(role.path, f"{cause}, and left out", remedy, place))
 
         starts = self._margin + np.concatenate([[0], np.cumsum(lengths)])
         slack = int(lengths.max()) + self._margin + 1
@@ -158,14 +171,33 @@ class _Writer:
             samples=len(kept),
             width=self._width,
             tokens=int(starts[-1]) + slack,
-            query_prefix=list(self._settings.query_prefix),
-            doc_prefix=list(self._settings.doc_prefix),
-            eos=self._settings.eos,
-            pad=self._settings.pad,
+            query_prefix=list(framing.query_prefix),
+            doc_prefix=list(framing.doc_prefix),
+            eos=framing.eos,
+            pad=framing.pad,
         )
         self._tail.write(trailer.pack())
         self._tail.flush()
-        return trailer, warnings
+        return trailer, framing, warnings
+
+    def _kept_rows(self, usable: list[NDArray[np.bool_]]) -> NDArray[np.intp]:
+        """The samples with two usable rows. A set that loses more than a few is rejected."""
+        kept = np.flatnonzero(np.logical_and(*usable))
+        lost = self._rows - len(kept)
+        is_few = lost <= _TOLERATED_ROWS or 100 * lost <= _TOLERATED_PERCENT * self._rows
+        if len(kept) and is_few:
+            return kept
+        role, fine = min(zip(self._roles, usable, strict=True), key=lambda pair: pair[1].sum())
+        cause, place = self._unusable(fine)
+        outcome = f"the set would lose {lost:,} samples" if len(kept) else "no sample is left"
+        remedy = "Embed those samples again, or remove them from all three files"
+        raise InputError(role.path, f"{cause}, so {outcome}", remedy, place)
+
+    def _unusable(self, fine: NDArray[np.bool_]) -> tuple[str, str]:
+        """The cause and the place of a problem with one archive's rows."""
+        bad = np.flatnonzero(~fine)
+        cause = f"{len(bad):,} of {self._rows:,} rows are zero or not finite"
+        return cause, f"row {listed(bad, 10)} (from 0)"
 
     def _in_parallel(self) -> tuple[tuple[Lines, NDArray[np.int64]], list[NDArray[np.bool_]]]:
         with ThreadPoolExecutor(3) as pool:
@@ -194,12 +226,14 @@ class _Writer:
         self._tail.write(array.data)
 
     def _read_lines(self, rows: int) -> Lines:
+        with closing(read_blocks(self._text, lambda _: self._progress.tick())) as preview:
+            padding = find_padding(self._until_failure(preview), self._settings)
         blocks = self._until_failure(read_blocks(self._text, self._progress.advance))
-        return Lines(blocks, self._settings.bos, self._settings.eos, rows, self._append)
+        return Lines(self._text, blocks, self._settings, padding, rows, self._append)
 
     def _write_tokens(self) -> tuple[Lines, NDArray[np.int64]]:
         lines = self._read_lines(self._rows)
-        if (lengths := lines.text_lengths(self._rows)) is None:
+        if (lengths := lines.text_lengths()) is None:
             raise self._miscounted(lines)
         return lines, lengths
 

@@ -34,6 +34,8 @@ class Embeddings:
     path: Path
     header: NpyHeader
     stream: IO[bytes]
+    checksum: str
+    """The array's CRC and size as the archive lists them, so it costs no reading."""
 
     @property
     def rows(self) -> int:
@@ -92,7 +94,7 @@ def open_embeddings(path: Path) -> Iterator[Embeddings]:
             stream = archive.open(member)
             header = read_npy_header(stream)
         _check(path, header, member.file_size - stream.tell())
-        yield Embeddings(path, header, stream)
+        yield Embeddings(path, header, stream, f"{member.CRC:08x}-{member.file_size}")
 
 
 def normalised(block: NDArray[Any]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
@@ -159,6 +161,13 @@ def _check(path: Path, header: NpyHeader, stored_bytes: int) -> None:
     if dtype != _BFLOAT16 and (dtype.kind not in "fiu" or dtype.itemsize > 8):
         what = "Python objects, which are never unpickled" if dtype.hasobject else dtype.name
         raise InputError(path, f"it holds {what}", "Save the embeddings as float32")
+    if dtype.kind == "u":
+        raise InputError(
+            path,
+            f"it holds {dtype.name}, which has no negative values, so its rows have lost the "
+            "teacher's directions",
+            "Save the embeddings as floats, from before they were quantised or with that undone",
+        )
     if len(shape) != 2 or not shape[1]:
         raise InputError(path, f"its array has the shape {shape}", "Save one row for each sample")
     if shape[1] > MAX_WIDTH:

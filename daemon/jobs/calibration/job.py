@@ -2,24 +2,21 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardfeed.daemon.build.job import Job, JobContext, Steps, Version
 from shardfeed.daemon.build.target import Fingerprint, Record, settings_text
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.jobs.calibration.compile import CompileSettings, compile_set
-from shardfeed.daemon.jobs.calibration.landing import (
-    BuiltSet,
-    Change,
-    Stamps,
-    built_set,
-    left_behind,
-)
+from shardfeed.daemon.jobs.calibration.compile import compile_set
+from shardfeed.daemon.jobs.calibration.contents import Contents, is_missing, read_contents
+from shardfeed.daemon.jobs.calibration.framing import compile_settings
+from shardfeed.daemon.jobs.calibration.landing import BuiltSet, Landing, Stamps, next_landing
 from shardfeed.daemon.jobs.calibration.names import is_set_file, set_files, set_of
-from shardfeed.daemon.problems import Problem, hung_volume, warning
+from shardfeed.daemon.jobs.calibration.set_state import SetState
+from shardfeed.daemon.problems import Problem, error, hung_volume, warning
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.errors import (
@@ -32,9 +29,12 @@ from shardfeed.protocol.objects import version_of
 from shardfeed.protocol.text import listed
 
 
-class _Wait(NamedTuple):
-    files: tuple[str, ...]
-    is_overdue: bool
+@dataclass(frozen=True)
+class _Gap:
+    """A set that lacks files. It is saved, so that its age survives a restart."""
+
+    stamps: Stamps
+    since: float
 
 
 class CalibrationJob(Job):
@@ -45,9 +45,9 @@ class CalibrationJob(Job):
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
         self._sets = self.targets("sets", BuiltSet, lambda built: (built.snapshot.key,))
-        self._changes = context.catalog.table("set_changes", Change)
-        self._waits: dict[str, _Wait] = {}
-        """The sets that wait for some of their files."""
+        self._landings = self.targets("set_landings", Landing, lambda _: ())
+        self._gaps = context.catalog.table("set_changes", _Gap)
+        self._missing_folder: Problem | None = None
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec:
@@ -55,77 +55,73 @@ class CalibrationJob(Job):
 
     @classmethod
     def settings(cls, config: Config) -> object:
-        return _folder(config), _compile_settings(config)
+        return _folder(config), compile_settings(config.calibration)
 
     def observe(self, listing: Listing) -> None:
         for file in listing.rewritten:
-            name = str(set_of(file))
-            self._sets.invalidate(name)
-            if built := self._record(name).result:
-                pairs = zip(set_files(name), built.stamps, strict=True)
-                stamps = tuple(None if own == file else stamp for own, stamp in pairs)
-                self._sets.amend(name, replace(built, stamps=stamps))
+            self._sets.invalidate(str(set_of(file)))
+            self._landings.invalidate(str(set_of(file)))
         super().observe(listing)
 
     def reconcile(self) -> Steps:
+        yield from self._look_for_folder()
         # Small sets first, so that a large one holds up as little as possible.
         for name in sorted(self._names(), key=self._size):
-            if not self._drop_if_long_gone(name) and self._has_landed(name):
+            if self._has_settled(name):
+                yield from self._read_contents(name)
+            if self._has_landed(name):
                 yield from self._compile(name)
-        names = self._names()
-        self._waits = {name: wait for name, wait in self._waits.items() if name in names}
-        for name in self._changes.keys() - names:
-            del self._changes[name]
+            else:
+                self._keep_waiting(name)
+        lacking = {name for name in self._names() if not all(self._stamps(name))}
+        for name in self._gaps.keys() - lacking:
+            del self._gaps[name]
 
     def current(self, name: str | None) -> str | None:
-        built = self._sets.last_good(str(name))
-        return built.snapshot.key if built else None
+        snapshot = self._state(str(name)).in_service
+        return snapshot.key if snapshot else None
 
     def may_build(self, name: str | None) -> bool:
-        if self.listing is None or self.is_hung:
+        if self.listing is None:
             return True
-        name = str(name)
-        is_built = self._sets.is_current(name, self._fingerprint(name))
-        return all(self._stamps(name)) and not is_built
+        state = self._state(str(name))
+        # Nobody can say when a hung volume will be back, so a set that is in service is served.
+        return state.in_service is None if self.is_hung else state.will_be_built
 
     def explain_absence(self, name: str | None) -> ShardfeedError:
-        name = str(name)
+        state, shortened = self._state(str(name)), self.context.shortened
         if self.listing is None:
             return NotReadyError("The daemon is still looking at its files.")
         if self.listing.hung:
             return NotReadyError(str(hung_volume(self.listing.hung)))
-        if not any(self._stamps(name)):
-            known = (
-                f"The sets are {listed(names, 30)}"
-                if (names := self._names())
-                else "It has no sets"
-            )
+        if not any(state.stamps):
+            names = self._names()
+            known = f"The sets are {listed(names, 30)}." if names else "It has no sets."
             return UnknownNameError(
-                f"The daemon has no calibration set {name!r}. {known}. A set NAME is the files "
-                f"NAME_tokenize.txt, cal_NAME_q.npz and cal_NAME_d.npz in {_folder(self.context.config)}."
+                f"The daemon has no calibration set {name!r}. {self._missing_folder or known} A set "
+                f"NAME is the files NAME_tokenize.txt, cal_NAME_q.npz and cal_NAME_d.npz in {state.folder}."
             )
-        if refusal := self._refusal(name):
-            return RejectedInputError(
-                f"The set {name!r} was rejected. {self.context.shortened(refusal)}"
-            )
-        if name in self._waits:
-            return NotReadyError(f"The set {name!r} waits for {listed(self._waits[name].files)}.")
-        retry = self._sets.retries.get(name)
-        why = f" {self.context.shortened(retry.problem)}" if retry and retry.problem else ""
+        if refusal := state.refusal:
+            return RejectedInputError(f"The set {name!r} was rejected. {shortened(refusal)}")
+        if state.awaited:
+            return NotReadyError(f"The set {name!r} waits for {listed(state.awaited)}.")
+        why = f" {shortened(state.retry.problem)}" if state.retry and state.retry.problem else ""
         return NotReadyError(f"The set {name!r} is landing or being built.{why}")
 
     def explain_lag(self, name: str | None) -> ShardfeedError | None:
-        name = str(name)
+        state = self._state(str(name))
         lags = f"The set {name!r} is not built with the settings that the stream's other sets have"
-        if refusal := self._refusal(name):
+        if refusal := state.refusal:
             return RejectedInputError(
                 f"{lags}, and was rejected. {self.context.shortened(refusal)}"
             )
-        if self.may_build(name):
+        if state.left_behind:
+            return NotReadyError(f"{lags}, and waits for {listed(state.left_behind)}.")
+        if self.is_hung or self.may_build(name):
             return NotReadyError(
                 f"The set {name!r} is being rebuilt, and does not yet agree with the rest."
             )
-        if not all(self._stamps(name)):
+        if state.missing:
             return RejectedInputError(
                 f"{lags}, and lacks a file. Put it back, or leave the set out."
             )
@@ -133,46 +129,58 @@ class CalibrationJob(Job):
 
     def versions(self) -> Iterator[Version]:
         for name, record in sorted(self._sets.records.items()):
-            if key := self.current(name):
-                yield Version(
-                    "calibration", name, version_of(key), record.built, title=f"Set {name}"
-                )
+            if snapshot := self._state(name).in_service:
+                version, title = version_of(snapshot.key), f"Set {name}"
+                yield Version("calibration", name, version, record.built, title, snapshot.summary)
 
     def own_problems(self) -> Iterator[Problem]:
-        for name in self._names():
-            record, built = self._record(name), self._sets.last_good(name)
-            text = self._text_file(name)
-            if record.rejection and all(self._stamps(name)):
-                yield record.rejection
-            if record.lost:
-                yield self.lost_build(text)
-            if built:
-                yield from built.snapshot.warnings
-            if built and built.left_behind:
-                yield warning(
-                    text,
-                    f"set {name} was published though {' and '.join(built.left_behind)} did not "
-                    "change with the rest, so its tokens and embeddings may not belong together",
-                    "Replace what is old, or touch it if it is right",
-                )
-            if (wait := self._waits.get(name)) and wait.is_overdue:
-                serving = "; its last snapshot stays in service" if built else ""
-                cause = f"set {name} lacks {' and '.join(wait.files)}{serving}"
-                yield warning(text, cause, "It is built when all three files are there")
+        if self._missing_folder:
+            yield self._missing_folder
+        for state in map(self._state, self._names()):
+            if state.record.lost:
+                yield self.lost_build(state.text_file)
+            yield from state.problems()
+
+    def problems_for(self, name: str | None) -> Iterator[Problem]:
+        state = self._state(str(name))
+        if self.listing and self.listing.hung:
+            yield hung_volume(self.listing.hung)
+        for file in ("", *set_files(state.name)):
+            if cause := self.listing and self.listing.unreadable.get(file):
+                yield state.noting_last_good(error(state.folder / file, cause, "Make it readable"))
+        if self._missing_folder:
+            yield self._missing_folder
+        if state.retry and state.retry.problem:
+            yield state.noting_last_good(state.retry.problem)
+        yield from state.problems()
 
     def status_sections(self) -> dict[str, Any]:
-        return {"sets": [self._status_of(name) for name in self._names()]}
+        return {"sets": [self._state(name).status() for name in self._names()]}
 
     def _names(self) -> list[str]:
         files = self.listing.files if self.listing else {}
-        return sorted({*self._sets.records, *filter(None, map(set_of, files))})
+        return sorted(
+            {*self._sets.records, *self._landings.records, *filter(None, map(set_of, files))}
+        )
 
-    def _record(self, name: str) -> Record[BuiltSet]:
-        return self._sets.records.get(name, Record())
-
-    def _text_file(self, name: str) -> Path:
-        text, _, _ = set_files(name)
-        return _folder(self.context.config) / text
+    def _state(self, name: str) -> SetState:
+        context, fingerprint = self.context, self._fingerprint(name)
+        retries = (
+            (self._landings.retries.get(name), self._files_fingerprint(name)),
+            (self._sets.retries.get(name), fingerprint),
+        )
+        deadline = self._deadline(name)
+        return SetState(
+            name,
+            _folder(context.config),
+            self._stamps(name),
+            self._sets.records.get(name, Record()),
+            self._landings.last_good(name),
+            is_current=self._sets.is_current(name, fingerprint),
+            is_building=self._sets.is_building(name) or self._landings.is_building(name),
+            retry=next((one for one, own in retries if one and one.fingerprint == own), None),
+            is_overdue=deadline is not None and deadline <= context.wall_clock(),
+        )
 
     def _stamps(self, name: str) -> Stamps:
         files = self.listing.files if self.listing else {}
@@ -181,17 +189,43 @@ class CalibrationJob(Job):
     def _size(self, name: str) -> int:
         return sum(stamp.size for stamp in self._stamps(name) if stamp)
 
-    def _fingerprint(self, name: str) -> Fingerprint:
+    def _files_fingerprint(self, name: str) -> Fingerprint:
         pairs = zip(set_files(name), self._stamps(name), strict=True)
-        files = tuple((file, stamp) for file, stamp in pairs if stamp)
-        return Fingerprint(files, settings_text(_compile_settings(self.context.config)))
+        return Fingerprint(tuple((file, stamp) for file, stamp in pairs if stamp))
 
-    def _changed_since(self, name: str) -> float:
-        """When the set's files were first seen as they are now, on the wall clock."""
-        change, stamps = self._changes.get(name), self._stamps(name)
-        if change is None or change.stamps != stamps:
-            change = self._changes[name] = Change(stamps, self.context.wall_clock())
-        return change.since
+    def _fingerprint(self, name: str) -> Fingerprint:
+        settings = settings_text(compile_settings(self.context.config.calibration))
+        return self._files_fingerprint(name)._replace(settings=settings)
+
+    @property
+    def _wait_seconds(self) -> float:
+        return self.context.config.calibration.partial_wait_seconds if self.context.serving else 0
+
+    def _deadline(self, name: str) -> float | None:
+        """When a wait for some of the set's files becomes a problem, on the wall clock."""
+        change = self._landings.last_good(name) if all(self._stamps(name)) else self._gaps.get(name)
+        if self.listing is None or change is None:
+            return None
+        return change.since + self._wait_seconds if self._wait_seconds else 0
+
+    def _keep_waiting(self, name: str) -> None:
+        """Have the job wake when the set's wait is overdue, and drop a set that is long gone."""
+        assert self.listing is not None
+        gap, stamps = self._gaps.get(name), self._stamps(name)
+        if not all(stamps) and (gap is None or gap.stamps != stamps):
+            self._gaps[name] = _Gap(stamps, self.context.wall_clock())
+        if not (any(stamps) or self.listing.unreadable or self._is_retained(name)):
+            self._sets.forget(name)
+            self._landings.forget(name)
+        elif deadline := self._deadline(name):
+            self._wait_until(deadline)
+
+    def _is_retained(self, name: str) -> bool:
+        """A set whose files are gone stays until it has been unused for the retention time."""
+        config = self.context.config
+        kept = max(config.server.retention_days * 86_400, config.calibration.partial_wait_seconds)
+        entry = self.context.inventory.entries.get(self.current(name) or "")
+        return bool(entry and self._wait_until(max(entry.used, self._gaps[name].since) + kept))
 
     def _wait_until(self, moment: float) -> bool:
         """Whether this moment on the wall clock is still to come. If so, the job wakes then."""
@@ -200,80 +234,65 @@ class CalibrationJob(Job):
             self.wake(self.context.clock() + left)
         return left > 0
 
-    def _drop_if_long_gone(self, name: str) -> bool:
-        """A set whose files are gone stays until it has been unused for the retention time."""
+    def _has_settled(self, name: str) -> bool:
         assert self.listing is not None
-        if any(self._stamps(name)) or self.listing.unreadable:
-            return False
-        config = self.context.config
-        kept = max(config.server.retention_days * 86_400, config.calibration.partial_wait_seconds)
-        entry = self.context.inventory.entries.get(self.current(name) or "")
-        if entry and self._wait_until(max(entry.used, self._changed_since(name)) + kept):
-            return False
-        self._sets.forget(name)
-        return True
+        return all(self._stamps(name)) and self.listing.unsettled.isdisjoint(set_files(name))
 
     def _has_landed(self, name: str) -> bool:
-        """Whether the set has changed, and waits for none of its files."""
+        """Whether the set's files, as they are now, are known to belong together."""
+        is_read = self._landings.is_current(name, self._files_fingerprint(name))
+        return is_read and self._has_settled(name) and not self._state(name).left_behind
+
+    def _look_for_folder(self) -> Steps:
+        """A folder that is missing is listed as an empty one is, so a builder tells them apart."""
         assert self.listing is not None
-        self._waits.pop(name, None)
-        if self._sets.is_current(name, self._fingerprint(name)):
-            if name in self._changes:
-                del self._changes[name]
-            return False
-        files, stamps = set_files(name), self._stamps(name)
-        deadline = self._changed_since(name) + self.context.config.calibration.partial_wait_seconds
-        missing = tuple(file for file, stamp in zip(files, stamps, strict=True) if not stamp)
-        if awaited := missing or left_behind(name, self._record(name).result, stamps):
-            is_overdue = not (self.context.serving and self._wait_until(deadline))
-            if missing or not is_overdue:
-                self._waits[name] = _Wait(awaited, is_overdue)
-                return False
-        return self.listing.unsettled.isdisjoint(files)
+        config, folder, missing = self.context.config, _folder(self.context.config), False
+        if config.calibration.is_set("dir") and not self.listing.files:
+            missing = yield from self.run_once("folder", Task(is_missing, folder), folder)
+        cause, remedy = (
+            f"the folder {folder} does not exist",
+            "Correct the path, or mount its volume",
+        )
+        self._missing_folder = (
+            warning(config.file, cause, remedy, "calibration.dir") if missing else None
+        )
+
+    def _read_contents(self, name: str) -> Steps:
+        state, fingerprint = self._state(name), self._files_fingerprint(name)
+        task = Task(read_contents, state.folder, name, tuple(dict(fingerprint.files).values()))
+        to_result = functools.partial(self._next_landing, state)
+        yield from self.build(self._landings, name, fingerprint, task, state.text_file, to_result)
+
+    def _next_landing(self, state: SetState, contents: Contents) -> Landing:
+        now, retry = self.context.wall_clock(), self._sets.retries.get(state.name)
+        if not self.caught_up:  # the files may have changed long ago, while no daemon ran
+            now = min(now, max(stamp.ctime_ns for stamp in contents.stamps) / 1e9)
+        return next_landing(
+            state.name,
+            state.landing,
+            contents,
+            state.record.result,
+            was_rejected=bool(state.record.rejection or (retry and retry.problem)),
+            now=now,
+            wait_seconds=self._wait_seconds,
+        )
 
     def _compile(self, name: str) -> Steps:
-        config, fingerprint = self.context.config, self._fingerprint(name)
-        stamps = tuple(stamp for _, stamp in fingerprint.files)
-        store, settings = self.context.inventory.store, _compile_settings(config)
-        paced = any(self.context.streamed())
-        task = Task(compile_set, store, _folder(config), name, stamps, settings, paced)
-        to_result = functools.partial(built_set, name, self._record(name).result, stamps)
-        yield from self.build(self._sets, name, fingerprint, task, self._text_file(name), to_result)
-
-    def _refusal(self, name: str) -> Problem | None:
-        """Why the set's files, as they are now, give no snapshot."""
-        fingerprint, retry = self._fingerprint(name), self._sets.retries.get(name)
-        if self._sets.is_current(name, fingerprint):
-            return self._record(name).rejection
-        if retry and retry.fingerprint == fingerprint and not retry.is_builders_fault:
-            return retry.problem
-        return None
-
-    def _status_of(self, name: str) -> dict[str, Any]:
-        built, wait = self._sets.last_good(name), self._waits.get(name)
-        if self._sets.is_building(name):
-            state = "building"
-        elif wait:
-            state = "waiting"
-        elif self._refusal(name):
-            state = "rejected"
-        else:
-            state = "ready" if built else "waiting"
-        return {
-            "name": name,
-            "state": state,
-            "snapshot": built and version_of(built.snapshot.key),
-            "samples": built and built.snapshot.samples,
-            "width": built and built.snapshot.width,
-            "waiting_for": list(wait.files) if wait else [],
-        }
+        context, state, fingerprint = self.context, self._state(name), self._fingerprint(name)
+        assert state.landing is not None
+        stamps, digests = state.landing.contents.stamps, state.landing.contents.digests
+        settings, paced = compile_settings(context.config.calibration), any(context.streamed())
+        task = Task(
+            compile_set, context.inventory.store, state.folder, name, stamps, settings, paced
+        )
+        to_result = functools.partial(BuiltSet, stamps=stamps, digests=digests)
+        yield from self.build(self._sets, name, fingerprint, task, state.text_file, to_result)
+        record = self._sets.records.get(name, Record())
+        is_rejected = record.rejection and record.fingerprint == fingerprint
+        if is_rejected and record.result and record.result.was_compiled_unchecked_from(stamps):
+            withdrawn = replace(record.result, is_withdrawn=True)
+            self._sets.records[name] = replace(record, result=withdrawn)
 
 
 def _folder(config: Config) -> Path:
     return config.resolve(config.calibration.dir)
-
-
-def _compile_settings(config: Config) -> CompileSettings:
-    section = config.calibration
-    prefixes = tuple(section.query_prefix), tuple(section.doc_prefix)
-    return CompileSettings(section.dim, *prefixes, section.bos, section.eos, section.pad)

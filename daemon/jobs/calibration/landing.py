@@ -1,49 +1,125 @@
-"""Whether a set's three files belong together, going by which of them changed. No I/O."""
+"""Whether a set's three files belong together, going by what has happened to them. No I/O.
+
+A file is **renewed** when its content or its modification time changes: it was replaced, or
+touched. A chmod renews nothing, and neither does a copy of the whole folder.
+
+Invariants:
+- Files that hold what the last good set was built from belong together, whatever their stamps.
+- Any other files belong together only once all three are renewed. Until then, the rest are
+  **left behind**, and the set is not built.
+- A file that is renewed with the same content may be the first of a new version, as the text is
+  when only the teacher changes. It counts for `partial_wait_seconds`, and is then forgotten.
+- After a rejection, the one bad file can be replaced alone.
+"""
 
 from dataclasses import dataclass
 
 from shardfeed.daemon.jobs.calibration.compile import Compiled
+from shardfeed.daemon.jobs.calibration.contents import Contents
 from shardfeed.daemon.jobs.calibration.names import set_files
 from shardfeed.protocol.stamp import Stamp
 
 Stamps = tuple[Stamp | None, ...]
-"""Of a set's files, in the order of `set_files`."""
+"""The stamps of a set's files, in the order of `set_files`."""
 
 
 @dataclass(frozen=True)
 class BuiltSet:
     snapshot: Compiled
     stamps: Stamps
-    """Of the files that it was compiled from. None for one that has been rewritten since."""
-    left_behind: tuple[str, ...]
-    """The files that did not change when the others did."""
+    """The stamps of the files that it was compiled from."""
+    digests: tuple[str, ...] = ()
+    """What those files held. Release 0.1 did not record it."""
+    left_behind: tuple[str, ...] = ()
+    """The files of another version that release 0.1 compiled with the rest."""
+    is_withdrawn: bool = False
+    """Whether release 0.1 compiled it from files that are now rejected."""
+
+    @property
+    def is_sound(self) -> bool:
+        return not (self.left_behind or self.is_withdrawn)
+
+    def was_compiled_unchecked_from(self, stamps: tuple[Stamp, ...]) -> bool:
+        """Whether release 0.1 seems to have compiled these files. Sizes survive a copy."""
+        sizes = [stamp and stamp.size for stamp in self.stamps]
+        return not self.digests and sizes == [stamp.size for stamp in stamps]
 
 
 @dataclass(frozen=True)
-class Change:
-    """Files that differ from what was last built. It is saved, so that its age survives a restart."""
+class Landing:
+    """A set's files as they were last read. It is saved, so that a wait survives a restart."""
 
-    stamps: Stamps
+    contents: Contents
+    renewed: tuple[str, ...]
     since: float
+    """When a file was last renewed, on the wall clock."""
+
+    def left_behind(self, name: str, built: BuiltSet | None) -> tuple[str, ...]:
+        if _is_built(self.contents, built):
+            return ()
+        return tuple(file for file in set_files(name) if file not in self.renewed)
 
 
-def left_behind(name: str, before: BuiltSet | None, stamps: Stamps) -> tuple[str, ...]:
-    """The files that have not changed along with the others since the last good snapshot."""
-    if before is None or stamps == before.stamps:
-        return ()
-    pairs = zip(set_files(name), stamps, before.stamps, strict=True)
-    same = tuple(file for file, now, then in pairs if now == then)
-    # Files that arrive late complete the earlier change. They do not begin a new one.
-    if set(before.left_behind) - set(same):
-        return tuple(file for file in before.left_behind if file in same)
-    return same
+def next_landing(
+    name: str,
+    before: Landing | None,
+    contents: Contents,
+    built: BuiltSet | None,
+    *,
+    was_rejected: bool,
+    now: float,
+    wait_seconds: float,
+) -> Landing:
+    files = set_files(name)
+    if before is None:
+        return Landing(contents, _renewed_since_build(files, contents, built), now)
+    earlier, fresh = set(before.renewed), _renewed(files, before.contents, contents)
+    was_complete = earlier == set(files)
+    if _is_built(before.contents, built):
+        if was_complete or now - before.since >= wait_seconds:
+            earlier.clear()
+    elif was_complete and not was_rejected and _has_replacement(before.contents, contents):
+        earlier.clear()  # the next version has begun to land before the last one was built
+    if _is_built(contents, built) and not wait_seconds:
+        return Landing(contents, (), now)
+    renewed = tuple(file for file in files if file in earlier or file in fresh)
+    return Landing(contents, renewed, now if fresh else before.since)
 
 
-def built_set(name: str, before: BuiltSet | None, stamps: Stamps, snapshot: Compiled) -> BuiltSet:
-    behind = left_behind(name, before, stamps)
-    if before and stamps == before.stamps:
-        behind = before.left_behind
-    elif before and before.snapshot.key == snapshot.key:
-        # Nothing new is published. Touching a file that was left behind vouches for it.
-        behind = tuple(file for file in before.left_behind if file in behind)
-    return BuiltSet(snapshot, stamps, behind)
+def _is_built(contents: Contents, built: BuiltSet | None) -> bool:
+    return built is not None and built.digests == contents.digests
+
+
+def _renewed(files: tuple[str, ...], then: Contents, now: Contents) -> set[str]:
+    if now.folder_inode != then.folder_inode and now.digests == then.digests:
+        return set()
+    return {
+        file
+        for at, file in enumerate(files)
+        if now.digests[at] != then.digests[at]
+        or now.stamps[at].mtime_ns != then.stamps[at].mtime_ns
+    }
+
+
+def _has_replacement(then: Contents, now: Contents) -> bool:
+    """Whether a sound file has given way to another. One that changes in place may be unfinished."""
+    return any(
+        digest not in ("", now.digests[at]) and then.stamps[at].inode != now.stamps[at].inode
+        for at, digest in enumerate(then.digests)
+    )
+
+
+def _renewed_since_build(
+    files: tuple[str, ...], contents: Contents, built: BuiltSet | None
+) -> tuple[str, ...]:
+    """With no record of what the files held, their sizes and modification times must tell."""
+    if built is None:
+        return files
+    same = tuple(
+        file
+        for file, now, then in zip(files, contents.stamps, built.stamps, strict=True)
+        if then and (now.size, now.mtime_ns) == (then.size, then.mtime_ns)
+    )
+    if built.left_behind:
+        return tuple(file for file in files if file not in same or file not in built.left_behind)
+    return files if same == files else tuple(file for file in files if file not in same)

@@ -1,7 +1,7 @@
 """Reading NAME_tokenize.txt: one line of token ids a sample, parsed a block at a time in numpy."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Block(NamedTuple):
     """A line with no ids is blank, unless it is the JSON list `[]`."""
 
 
-def read_blocks(path: Path, advance: Callable[[int], None]) -> Iterator[Block]:
+def read_blocks(path: Path, advance: Callable[[int], None]) -> Generator[Block, None, None]:
     with open(path, "rb") as raw:
         # What cannot be decoded becomes U+FFFD, and is then refused like any other word.
         text = open_text(raw, errors="replace")
