@@ -1,4 +1,4 @@
-"""`shardfeed inspect`. Like a builder it maps the file, and like a builder it is disposable."""
+"""`shardfeed inspect`. It says what one file holds, and needs no daemon."""
 
 import hashlib
 from collections.abc import Iterator
@@ -14,11 +14,12 @@ from shardfeed.daemon.cli.tokenizer_inspection import (
 )
 from shardfeed.daemon.jobs.bpe.table import NARROW, WIDE, BpeTable
 from shardfeed.daemon.jobs.encoder.layout import MAGIC as ENCODER_MAGIC
-from shardfeed.daemon.jobs.shards.folder import is_index_cache
+from shardfeed.daemon.jobs.shards.folder import known_by_name
 from shardfeed.daemon.jobs.shards.formats import guess_dtype, recognise
 from shardfeed.daemon.jobs.shards.guesses import ends_in_zeros
 from shardfeed.daemon.jobs.shards.head import first_documents
-from shardfeed.daemon.jobs.shards.layout import NotAShardError, ShardFile, ShardLayout, mapped
+from shardfeed.daemon.jobs.shards.layout import NotAShardError, ShardFile, ShardLayout, opened
+from shardfeed.daemon.jobs.shards.position import shown_position
 from shardfeed.daemon.jobs.shards.separators import likely_separator
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.streams.tokens.names import is_shard_name
@@ -58,9 +59,11 @@ def describe(
     else:
         try:
             # Whoever gives a dtype or a separator takes it for a shard, as `shards.include` may.
-            is_named_like_one = is_shard_name(path.name) and not is_index_cache(path.name)
-            if not is_named_like_one and dtype is None and separator is None:
-                raise NotAShardError("going by its name, a file of another kind")
+            if dtype is None and separator is None:
+                if not is_shard_name(path.name):
+                    raise NotAShardError("going by its name, a file of another kind")
+                if known := known_by_name(path.name):
+                    raise NotAShardError(f"going by its name, {known}")
             yield from _shard(
                 path, dtype, separator, decoder_of_root(root_above(path)) if text else None
             )
@@ -116,7 +119,7 @@ def _val(path: Path, manifest: Manifest) -> Iterator[str]:
 
 
 def _val_documents(path: Path, manifest: Manifest, decoder: Decoder) -> Iterator[str]:
-    with mapped(path, manifest.encoding.dtype) as file:
+    with opened(path, manifest.encoding.dtype) as file:
         dtype = np.dtype(manifest.encoding.dtype).newbyteorder("<")
         layout = ShardLayout("val.bin", dtype, len(manifest.header), manifest.tokens)
         yield from _documents(file, layout, manifest.encoding.separator, decoder)
@@ -125,7 +128,7 @@ def _val_documents(path: Path, manifest: Manifest, decoder: Decoder) -> Iterator
 def _shard(
     path: Path, dtype: str | None, separator: int | None, decoder: Decoder | None
 ) -> Iterator[str]:
-    with mapped(path, dtype or guess_dtype(path, separator)) as file:
+    with opened(path, dtype or guess_dtype(path, separator)) as file:
         layout = recognise(file)
         yield f"{path}: a shard"
         yield f"Format: {layout.format}"
@@ -144,10 +147,8 @@ def _shard(
 def _documents(
     file: ShardFile, layout: ShardLayout, separator: int, decoder: Decoder | None
 ) -> Iterator[str]:
-    before = (
-        layout.format == "llm.c"
-        and file.read(layout, layout.tokens - 1, layout.tokens)[0] != separator
-    )
+    position = shown_position(file, layout, separator, is_first=True)
+    before = position is not None and position.is_before
     try:
         documents = first_documents(file, layout, separator, before, _DOCUMENTS_SHOWN)
     except InputError as failure:

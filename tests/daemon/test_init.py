@@ -141,9 +141,61 @@ def test_many_validation_shards_make_one_glob(root):
     assert configured(root).val.reserved == ["test/*.bin"]
 
 
-def test_not_every_shard_is_reserved(root):
-    root.shard("test.bin", DOCS)
-    assert configured(root).val.reserved == []
+@pytest.mark.parametrize(
+    ("names", "reserved"),
+    [
+        (["train.bin", "latest.bin"], None),
+        (["test.bin"], []),
+        (["test.bin", "val.bin"], []),
+        (["test/train.bin", "test/val.bin"], ["test/val.bin"]),
+    ],
+)
+def test_reserved_is_set_only_for_such_names_and_leaves_something_to_train_on(
+    root, names, reserved
+):
+    shards.put(root, dict.fromkeys(names, DATA))
+    val = configured(root).val
+    assert (val.reserved if val.is_set("reserved") else None) == reserved
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [([20_000], 100), ([3000], 30), ([30], 1), ([1000] * 70, 10), ([200, 200, 5600], 20)],
+)
+def test_about_a_hundredth_is_held_out(root, counts, expected):
+    for number, count in enumerate(counts):
+        root.shard(f"web__{number}.bin", [range(100, 140)] * count)
+    root.shard("web__val.bin", [range(100, 9000)] * 50)
+    np.save(root / "tokenized" / "teacher.npy", np.random.default_rng(0).random((9000, 64)))
+    assert configured(root).val.docs_per_source == expected
+
+
+def test_shards_of_one_document_are_not_all_held_out(root):
+    names = [f"book_{number:03}.bin" for number in range(150)]
+    for name in names:
+        root.shard(name, [range(100, 900)])
+    val = configured(root).val
+    assert (val.docs_per_source, val.sources) == (1, [names[0], names[100]])
+
+
+def test_files_that_are_no_shards_do_not_guide_it(root, capsys):
+    shutil.rmtree(root / "tokenized")
+    floats = np.random.default_rng(0).standard_normal((90, 64))
+    root.land("teacher/part.bin", floats.astype("f4").tobytes())
+    root.land("checkpoint/pytorch_model.bin", b"PK\3\4" + DATA)
+    for number in range(40):  # a sample of every other file would have only these
+        root.land(f"web/{number:02}_a_val.npy", floats.astype("f2").tobytes())
+        root.land(f"web/{number:02}_b.bin", np.array(flat(DOCS, 50256), "<u2").tobytes())
+    config = configured(root)
+    assert (config.shards.dir, config.shards.separator) == ("web", 50256)
+    assert not config.val.is_set("reserved")
+    assert mentions(capsys.readouterr().out, "Passed over", "37 more", "floats")
+
+
+def test_the_position_is_left_to_headers_and_indexes_that_differ(root):
+    shards.put(root, shards.llmc(None, tokens=[60, 4, *flat(DOCS), 61]))
+    shards.put(root, {f"b/{name}": data for name, data in shards.megatron(DOCS).items()})
+    assert not configured(root).shards.is_set("separator_position")
 
 
 def test_nothing_is_overwritten_and_nothing_written_without_evidence(root):
@@ -167,7 +219,8 @@ def test_a_folder_of_nanogpt_builds_and_keeps_its_own_val_bin(root):
     assert load_config(root.path).val.reserved == ["val.bin"]
     assert "shards." not in build(root)
     assert root.val == own
-    assert (root / "shardfeed-val.bin").read_bytes() == (root / "train.bin").read_bytes() + own
+    heads = flat([DOCS[0], documents(2, 12)[0]], 50256)
+    assert np.fromfile(root / "shardfeed-val.bin", "<u2").tolist() == heads
     assert shardfeed("init", root).returncode == 2
 
 
@@ -178,4 +231,4 @@ def test_the_package_runs_as_a_module(root):
         words = [sys.executable, "-P", "-m", "shardfeed", command, root]
         said = subprocess.run(words, capture_output=True, check=True, text=True).stderr
         assert notable(said.splitlines()) == []
-    assert root.val == val_of(DOCS)
+    assert root.val == val_of(DOCS[:1])

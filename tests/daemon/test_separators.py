@@ -143,7 +143,7 @@ def test_one_wrong_setting_is_told_once_and_its_remedy_works(root):
             docs[3].append(4)
         shards.put(root, {f"{number:02}.bin": as_raw(flat(docs, 50256))["a.bin"]})
     lines = build(root, status=1).splitlines()
-    assert sorted(line.split(":")[0] for line in lines) == ["error", "warning"]
+    assert sorted(line.split(":")[0] for line in lines) == ["error", "error"]
     assert all("19 more shards" in line and "separator is 50256" in line for line in lines)
     assert build(root.configure(shards={"separator": 50256})) == ""
 

@@ -9,6 +9,7 @@ import pytest
 
 from shardfeed.daemon.config.schema import Shards
 from shardfeed.daemon.jobs.shards.folder import sort_files, watch_spec
+from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
 from shardfeed.daemon.jobs.shards.passed_over import as_status, passed_over
 from shardfeed.daemon.jobs.shards.selection import select
 from shardfeed.daemon.jobs.shards.validation_names import looks_like_validation
@@ -28,9 +29,11 @@ DATA = shards.raw(DOCS)["a.bin"]
 def sorted_out(root, names, **settings):
     """The shards, and the rows of `status` for the rest."""
     shards.put(root, dict.fromkeys(names, DATA))
-    listing = scan(watch_spec(root / "tokenized", Shards(**settings)))
+    listing = scan(watch_spec(root / "tokenized", Shards(**settings), OtherInputs()))
     files = sort_files(listing.files, Shards(**settings))
-    return sorted(files.shards), as_status(passed_over(listing, files, {}))["passed_over"]
+    return sorted(files.shards), as_status(passed_over(listing, files, {}, OtherInputs()))[
+        "passed_over"
+    ]
 
 
 def test_index_caches_are_not_shards(root):

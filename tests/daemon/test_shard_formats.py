@@ -158,7 +158,7 @@ FAULTS = {
     ),
     "npy cut": (changed(FORMS["npy"], "a.npy", lambda data: data[:-2]), ["cut short"]),
     "npy header cut": (changed(FORMS["npy"], "a.npy", lambda data: data[:40]), ["cut short"]),
-    "npy floats": (saved(np.ones(9)), ["float64"]),
+    "npy floats": (saved(np.arange(9.0)), ["float64", "as integers"]),
     "npy objects": (saved(np.array([[1], [1, 2]], object)), ["object"]),
     "Megatron cut": (
         changed(FORMS["Megatron"], "a.bin", lambda data: data[:-2]),
@@ -172,7 +172,7 @@ FAULTS = {
         changed(FORMS["Megatron"], "a.bin", lambda d: d * 2),
         ["a.idx", "covers"],
     ),
-    "Megatron floats": (shards.megatron(DOCS, "<f8"), ["a.idx", "not an integer"]),
+    "Megatron floats": (shards.megatron(DOCS, "<f8"), ["a.bin", "float64", "as integers"]),
     "offsets go backwards": (with_offsets([0, 8, 4]), ["a.idx", "backwards"]),
     "offsets overflowed": (with_offsets([0, 4, -(2**31)]), ["a.idx", "sequence 2"]),
     "datatrove cut": (changed(FORMS["datatrove"], "a.ds", lambda data: data[:-2]), ["cut short"]),

@@ -1,21 +1,20 @@
-"""Finding the shards, gathering the evidence, and writing the file."""
+"""Gathering the evidence, and writing the file."""
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from shardfeed.daemon.cli.init.document import Choice, as_lines, as_toml
+from shardfeed.daemon.cli.init.folder import find_folder, read_contents
+from shardfeed.daemon.cli.init.heads import examine_heads, position_choices
 from shardfeed.daemon.cli.init.shards import Finding, examine, shard_choices
 from shardfeed.daemon.cli.init.tokenizer import SpecialIds, calibration_choices, read_special_ids
 from shardfeed.daemon.cli.init.val import val_choices
 from shardfeed.daemon.cli.terminal import echo, passed_over_lines
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import CONFIG_NAME, Config
-from shardfeed.daemon.jobs.shards.folder import sort_files, watch_spec
-from shardfeed.daemon.jobs.shards.formats.raw import SHARD_SUFFIXES
 from shardfeed.daemon.jobs.shards.layout import NotAShardError
-from shardfeed.daemon.jobs.shards.passed_over import as_status, no_shard, passed_over
+from shardfeed.daemon.jobs.shards.passed_over import as_status, no_shard
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
 from shardfeed.daemon.problems import (
     ConfigError,
@@ -25,8 +24,7 @@ from shardfeed.daemon.problems import (
     problem_of,
     warning,
 )
-from shardfeed.daemon.watching.listing import Listing
-from shardfeed.daemon.watching.scan import scan
+from shardfeed.daemon.watching.listing import Tally
 
 _MOST_EXAMINED = 32
 _SPARE_VAL_PATH = "shardfeed-val.bin"
@@ -57,16 +55,17 @@ def init(root: Path) -> None:
 
 
 def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
-    where = _find_folder(config)
-    folder = config.resolve(where)
-    listing = _list(config, folder)
-    files = sort_files(listing.files, config.shards)
-    findings, others = _examine(folder, sorted(files.shards), tokenizer)
-    names, tallies = sorted(files.shards.keys() - others), passed_over(listing, files, others)
+    where = find_folder(config)
+    folder, contents = config.resolve(where), read_contents(config, where)
+    findings, others = _examine(folder, list(contents.sizes), tokenizer)
+    sizes = {name: size for name, size in contents.sizes.items() if name not in others}
+    names, tallies = list(sizes), contents.passed_over
+    for name, what in others.items():
+        tallies.setdefault(what, Tally()).add(name)
     _warn(
         [
             warning(folder / name, why, "Make it readable")
-            for name, why in listing.unreadable.items()
+            for name, why in contents.unreadable.items()
         ]
     )
     if not (findings or tokenizer):
@@ -79,37 +78,17 @@ def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
         echo(line)
     if where != config.shards.dir:
         yield Choice("shards.dir", where, f"There is no {config.shards.dir}, and they are here.")
-    yield from shard_choices(findings, tokenizer)
+    choices = {choice.key: choice for choice in shard_choices(findings, tokenizer)}
+    chosen = choices["shards.separator"].value
+    separator = chosen if isinstance(chosen, int) else config.shards.separator
+    heads = examine_heads(folder, findings, names, separator)
+    yield from choices.values()
+    yield from position_choices(heads)
     if where == "." and config.val.path in names:
         yield Choice("val.path", _SPARE_VAL_PATH, f"{config.val.path} is one of your shards.")
-    yield from val_choices(names)
+    yield from val_choices(sizes, heads)
     if tokenizer:
         yield from calibration_choices(config.root, tokenizer)
-
-
-def _list(config: Config, folder: Path) -> Listing:
-    outputs = [config.resolve(config.bpe.path), *filter(None, [config.encoder_file])]
-    val = config.resolve(config.val.path)
-    if (manifest := val.with_suffix(".json")).exists():  # then val.bin is a daemon's
-        outputs += [val, manifest]
-    return scan(replace(watch_spec(folder, config.shards), ignored=tuple(outputs)))
-
-
-def _find_folder(config: Config) -> str:
-    """The usual one if it is there. Or else the deepest that holds all that are named like shards."""
-    if os.path.lexists(config.resolve(config.shards.dir)):
-        return config.shards.dir
-    folders = [
-        PurePosixPath(name).parent
-        for name in sort_files(_list(config, config.root).files, config.shards).shards
-        if name.lower().endswith(SHARD_SUFFIXES) and not name.startswith(f"{config.bpe.source}/")
-    ]
-    if not folders:
-        return config.shards.dir
-    common = os.path.commonpath(folders)
-    while not common.isprintable():  # TOML cannot hold a name that is not UTF-8
-        common = os.path.dirname(common)
-    return f"./{common}" if common.startswith("~") else common or "."
 
 
 def _examine(

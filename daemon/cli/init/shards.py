@@ -7,9 +7,8 @@ from pathlib import Path
 
 from shardfeed.daemon.cli.init.document import Choice
 from shardfeed.daemon.cli.init.tokenizer import SpecialIds
-from shardfeed.daemon.config.schema import Shards
 from shardfeed.daemon.jobs.shards.formats import guess_dtype, recognise
-from shardfeed.daemon.jobs.shards.layout import mapped
+from shardfeed.daemon.jobs.shards.layout import opened
 from shardfeed.daemon.jobs.shards.separators import Candidate, likely_separator
 from shardfeed.protocol.text import listed
 
@@ -22,31 +21,25 @@ class Finding:
     """What one shard shows."""
 
     name: str
-    format: str
     dtype: str
     """uint16 if its ids are that narrow, and else uint32."""
     has_header: bool
     has_index: bool
-    first: int
-    last: int
     highest: int
     separator: Candidate
 
 
 def examine(folder: Path, name: str, special: Collection[int]) -> Finding | None:
     """None for a shard with no token."""
-    with mapped(folder / name, guess_dtype(folder / name)) as file:
+    with opened(folder / name, guess_dtype(folder / name)) as file:
         layout = recognise(file)
         if (separator := likely_separator(file, layout, special)) is None:
             return None
         return Finding(
             name,
-            layout.format,
             "uint16" if layout.dtype.itemsize <= 2 else "uint32",
             has_header=not layout.assumed,
             has_index=layout.documents is not None and not layout.is_chunked,
-            first=file.token(layout, 0),
-            last=file.token(layout, layout.tokens - 1),
             highest=int(file.read(layout, 0, _SAMPLE_TOKENS).max()),
             separator=separator,
         )
@@ -57,8 +50,6 @@ def shard_choices(findings: list[Finding], tokenizer: SpecialIds | None) -> Iter
     separator = _separator(findings, fitting)
     yield _dtype(findings, fitting, separator.value)
     yield separator
-    in_effect = separator.value if isinstance(separator.value, int) else Shards().separator
-    yield from _position(findings, in_effect)
     if tokenizer and not fitting:
         evidence = f"The tokenizer lacks ids that {listed(_exceeding(findings, tokenizer))} hold."
         yield Choice("bpe.matches_shards", False, evidence)
@@ -129,17 +120,3 @@ def _separator(findings: list[Finding], tokenizer: SpecialIds | None) -> Choice:
         evidence += f" But it seems to be {listed(suggested)}."
     is_plain = is_special or best.separator.is_beyond_doubt or len(agreeing) > 2
     return Choice(key, token, evidence, is_sure=is_plain and not others)
-
-
-def _position(findings: list[Finding], separator: int) -> Iterator[Choice]:
-    key = "shards.separator_position"
-    ending = sum(one.last == separator for one in findings)
-    beginning = sum(one.first == separator for one in findings)
-    counts = f"Of the shards examined, {ending} end with it and {beginning} begin with it."
-    if ending != beginning:
-        position = "after" if ending > beginning else "before"
-        yield Choice(key, position, counts, is_sure=min(ending, beginning) <= len(findings) // 10)
-    elif not ending and any(one.format == "llm.c" for one in findings):
-        yield Choice(key, "before", "llm.c puts separators before documents.")
-    elif findings:
-        yield Choice(key, "after", f"{counts} Most tools put it after documents.", is_sure=False)

@@ -1,17 +1,21 @@
-"""What the shards' names suggest for `[val]`. No I/O."""
+"""What the shards' names and sizes suggest for `[val]`. No I/O."""
 
 import glob
+import math
 import re
 from collections.abc import Iterator
 
 from shardfeed.daemon.cli.init.document import Choice
+from shardfeed.daemon.cli.init.heads import MOST_DOCUMENTS, ExaminedHead
 from shardfeed.daemon.jobs.shards.selection import select
-from shardfeed.daemon.jobs.shards.validation_names import looks_like_validation
+from shardfeed.daemon.jobs.shards.validation_names import validation_words
 from shardfeed.protocol.streams.tokens.matching import NameMatcher
 from shardfeed.protocol.text import listed
 
 _MOST_SOURCES = 64
 _MOST_NAMES = 4
+_WANTED_SHARE, _LARGEST_SHARE = 0.01, 0.5
+"""Of the tokens, to be held out."""
 _GROUPINGS = {
     r"^(.+?)__": "what precedes __ in their names",
     r"^([^/]+)/": "their folders",
@@ -22,9 +26,41 @@ _GROUPINGS = {
 _NOT_UTF_8 = re.compile("[\ud800-\udfff]")
 
 
-def val_choices(names: list[str]) -> Iterator[Choice]:
+def val_choices(sizes: dict[str, int], heads: list[ExaminedHead]) -> Iterator[Choice]:
+    """`sizes` has the bytes of every shard."""
+    names = list(sizes)
+    reserved = _meant_for_validation(names)
     yield from _group_by(names)
-    yield from _reserved(names)
+    yield from _reserved(reserved, names)
+    trained = {name: sizes[name] for name in sorted(sizes.keys() - reserved)}
+    if heads := [head for head in heads if head.name in trained]:
+        yield from _documents(trained, heads, reserved)
+
+
+def _documents(
+    trained: dict[str, int], heads: list[ExaminedHead], reserved: list[str]
+) -> Iterator[Choice]:
+    """Every shard holds out its own head, whatever source it belongs to."""
+    key, scale = "val.docs_per_source", len(trained) / len(heads) / sum(trained.values())
+    shares = {
+        count: min(1, scale * sum(head.held_out[count - 1] * head.token_bytes for head in heads))
+        for count in range(1, MOST_DOCUMENTS + 1)
+    }
+    count = min(shares, key=lambda count: abs(shares[count] - _WANTED_SHARE))
+    if shares[count] <= _LARGEST_SHARE:
+        evidence = f"That holds about {shares[count]:.2%} of the tokens out of training."
+        yield Choice(key, count, evidence)
+    elif len(trained) == 1:
+        evidence = (
+            "The only shard to train on is mostly one document, so any head takes most of it."
+        )
+        yield Choice(key, None, evidence, is_sure=False)
+    else:
+        step = max(round(1 / _WANTED_SHARE), math.ceil(len(trained) / _MOST_SOURCES))
+        sources = [*_entries(reserved, [*trained, *reserved]), *map(_entry, list(trained)[::step])]
+        yield Choice(key, 1, "Most of a shard is one document.")
+        evidence = "A head of every shard would leave little to train on, so only these give one."
+        yield Choice("val.sources", sources, evidence)
 
 
 def _group_by(names: list[str]) -> Iterator[Choice]:
@@ -40,12 +76,19 @@ def _group_by(names: list[str]) -> Iterator[Choice]:
             return
 
 
-def _reserved(names: list[str]) -> Iterator[Choice]:
-    reserved = [name for name in names if looks_like_validation(name)]
+def _meant_for_validation(names: list[str]) -> list[str]:
+    """A word that every path has, such as a folder named test, tells no shard from another."""
+    words = [validation_words(name) for name in names]
+    common = frozenset.intersection(*words) if words else frozenset()
+    meant = [name for name, own in zip(names, words, strict=True) if own - common]
+    return meant if len(meant) < len(names) else []
+
+
+def _reserved(reserved: list[str], names: list[str]) -> Iterator[Choice]:
     words = "val, valid, validation or test"
-    if reserved and len(reserved) == len(names):
-        evidence = f"Every shard has {words} in its path, and some must be trained on."
-        yield Choice("val.reserved", None, evidence, is_sure=False)
+    if not reserved and any(map(validation_words, names)):
+        evidence = f"Every shard has {words} in its path, and some must be trained on, so none is reserved."
+        yield Choice("val.reserved", [], evidence, is_sure=False)
     elif reserved:
         entries, matcher = _entries(reserved, names), NameMatcher(names)
         evidence = (

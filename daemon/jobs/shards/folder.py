@@ -13,8 +13,10 @@ from pathlib import Path
 
 from shardfeed.daemon.config.schema import Shards
 from shardfeed.daemon.jobs.shards.formats.datatrove import possibly_temporary
+from shardfeed.daemon.jobs.shards.lookalikes import LOSS_MASK
 from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files, shards_among
-from shardfeed.daemon.watching.listing import WatchSpec
+from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
+from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.stamp import Stamp
 from shardfeed.protocol.streams.tokens import names as name_rules
 from shardfeed.protocol.streams.tokens.matching import NameMatcher, may_match
@@ -22,6 +24,8 @@ from shardfeed.protocol.streams.tokens.names import is_companion, is_shard_name,
 
 OTHER_KIND = "another kind of file, going by its name"
 """The one reason that is not worth listing while there are shards."""
+UNLISTED = "not listed"
+"""How the reason begins for a file that the configuration accounts for. It is never shown."""
 _EXCLUDED = "named in shards.exclude"
 _INDEX_CACHE = "an index cache of Megatron or GPT-NeoX"
 _REASONS_BY_ENDING = (
@@ -37,6 +41,11 @@ _INDEX_CACHE_NAME = re.compile(
         )\.npy$""",
     re.VERBOSE,
 )
+_LOSS_MASK_NAME = re.compile(
+    r"""(^|/)labels_mask_[^/]*$    # OLMo-core, open-instruct
+        | _label_document\.bin$    # GPT-NeoX""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -46,9 +55,10 @@ class SortedFiles:
     """Files that would be shards but for a rule or a setting, each with the reason."""
 
 
-def watch_spec(folder: Path, settings: Shards) -> WatchSpec:
-    names = _OrIncluded(tuple(settings.include)) if settings.include else _may_be_input
-    return WatchSpec(folder, names, recursive=True, why_not=why_not_a_shard)
+def watch_spec(folder: Path, settings: Shards, others: OtherInputs) -> WatchSpec:
+    names = _Wanted(tuple(settings.include), others)
+    why_not = _WhyUnwanted(tuple(settings.exclude), others)
+    return WatchSpec(folder, names, recursive=True, why_not=why_not)
 
 
 def why_not_a_shard(name: str) -> str:
@@ -59,8 +69,11 @@ def why_not_a_shard(name: str) -> str:
     return next((why for endings, why in _REASONS_BY_ENDING if ending in endings), OTHER_KIND)
 
 
-def is_index_cache(name: str) -> bool:
-    return name.endswith(".npy") and _INDEX_CACHE_NAME.search(name) is not None
+def known_by_name(name: str) -> str | None:
+    """What another tool's file is, if its name ends as a shard's would and yet shows it to be none."""
+    if name.endswith(".npy") and _INDEX_CACHE_NAME.search(name):
+        return _INDEX_CACHE
+    return LOSS_MASK if _LOSS_MASK_NAME.search(name) else None
 
 
 def sort_files(files: dict[str, Stamp], settings: Shards) -> SortedFiles:
@@ -71,8 +84,8 @@ def sort_files(files: dict[str, Stamp], settings: Shards) -> SortedFiles:
     doubtful = [name for name in shards if _is_doubtful(name) and name not in included]
     refused = possibly_temporary(doubtful, files)
     for name in doubtful:
-        if is_index_cache(name):
-            refused[name] = _INDEX_CACHE
+        if what := known_by_name(name):
+            refused[name] = what
         elif not is_shard_name(name):  # it fits an entry as a glob, but that entry is a name
             refused[name] = why_not_a_shard(name)
     refused |= dict.fromkeys(matcher.match_any(settings.exclude) & shards.keys(), _EXCLUDED)
@@ -90,6 +103,18 @@ def leftovers(files: dict[str, Stamp], sorted_files: SortedFiles) -> dict[str, s
     return {name: _why_left_over(name) for name in rest}
 
 
+def unmatched_entries(listing: Listing, settings: Shards) -> list[tuple[str, str]]:
+    """The entries of `shards.exclude` and `shards.include` that match no file, each after its key."""
+    entries = [("shards.exclude", entry) for entry in settings.exclude]
+    entries += [("shards.include", entry) for entry in settings.include]
+    if not entries:
+        return []
+    names = {*listing.files, *listing.unreadable, *(f"{name}/" for name in listing.unreadable)}
+    names.update(*(tally.first for tally in listing.unwanted.values()))
+    matcher = NameMatcher(names)
+    return [(key, entry) for key, entry in entries if not matcher.match(entry).names]
+
+
 def is_excluded(name: str, settings: Shards) -> bool:
     """For a file or folder that cannot be examined."""
     entries = tuple(settings.exclude)
@@ -104,7 +129,7 @@ def _why_left_over(name: str) -> str:
 
 @functools.lru_cache(maxsize=1 << 18)
 def _is_doubtful(name: str) -> bool:
-    return name.endswith("shuffled.ds") or is_index_cache(name) or not is_shard_name(name)
+    return name.endswith("shuffled.ds") or bool(known_by_name(name)) or not is_shard_name(name)
 
 
 @functools.lru_cache(maxsize=1 << 18)
@@ -112,11 +137,29 @@ def _may_be_input(name: str) -> bool:
     return is_shard_name(name) or (is_companion(name) and is_visible(name))
 
 
-@dataclass(frozen=True)
-class _OrIncluded:
-    """A test of names that pickles, and is equal to another with the same entries."""
+# These two are classes so that they pickle, and are equal to others with the same settings.
 
-    entries: tuple[str, ...]
+
+@dataclass(frozen=True)
+class _Wanted:
+    include: tuple[str, ...]
+    others: OtherInputs
 
     def __call__(self, name: str) -> bool:
-        return _may_be_input(name) or (may_match(name, self.entries) and is_visible(name))
+        if self.others.rules_out(name):
+            return False
+        return _may_be_input(name) or (
+            bool(self.include) and may_match(name, self.include) and is_visible(name)
+        )
+
+
+@dataclass(frozen=True)
+class _WhyUnwanted:
+    exclude: tuple[str, ...]
+    others: OtherInputs
+
+    def __call__(self, name: str) -> str:
+        if self.exclude and may_match(name, self.exclude):
+            # A reason for each entry, so that the listing keeps a name that the entry matches.
+            return f"{UNLISTED}: {[one for one in self.exclude if may_match(name, (one,))]}"
+        return UNLISTED if self.others.has(name) else why_not_a_shard(name)

@@ -1,5 +1,7 @@
 """What a shard's own tokens suggest about their width, and about whether all are there."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from shardfeed.daemon.jobs.shards.layout import ShardFile, ShardLayout, Tokens
@@ -7,6 +9,7 @@ from shardfeed.daemon.problems import InputError
 
 _DTYPE_SAMPLE_BYTES = 1 << 15
 _ZERO_TAIL_TOKENS = 4096
+_WRITTEN_SAMPLE_TOKENS = 1 << 18
 _MANY_VALUES = 16
 
 
@@ -38,6 +41,14 @@ def ends_in_zeros(file: ShardFile, layout: ShardLayout) -> bool:
     """nanoGPT creates a shard at full size and then fills it, so this one is not finished."""
     tail = file.read(layout, layout.tokens - _ZERO_TAIL_TOKENS, layout.tokens)
     return len(tail) >= _ZERO_TAIL_TOKENS // 4 and not tail.any()
+
+
+def written_part(file: ShardFile, layout: ShardLayout) -> ShardLayout:
+    """The start of an unfinished shard, without the zeros that would be taken for separators."""
+    if layout.documents:
+        return layout
+    start = file.read(layout, 0, _WRITTEN_SAMPLE_TOKENS)
+    return replace(layout, tokens=len(np.trim_zeros(start, "b")))
 
 
 def _is_64_bit(data: bytes) -> bool:

@@ -46,6 +46,13 @@ def first_documents(
     return documents
 
 
+def held_out_tokens(layout: ShardLayout, documents: list[Document], wanted: int) -> int:
+    """How many tokens a head of `wanted` documents keeps out of training. A short shard loses all."""
+    if not wanted:
+        return 0
+    return documents[wanted - 1].end if len(documents) >= wanted else layout.tokens
+
+
 def joined(
     file: ShardFile, layout: ShardLayout, documents: list[Document], separator: int, dtype: str
 ) -> tuple[Tokens, list[int]]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardfeed.daemon.build.target import Record
 from shardfeed.daemon.jobs.shards.names import ShardFiles
-from shardfeed.daemon.jobs.shards.survey import Survey
+from shardfeed.daemon.jobs.shards.survey import Survey, SurveySettings
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.protocol.streams.tokens.shard import TOKEN_BYTES, WHOLLY_SAMPLED_BYTES, Shard
 from shardfeed.protocol.text import listed
@@ -16,7 +16,27 @@ def after(before: Survey | None, survey: Survey, files: ShardFiles) -> Survey:
     if before is None:
         return replace(survey, files=files)
     head = before.head if survey.unfinished and not survey.head else survey.head
-    return replace(survey, head=head, files=files, was_edited=_was_edited(before, survey, files))
+    was_taken_for_tokens = before.is_refuted or (before.head is not None and before.files == files)
+    return replace(
+        survey,
+        head=head,
+        files=files,
+        was_edited=_was_edited(before, survey, files),
+        is_refuted=bool(survey.not_a_shard) and was_taken_for_tokens,
+    )
+
+
+def after_contradiction(before: Survey, settings: SurveySettings) -> Survey:
+    """What is left of the last survey, once the shard has been rejected for contradicting `settings`.
+
+    A survey that read the shard in that same way, and warned of it, was never a good one. Any other
+    stays, so that a reload with a wrong setting takes nothing out of service.
+    """
+    head = before.head
+    is_alike = not head or (head.dtype, head.separator) == (settings.dtype, settings.separator)
+    if before.warnings and is_alike:
+        return Survey(is_refuted=head is not None)
+    return before
 
 
 def readable_shard(record: Record[Survey]) -> Shard | None:

@@ -1,5 +1,6 @@
 """The shards job: survey each shard that changed. val.bin and the corpus are made from the surveys."""
 
+import itertools
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -10,21 +11,37 @@ from shardfeed.daemon.build.job import Job, JobContext, Steps
 from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import BuilderError, Outcome, Task
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.jobs.shards.folder import SortedFiles, is_excluded, sort_files, watch_spec
-from shardfeed.daemon.jobs.shards.history import after, edited_warning, readable_shard
+from shardfeed.daemon.jobs.shards.folder import (
+    SortedFiles,
+    is_excluded,
+    sort_files,
+    unmatched_entries,
+    watch_spec,
+)
+from shardfeed.daemon.jobs.shards.history import (
+    after,
+    after_contradiction,
+    edited_warning,
+    readable_shard,
+)
+from shardfeed.daemon.jobs.shards.layout import ContradictionError
 from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
+from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
 from shardfeed.daemon.jobs.shards.passed_over import PassedOver, as_status, no_shard, passed_over
+from shardfeed.daemon.jobs.shards.position import first_of_each_series
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
 from shardfeed.daemon.jobs.shards.selection import Selection, select
 from shardfeed.daemon.jobs.shards.survey import (
+    JUDGED_KEYS,
     Head,
     Survey,
     SurveyRequest,
     SurveySettings,
+    is_missing,
     no_longer_held,
     survey_shards,
 )
-from shardfeed.daemon.problems import Problem, error
+from shardfeed.daemon.problems import Problem, error, warning
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.streams.tokens.ledger import MAX_NAMES_BYTES, MAX_SHARDS
@@ -54,15 +71,23 @@ class ShardsJob(Job):
         self._sorted = Listing(), SortedFiles({}, {})
         """The listing that was last reconciled, and what its files are."""
         self._recheck_at = self._recheck_after = 0.0
+        self._firsts: Collection[str] = ()
+        """Those of `names` that are the first of a series."""
+        self._unreadable: dict[str, str] = {}
+        """What the watcher could not examine, whether it is excluded or not."""
+        self._unmatched: list[tuple[str, str]] = []
+        self._is_missing = False
+        """Whether `shards.dir` is set, and names nothing."""
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec:
-        return watch_spec(_folder(config), config.shards)
+        return watch_spec(_folder(config), config.shards, _other_inputs(config))
 
     @classmethod
     def settings(cls, config: Config) -> object:
         val = config.val
-        return config.shards, val.sources, val.exclude, val.docs_per_source
+        shards = config.shards, _unset(config), _other_inputs(config)
+        return shards, val.sources, val.exclude, val.docs_per_source
 
     @property
     def has_shards(self) -> bool:
@@ -72,6 +97,12 @@ class ShardsJob(Job):
     @property
     def is_past_limit(self) -> bool:
         return (self.found or 0) > MAX_SHARDS or self._names_bytes > MAX_NAMES_BYTES
+
+    @property
+    def is_val_refuted(self) -> bool:
+        """Whether a head that val.bin took has proved wrong, and no other is left to replace it."""
+        surveys = [one.result for one in self._surveys.records.values() if one.result]
+        return any(one.is_refuted for one in surveys) and not any(one.head for one in surveys)
 
     def heads(self) -> dict[str, Head]:
         """The last good ones. One cut under another dtype or separator would corrupt val.bin."""
@@ -120,6 +151,14 @@ class ShardsJob(Job):
         unsettled = self.listing.unsettled if self.listing else frozenset()
         return {*self._unfinished(), *(unsettled & files.shards.keys())}
 
+    def separators_before(self) -> dict[str, bool]:
+        """For each readable shard, whether its separators come before its documents."""
+        return {
+            name: record.result.is_before
+            for name, record in self._surveys.records.items()
+            if record.result and readable_shard(record)
+        }
+
     def reloaded(self) -> None:
         super().reloaded()
         for name, record in self._surveys.records.items():
@@ -134,6 +173,7 @@ class ShardsJob(Job):
                 if not companions.isdisjoint(shard_files(name)):
                     self._surveys.invalidate(name)
         settings = self.context.config.shards
+        self._unreadable = listing.unreadable
         unreadable = {
             n: why for n, why in listing.unreadable.items() if not is_excluded(n, settings)
         }
@@ -147,6 +187,10 @@ class ShardsJob(Job):
         self.found, self._names_bytes = len(shards), len(os.fsencode("".join(shards)))
         if self.is_past_limit:
             return
+        self._unmatched = unmatched_entries(
+            replace(listing, unreadable=self._unreadable), self.context.config.shards
+        )
+        yield from self._look_for_folder(listing)
         # No shard at all may be an unmounted volume or a wrong setting, so then nothing is forgotten.
         if shards:
             for name in records.keys() - shards.keys():
@@ -182,6 +226,7 @@ class ShardsJob(Job):
                 f"{MAX_NAMES_BYTES:,}"
             )
             yield error(folder, cause, "Shorten them, merge some shards, or use two roots")
+        yield from self._problems_of_settings()
         records = self._surveys.records.items()
         if edited := [name for name, one in records if one.result and one.result.was_edited]:
             yield edited_warning(folder, edited)
@@ -191,6 +236,28 @@ class ShardsJob(Job):
 
     def status_sections(self) -> dict[str, Any]:
         return as_status(self._passed_over())
+
+    def _problems_of_settings(self) -> Iterator[Problem]:
+        config = self.context.config
+        if self._is_missing:
+            cause = f"the folder {_folder(config)} does not exist"
+            yield warning(config.file, cause, "Correct the path, or mount its volume", "shards.dir")
+            return
+        for key, entry in self._unmatched:
+            cause = f"no file in {config.shards.dir} matches {entry}"
+            yield warning(config.file, cause, "Correct it, unless the file has yet to land", key)
+
+    def _look_for_folder(self, listing: Listing) -> Steps:
+        """A folder that is missing is listed as an empty one is, so a builder must tell them apart."""
+        config = self.context.config
+        if listing.files or listing.unwanted or not config.shards.is_set("dir"):
+            self._is_missing = False
+            return
+        folder = _folder(config)
+        answer = yield from self.run_once("folder", Task(is_missing, folder), folder)
+        self._is_missing = bool(answer)
+        if self._is_missing:  # nor does the listing change if it comes to exist, and is empty
+            self.wake(self.context.clock() + config.watch.rescan_seconds)
 
     def _problems_of_surveys(self) -> Iterator[Problem]:
         folder = _folder(self.context.config)
@@ -213,7 +280,7 @@ class ShardsJob(Job):
     def _passed_over(self) -> PassedOver:
         listing, files = self._sorted
         by_content = {name: what for name in files.shards if (what := self._is_instead(name))}
-        return passed_over(listing, files, by_content)
+        return passed_over(listing, files, by_content, _other_inputs(self.context.config))
 
     def _is_instead(self, name: str) -> str:
         record = self._surveys.records.get(name)
@@ -226,6 +293,7 @@ class ShardsJob(Job):
         if (names, val) != (self.names, self._selected_by):
             self.names, self._selected_by = names, val
             self.selection = select(names, val.sources, val.exclude, val.group_by)
+            self._firsts = first_of_each_series(names)
 
     def _unfinished(self) -> list[str]:
         records = self._surveys.records.items()
@@ -251,16 +319,13 @@ class ShardsJob(Job):
     def _outdated(self, shards: dict[str, ShardFiles]) -> list[SurveyRequest]:
         """A request for each shard that was not surveyed as it is now, by name."""
         config = self.context.config
-        before = config.shards.separator_position == "before"
-        for_tokens = SurveySettings(
-            config.shards.dtype, config.shards.separator, before, config.shards.allow_zero_tail, 0
-        )
-        for_val = replace(for_tokens, documents=config.val.docs_per_source)
-        matched_choice = for_val, settings_text(for_val)
-        other_choice = for_tokens, settings_text(for_tokens)
+        choices = {}
+        for is_matched, is_first in itertools.product((False, True), repeat=2):
+            settings = _survey_settings(config, is_matched, is_first)
+            choices[is_matched, is_first] = settings, settings_text(settings)
         requests, records, matched = [], self._surveys.records, self.selection.shards
         for name, files in shards.items():  # each landing runs this for every shard
-            settings, text = matched_choice if name in matched else other_choice
+            settings, text = choices[name in matched, name in self._firsts]
             record = records.get(name)
             if record is None or record.fingerprint != (files, text):
                 requests.append(SurveyRequest(name, files, settings))
@@ -286,9 +351,11 @@ class ShardsJob(Job):
                 self._record(request, Outcome(None, failure), folder)
 
     def _record(self, request: SurveyRequest, outcome: Outcome, file: Path) -> None:
+        before = self._surveys.last_good(request.name)
         if outcome.value:
-            before = self._surveys.last_good(request.name)
             outcome = Outcome(after(before, outcome.value, request.files))
+        elif before and isinstance(outcome.failure, ContradictionError):
+            self._surveys.amend(request.name, after_contradiction(before, request.settings))
         self.record(self._surveys, request.name, _fingerprint(request), outcome, file)
 
     def _withdraw(self, names: list[str]) -> Steps:
@@ -307,6 +374,27 @@ class ShardsJob(Job):
 
 def _folder(config: Config) -> Path:
     return config.resolve(config.shards.dir)
+
+
+def _other_inputs(config: Config) -> OtherInputs:
+    return OtherInputs.within(_folder(config), config)
+
+
+def _unset(config: Config) -> tuple[str, ...]:
+    return tuple(key for key in JUDGED_KEYS if not config.shards.is_set(key))
+
+
+def _survey_settings(config: Config, is_matched: bool, is_first: bool) -> SurveySettings:
+    shards = config.shards
+    return SurveySettings(
+        shards.dtype,
+        shards.separator,
+        before=shards.separator_position == "before",
+        allow_zero_tail=shards.allow_zero_tail,
+        documents=config.val.docs_per_source if is_matched else 0,
+        unset=_unset(config),
+        is_first=is_matched and is_first,
+    )
 
 
 def _fingerprint(request: SurveyRequest) -> Fingerprint:

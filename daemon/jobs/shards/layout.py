@@ -1,9 +1,8 @@
 """The interface between shard formats and the rest: a file goes in, and its layout comes out."""
 
-import mmap
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,15 @@ from shardfeed.daemon.problems import InputChangedError, InputError, Problem, wa
 Tokens = NDArray[np.integer[Any]]
 Documents = Callable[[], Iterator[tuple[int, int]]]
 """Gives the token range of each document in turn, and reads no further than it is asked to."""
+_CHUNK_BYTES = 1 << 20
 
 
 class NotAShardError(Exception):
     """The file is something else that lives among shards. That is no fault. It says what."""
+
+
+class ContradictionError(InputError):
+    """A shard's own bytes contradict its header, or a default that it would be read by."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class ShardLayout:
     warnings: tuple[Problem, ...] = ()
     is_chunked: bool = False
     """Whether the index also cuts within documents, so that separators are the better guide."""
+    puts_separators_before: bool = False
+    """Whether the format's writers put each document's separator before it."""
 
 
 @dataclass(frozen=True)
@@ -48,18 +54,14 @@ class Format:
 
 @dataclass(frozen=True)
 class ShardFile:
-    """A mapped shard. Reads copy out of the map, so nothing points into it once it is closed."""
+    """An open shard. It is not mapped, since a map of a large one would not fit under `ulimit -v`."""
 
     path: Path
     descriptor: int
-    data: mmap.mmap
+    size: int
     default_dtype: str
     tick: Callable[[], None]
     """To be called during long work, so that it is not taken for a hang."""
-
-    @property
-    def size(self) -> int:
-        return len(self.data)
 
     def read(self, layout: ShardLayout, start: int, stop: int) -> Tokens:
         width, stop = layout.dtype.itemsize, min(stop, layout.tokens)
@@ -70,11 +72,12 @@ class ShardFile:
         return int(self.read(layout, at, at + 1)[0])
 
     def copy(self, start: int, stop: int) -> bytes:
-        """These bytes, fetched from the disk in one go, with none around them."""
-        first_page = start - start % mmap.PAGESIZE
-        if first_page + mmap.PAGESIZE < min(stop, self.size):
-            self.data.madvise(mmap.MADV_WILLNEED, first_page, stop - first_page)
-        return self.data[start:stop]
+        """These bytes, as far as the file has them."""
+        length = max(0, min(stop, self.size) - start)
+        data = os.pread(self.descriptor, length, start)
+        if len(data) != length:
+            raise InputChangedError
+        return data
 
     def cut_short(self, expected: int, source: str) -> InputError:
         return InputError(
@@ -90,9 +93,16 @@ class ShardFile:
             raise self.cut_short(expected, "its header")
         if self.size == expected:
             return ShardLayout(name, dtype, start, tokens)
-        cause = f"{self.size - expected:,} bytes follow the tokens that its header counts"
-        extra = warning(self.path, cause, "They are ignored; write the shard again to use them")
-        return ShardLayout(name, dtype, start, tokens, warnings=(extra,))
+        extra = self.size - expected
+        if not self._is_zero_from(expected):
+            raise ContradictionError(
+                self.path,
+                f"{extra:,} bytes follow the {tokens:,} tokens that its header counts",
+                "Write it again with one header for all its tokens, or each part as a file of its own",
+            )
+        cause = f"{extra:,} bytes of zeros follow the tokens that its header counts"
+        padding = warning(self.path, cause, "They are taken for padding, and are not served")
+        return ShardLayout(name, dtype, start, tokens, warnings=(padding,))
 
     def require_indexed(self, index: Path, expected: int) -> None:
         if self.size < expected:
@@ -104,18 +114,23 @@ class ShardFile:
                 "Put the index that was written with this shard beside it",
             )
 
+    def _is_zero_from(self, start: int) -> bool:
+        for at in range(start, self.size, _CHUNK_BYTES):
+            if np.frombuffer(self.copy(at, at + _CHUNK_BYTES), "u1").any():
+                return False
+            self.tick()
+        return True
+
 
 @contextmanager
-def mapped(path: Path, dtype: str, tick: Callable[[], None] = lambda: None) -> Iterator[ShardFile]:
-    with open(path, "rb") as file:
-        try:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except ValueError:  # it has just been emptied
-            raise InputChangedError from None
-        with data:
-            # Otherwise each touch reads ahead by megabytes, which is most of a survey's time.
-            data.madvise(mmap.MADV_RANDOM)
-            yield ShardFile(path, file.fileno(), data, dtype, tick)
+def opened(path: Path, dtype: str, tick: Callable[[], None] = lambda: None) -> Iterator[ShardFile]:
+    with open(path, "rb", buffering=0) as file:
+        if not (size := os.fstat(file.fileno()).st_size):  # it has just been emptied
+            raise InputChangedError
+        # Reading ahead would be most of a survey's time. macOS has no such call.
+        with suppress(AttributeError, OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        yield ShardFile(path, file.fileno(), size, dtype, tick)
 
 
 def read_column(path: Path, dtype: str, start: int, length: int) -> NDArray[np.int64]:

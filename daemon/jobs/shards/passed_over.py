@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from shardfeed.daemon.jobs.shards.folder import OTHER_KIND, SortedFiles, leftovers
+from shardfeed.daemon.jobs.shards.folder import OTHER_KIND, UNLISTED, SortedFiles, leftovers
+from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.watching.listing import Listing, Tally
 
@@ -13,11 +14,18 @@ PassedOver = dict[str, Tally]
 _NAMES_IN_A_LINE = 3
 
 
-def passed_over(listing: Listing, files: SortedFiles, by_content: Mapping[str, str]) -> PassedOver:
+def passed_over(
+    listing: Listing, files: SortedFiles, by_content: Mapping[str, str], others: OtherInputs
+) -> PassedOver:
     """`by_content` has the reason for each file that was opened, and proved to be no shard."""
-    tallies = {why: replace(one, first=list(one.first)) for why, one in listing.unwanted.items()}
+    tallies = {
+        why: replace(one, first=list(one.first))
+        for why, one in listing.unwanted.items()
+        if not why.startswith(UNLISTED)
+    }
     for name, why in {**files.refused, **leftovers(listing.files, files), **by_content}.items():
-        tallies.setdefault(why, Tally()).add(name)
+        if not others.has(name):
+            tallies.setdefault(why, Tally()).add(name)
     return dict(sorted(tallies.items()))
 
 

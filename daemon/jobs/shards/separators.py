@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardfeed.daemon.jobs.shards.layout import Documents, ShardFile, ShardLayout, Tokens
+from shardfeed.daemon.jobs.shards.layout import ShardFile, ShardLayout, Tokens
 from shardfeed.daemon.problems import Problem, warning
 
 Places = NDArray[np.intp]
@@ -73,7 +73,7 @@ def likely_separator(
     if not layout.tokens:
         return None
     if layout.documents:
-        closing, opening = _edges(file, layout, layout.documents)
+        closing, opening = index_edges(file, layout)
         if closing is not None:
             return Candidate(closing, _AMPLE_POINTS, ("ends the documents of the index",))
         if opening is not None:
@@ -81,57 +81,39 @@ def likely_separator(
     return _Sample.of(file, layout, _SAMPLE_TOKENS).best(special)
 
 
-def separator_warnings(
-    file: ShardFile, layout: ShardLayout, separator: int, before: bool
-) -> tuple[Problem, ...]:
+def separator_doubt(file: ShardFile, layout: ShardLayout, separator: int) -> Problem | None:
+    """What the shard's tokens have against this separator, as a warning."""
     if not layout.tokens:
-        return ()
+        return None
     if layout.documents:
-        edges = _edges(file, layout, layout.documents, separator)
-        if edges != (None, None):
-            return _against_edges(file, edges, separator, before)
-        return _against_unmarked(file, layout, separator)
-    glance = _Sample.of(file, layout, _GLANCE_TOKENS)
-    if not glance.is_plainly(separator, before):
-        rival = _Sample.of(file, layout, _SAMPLE_TOKENS).rival_of(separator)
-        if rival is not None:
-            return (_wrong_separator(file, separator, rival),)
-    if layout.format == "llm.c" and not before and separator not in (glance.first, glance.last):
-        cause = "llm.c puts separators before documents, so the first one here may be a fragment"
-        return (warning(file.path, cause, 'Set shards.separator_position = "before"'),)
-    return ()
+        edges = index_edges(file, layout, separator)
+        if separator in edges:
+            return None
+        likely = next((token for token in edges if token is not None), None)
+        if likely is None:
+            return _against_unmarked(file, layout, separator)
+    elif _Sample.of(file, layout, _GLANCE_TOKENS).is_plainly(separator):
+        return None
+    else:
+        likely = _Sample.of(file, layout, _SAMPLE_TOKENS).rival_of(separator)
+    return None if likely is None else _wrong_separator(file, separator, likely)
 
 
-def _against_unmarked(file: ShardFile, layout: ShardLayout, separator: int) -> tuple[Problem, ...]:
+def _against_unmarked(file: ShardFile, layout: ShardLayout, separator: int) -> Problem | None:
     """For an index of documents that have no separators, or of sentences or chunks."""
     if _Sample.of(file, layout, _GLANCE_TOKENS).is_end_of_text(separator):
-        return ()
+        return None
     sample = _Sample.of(file, layout, _SAMPLE_TOKENS)
     is_in_text = len(sample.places(separator)) >= _FEW_PLACES
     rival = sample.rival_of(separator)
     if rival is not None and (
         sample.is_end_of_text(rival) or (is_in_text and rival < _USUAL_UNKNOWN)
     ):
-        return (_wrong_separator(file, separator, rival),)
+        return _wrong_separator(file, separator, rival)
     if is_in_text and sample.judge(separator).points < 0:
         cause = f"shards.separator = {separator} seems to be an ordinary token of its documents"
-        return (warning(file.path, cause, "Set it to the tokenizer's end-of-text id"),)
-    return ()
-
-
-def _against_edges(
-    file: ShardFile, edges: Edges, separator: int, before: bool
-) -> tuple[Problem, ...]:
-    expected, opposite = (edges.opening, edges.closing) if before else edges
-    if separator == expected:
-        return ()
-    if separator == opposite:
-        side, position = ("end", "after") if before else ("begin", "before")
-        cause = f"the documents of its index {side} with shards.separator = {separator}"
-        return (warning(file.path, cause, f'Set shards.separator_position = "{position}"'),)
-    likely = opposite if expected is None else expected
-    assert likely is not None
-    return (_wrong_separator(file, separator, likely),)
+        return warning(file.path, cause, "Set shards.separator to the tokenizer's end-of-text id")
+    return None
 
 
 def _wrong_separator(file: ShardFile, separator: int, likely: int) -> Problem:
@@ -143,11 +125,10 @@ def _wrong_separator(file: ShardFile, separator: int, likely: int) -> Problem:
     )
 
 
-def _edges(
-    file: ShardFile, layout: ShardLayout, documents: Documents, expected: int | None = None
-) -> Edges:
+def index_edges(file: ShardFile, layout: ShardLayout, expected: int | None = None) -> Edges:
     """An id that text holds too, such as a full stop, counts only if it is the expected one."""
-    ranges = [(start, end) for start, end in islice(documents(), _INDEXED_DOCUMENTS) if end > start]
+    documents = layout.documents() if layout.documents else ()
+    ranges = [(start, end) for start, end in islice(documents, _INDEXED_DOCUMENTS) if end > start]
     if not ranges:
         return Edges(None, None)
     firsts = [file.token(layout, start) for start, _ in ranges]
@@ -206,18 +187,18 @@ class _Sample:
         count = len(self.places(token)) + (token == self.last)
         return bool(np.count_nonzero(self.tokens > _WELL_KNOWN[token]) < count)
 
-    def is_plainly(self, separator: int, before: bool) -> bool:
+    def is_plainly(self, separator: int) -> bool:
         """Spares nearly every shard of a right configuration the longer look."""
         if self.is_end_of_text(separator):
             return True
-        edge, count = self.first if before else self.last, len(self.places(separator))
+        is_edge, count = separator in (self.first, self.last), len(self.places(separator))
         if separator in _LOW_IDS:
             lowest = min(int(self.tokens.min()), self.last)
             recurs = count >= _FEW_PLACES and self._spacing_points(separator) >= 0
             has_no_rival = separator == lowest or not count or self._are_paired(separator, lowest)
-            fits = has_no_rival and (edge == separator or recurs)
+            fits = has_no_rival and (is_edge or recurs)
         else:
-            fits = separator == self.highest and (edge == separator or count >= _MANY_PLACES)
+            fits = separator == self.highest and (is_edge or count >= _MANY_PLACES)
         return fits and not any(map(self.is_end_of_text, _WELL_KNOWN))
 
     def best(self, special: Collection[int] = ()) -> Candidate:

@@ -10,10 +10,14 @@ _CAMEL_CASE_JOINT = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 @functools.lru_cache(maxsize=1 << 18)
 def looks_like_validation(name: str) -> bool:
-    """Whether val, valid, validation or test is a word of this path below `shards.dir`.
+    return bool(validation_words(name))
+
+
+def validation_words(name: str) -> frozenset[str]:
+    """Which of val, valid, validation and test are words of this path below `shards.dir`.
 
     A word is a run of letters, in any case: `val0.bin` and `webTest/a.bin` have one, and
     `latest.bin` and `eval.bin` have none.
     """
     words = _WORD.findall(_CAMEL_CASE_JOINT.sub(" ", name))
-    return any(word.lower() in _VALIDATION_WORDS for word in words)
+    return _VALIDATION_WORDS.intersection(word.lower() for word in words)

@@ -1,5 +1,7 @@
 """llm.c and modded-nanogpt: tokens after a header that counts them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from shardfeed.daemon.jobs.shards.layout import Format, NotAShardError, ShardFile, ShardLayout
@@ -11,7 +13,7 @@ _OTHER_FILES = {20240522, 20240326, 20240803, 20240327, 20240527, 20240328}
 
 
 def _recognise(file: ShardFile) -> ShardLayout | None:
-    magic, version, tokens = FIELDS.unpack(file.data[: FIELDS.size].ljust(FIELDS.size, b"\0"))
+    magic, version, tokens = FIELDS.unpack(file.copy(0, FIELDS.size).ljust(FIELDS.size, b"\0"))
     if magic in _OTHER_FILES:
         raise NotAShardError("an llm.c file of another kind")
     for dtype, (known_magic, known_version) in MAGIC_AND_VERSION.items():
@@ -26,7 +28,8 @@ def _recognise(file: ShardFile) -> ShardLayout | None:
                 f"{magic} goes with version {known_version}",
                 "Write the shard again",
             )
-        return file.with_header("llm.c", np.dtype(dtype).newbyteorder("<"), HEADER_BYTES, tokens)
+        layout = file.with_header("llm.c", np.dtype(dtype).newbyteorder("<"), HEADER_BYTES, tokens)
+        return replace(layout, puts_separators_before=True)
     return None
 
 

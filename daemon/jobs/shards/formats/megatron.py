@@ -21,11 +21,14 @@ from shardfeed.daemon.jobs.shards.layout import (
     bad_index,
     read_column,
 )
+from shardfeed.daemon.jobs.shards.lookalikes import refuse_floats
 from shardfeed.daemon.problems import InputError
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_FLOAT_CODES = 6, 7
+"""float32 and float64. The writers do not agree on which is which."""
 _FAIRSEQ_HEADER_BYTES = _HEADER.size - 8
 _FAIRSEQ_DTYPES = _DTYPES | {9: "<u4", 10: "<u8"}
 _UNREAD_INDEXES = {
@@ -120,6 +123,8 @@ def _recognise(file: ShardFile) -> ShardLayout | None:
         raise bad_index(path, f"it is cut short: it has {size:,} bytes and needs {expected:,}")
     if version != 1:
         raise bad_index(path, f"it has version {version}, and only version 1 is known")
+    if code in _FLOAT_CODES:
+        refuse_floats(file, 0, "<f8", "<f4")
     if code not in dtypes:
         raise bad_index(path, f"its dtype code is {code}, which is not an integer type")
     dtype = np.dtype(dtypes[code])

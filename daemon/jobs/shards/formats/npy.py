@@ -3,19 +3,26 @@
 import io
 import math
 
-from shardfeed.daemon.jobs.shards.layout import Format, ShardFile, ShardLayout
+from shardfeed.daemon.jobs.shards.layout import Format, NotAShardError, ShardFile, ShardLayout
+from shardfeed.daemon.jobs.shards.lookalikes import FLOATS, LOSS_MASK, refuse_floats
 from shardfeed.daemon.npy import MAGIC, read_npy_header
 from shardfeed.daemon.problems import InputError
 
 
 def _recognise(file: ShardFile) -> ShardLayout | None:
-    if file.data[: len(MAGIC)] != MAGIC:
+    if file.copy(0, len(MAGIC)) != MAGIC:
         return None
     stream = io.BytesIO(file.copy(0, 1 << 14))
     try:
         shape, fortran_order, dtype = read_npy_header(stream)
     except ValueError as failure:
         raise InputError(file.path, str(failure), "Finish the copy, or save it again") from None
+    if dtype.kind == "b":
+        raise NotAShardError(LOSS_MASK)
+    if dtype.kind == "f":
+        refuse_floats(file, stream.tell(), dtype)
+    if dtype.kind == "c" or dtype == "V2":  # mlx and ml_dtypes save bfloat16 as V2
+        raise NotAShardError(FLOATS)
     if dtype.kind not in "iu":
         remedy = "Save token ids as integers, or move it out of shards.dir"
         raise InputError(file.path, f"it holds {dtype.name}, not token ids", remedy)

@@ -6,6 +6,7 @@ import numpy as np
 
 from shardfeed.daemon.jobs.shards.guesses import other_dtype, wrong_width
 from shardfeed.daemon.jobs.shards.layout import Format, NotAShardError, ShardFile, ShardLayout
+from shardfeed.daemon.jobs.shards.lookalikes import check_headerless
 from shardfeed.daemon.problems import InputError
 
 SHARD_SUFFIXES = (".bin", ".npy", ".ds")
@@ -14,7 +15,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def _recognise(file: ShardFile) -> ShardLayout:
-    start = file.data[:4096]
+    start = file.copy(0, 4096)
     is_text = not re.search(rb"[\x00-\x08\x0e-\x1a]", start)
     if is_text and file.path.suffix.lower() not in SHARD_SUFFIXES:
         raise NotAShardError("plain text")
@@ -23,6 +24,7 @@ def _recognise(file: ShardFile) -> ShardLayout:
     for magic, name in _ARCHIVES.items():
         if start.startswith(magic):
             raise InputError(file.path, f"it is compressed with {name}", "Unpack it")
+    check_headerless(file)
     dtype = np.dtype(file.default_dtype).newbyteorder("<")
     if file.size % dtype.itemsize:
         if file.size % 2 == 0 and other_dtype(file, None) == "uint16":
