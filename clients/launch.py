@@ -1,14 +1,33 @@
-"""A trainer's share of the job, and noticing a launch of several that was given none."""
+"""A trainer's share of the job, and the refusal of a launch of several processes that gives none.
 
+A launcher is recognised by the variables that it sets, or by the state of a framework that the
+trainer has already imported. Nothing here imports a framework or starts one.
+"""
+
+import json
 import os
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
-from shardfeed.clients.log import warn
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.settings import Settings, Share
 
-_REMEDY = "Pass rank, world_size and run; or rank=0, world_size=1 if that is meant."
-_MPI_SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"
+_SIZE_VARIABLES = (
+    "WORLD_SIZE",  # torchrun, accelerate and DeepSpeed
+    "OMPI_COMM_WORLD_SIZE",  # Open MPI
+    "PMI_SIZE",  # MPICH and Intel MPI
+    "MPI_LOCALNRANKS",  # the same two, also where they speak PMIx
+    "MV2_COMM_WORLD_SIZE",  # MVAPICH
+    "PALS_LOCAL_SIZE",  # Cray's mpiexec, which counts only this host's processes
+    "MLX_WORLD_SIZE",  # mlx.launch with NCCL
+)
+_RANK_VARIABLES = "SLURM_PROCID", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "MLX_RANK"
+"""Where a launcher gives no count, a rank above 0 still shows that there are others."""
+_RANK_LIST_VARIABLES = "MLX_HOSTFILE", "MLX_IBV_DEVICES"
+"""For its ring and JACCL backends, mlx.launch names a JSON file with one entry for each rank."""
+_LAST_SRUN_STEP = 0xFFFFFFF0
+"""Slurm's higher step ids stand for a batch script, an interactive shell and the like."""
 
 
 def share_of(rank: int | None, world_size: int | None, settings: Settings) -> Share:
@@ -16,29 +35,64 @@ def share_of(rank: int | None, world_size: int | None, settings: Settings) -> Sh
         raise UsageError("Pass both rank and world_size, or neither.")
     if rank is not None:
         return Share.checked(rank, world_size, settings)
-    if _number("WORLD_SIZE") > 1:
+    if sign := next(_signs_of_other_ranks(), None):
         raise UsageError(
-            f"WORLD_SIZE is {_number('WORLD_SIZE')}, but no rank was given, so every rank would "
-            f"get the same data. {_REMEDY}"
+            f"{sign}, but no rank was given, so every rank would get the same data. Pass rank, "
+            "world_size and run; or rank=0, world_size=1 if this process is to read the whole stream."
         )
-    # These launchers also start processes that have nothing to do with each other.
-    if sign := _sign_of_other_ranks():
-        warn(f"{sign}, but no rank was given, so every process gets the same data. {_REMEDY}")
     return Share()
 
 
-def _sign_of_other_ranks() -> str | None:
-    # Within `srun`, the step's count holds, and not the whole job's.
-    slurm = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
-    for name in (slurm, *_MPI_SIZES, "MLX_WORLD_SIZE"):
+def _signs_of_other_ranks() -> Iterator[str]:
+    for name in (*_SIZE_VARIABLES, *_srun_size_variables()):
         if _number(name) > 1:
-            return f"{name} is {_number(name)}"
-    if _number("MLX_RANK") > 0:  # most of mlx's backends give no count
-        return f"MLX_RANK is {_number('MLX_RANK')}"
-    torch = sys.modules.get("torch.distributed")
-    if torch and torch.is_available() and torch.is_initialized() and torch.get_world_size() > 1:
-        return f"A torch process group of {torch.get_world_size()} is running"
-    return None
+            yield f"{name} is {_number(name)}"
+    for name in _RANK_LIST_VARIABLES:
+        if (ranks := _listed_ranks(name)) > 1:
+            yield f"{name} lists {ranks} ranks"
+    for name in _RANK_VARIABLES:
+        if _number(name) > 0:
+            yield f"{name} is {_number(name)}"
+    if (ranks := _torch_ranks()) > 1:
+        yield f"A torch process group of {ranks} is running"
+    if (ranks := _jax_processes()) > 1:
+        yield f"JAX is running in {ranks} processes"
+
+
+def _srun_size_variables() -> list[str]:
+    """SLURM_NTASKS is also set where one process holds the allocation, so only a step counts."""
+    if _number("SLURM_STEP_ID") > _LAST_SRUN_STEP:
+        return []
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        return ["SLURM_STEP_NUM_TASKS"]
+    return ["SLURM_NTASKS"] if os.environ.get("SLURM_STEP_ID", "").isdecimal() else []
+
+
+def _listed_ranks(name: str) -> int:
+    try:
+        ranks = json.loads(Path(os.environ[name]).read_bytes())
+    except (KeyError, OSError, ValueError):  # a launch of one process leaves the file empty
+        return 1
+    return len(ranks) if isinstance(ranks, list) else 1
+
+
+def _torch_ranks() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return 1
+
+
+def _jax_processes() -> int:
+    """`jax.process_count` starts JAX's backends, after which `jax.distributed.initialize` fails.
+
+    JAX has no public way to ask without that, so its own modules are read, with care.
+    """
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    if getattr(bridge, "backends_are_initialized", lambda: False)():
+        return int(sys.modules["jax"].process_count())
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return getattr(state, "num_processes", None) or 1
 
 
 def _number(name: str) -> int:
