@@ -8,6 +8,7 @@ from pathlib import Path
 
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.protocol.atomic import written_whole
+from shardfeed.protocol.audience import EVERYONE, audience_of
 from shardfeed.protocol.errors import ProtocolError, ShardfeedError, UsageError
 from shardfeed.protocol.messages import count, field
 
@@ -24,7 +25,9 @@ def fetch(
     # Several ranks may fetch to one path at once.
     temporary = path.parent / f".{path.name}.{secrets.token_hex(4)}.tmp"
     try:
-        with written_whole(path, durable=True, temporary=temporary) as file:
+        # A copy that its owner has closed to others stays closed when it is fetched again.
+        audience = audience_of(path.stat()) if path.exists() else EVERYONE
+        with written_whole(path, durable=True, temporary=temporary, audience=audience) as file:
             while offset < size:
                 channel.guard.raise_if_closing()
                 request = {"name": name, "version": version, "offset": offset}

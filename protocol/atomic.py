@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from shardfeed.protocol.audience import EVERYONE, Audience, create_for
+
 
 def temporary_beside(path: Path) -> Path:
     """Each file has one writer, so the name is fixed and what a crash leaves is easy to find."""
@@ -15,13 +17,13 @@ def temporary_beside(path: Path) -> Path:
 
 @contextmanager
 def written_whole(
-    path: Path, *, durable: bool, temporary: Path | None = None
+    path: Path, *, durable: bool, temporary: Path | None = None, audience: Audience = EVERYONE
 ) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends well, and vanishes if it does not."""
     temporary = temporary or temporary_beside(path)
     try:
         temporary.unlink(missing_ok=True)
-        with open(temporary, "xb") as file:
+        with open(create_for(temporary, audience), "wb") as file:
             yield file
             if durable:
                 file.flush()

@@ -158,7 +158,7 @@ def _unsuited_keys(endpoint: Endpoint, has_keys: bool) -> errors.AccessError:
     if has_keys:
         return errors.AccessError(
             f"{endpoint} refuses this client's CURVE handshake. Check that server_key is that "
-            "daemon's public key. If it is plain there, as on loopback, connect without keys."
+            "daemon's public key. If that daemon has no keys, connect without keys."
         )
     return errors.AccessError(
         f"{endpoint} refuses a plain connection: it needs CURVE keys, or is not a shardfeed daemon. "

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardfeed.daemon.problems import ConfigError, ProblemError, problem_of
+from shardfeed.daemon.store.access import FILE_MODE
 from shardfeed.daemon.store.lock import RootInUseError
 from shardfeed.daemon.supervisor.lifetime import Lifetime
 from shardfeed.protocol.starting import BAD_CONFIGURATION, FAILED, LOCKED, READY
@@ -39,6 +40,7 @@ class Detached(Lifetime):
         with suppress(FileNotFoundError):
             if path.stat().st_size > _LOG_BYTES:
                 path.replace(f"{path}.1")
+        path.touch(FILE_MODE)
         with open(path, "ab") as log:
             for output in (1, 2):
                 os.dup2(log.fileno(), output)

@@ -25,6 +25,9 @@ def load_config(root: Path) -> Config:
     table = _parse(file)
     if "root" in table:
         raise _unknown_key(file, ("root",))
+    if isinstance(server := table.get("server"), dict) and "curve_on_loopback" in server:
+        cause = "this key is gone, since keys now apply to every TCP endpoint, loopback too"
+        raise ConfigError(file, cause, "Delete the line", "server.curve_on_loopback")
     try:
         config = Config.model_validate(
             {**table, "root": root.resolve() if ".." in root.parts else root}
@@ -104,9 +107,7 @@ def _nearest(word: str, choices: list[str]) -> str:
 
 def _check_access(config: Config) -> None:
     server = config.server
-    if (server.secret_key is None) != (server.allowed_keys is None) or (
-        server.curve_on_loopback and server.secret_key is None
-    ):
+    if (server.secret_key is None) != (server.allowed_keys is None):
         raise ConfigError(
             config.file,
             "CURVE needs both server.secret_key and server.allowed_keys",

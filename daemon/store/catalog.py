@@ -21,6 +21,7 @@ import msgpack
 from pydantic import TypeAdapter, ValidationError
 
 from shardfeed.daemon.problems import Problem, error, warning
+from shardfeed.daemon.store.access import FILE_MODE
 from shardfeed.daemon.store.format_1 import named_rows
 from shardfeed.protocol.text import listed
 
@@ -106,6 +107,9 @@ class Catalog:
 
     def _connect(self) -> sqlite3.Connection:
         if self._database is None:
+            # SQLite would open a new file to all users. Its WAL takes this file's mode.
+            with suppress(OSError):
+                self._path.touch(FILE_MODE, exist_ok=False)
             self._database = sqlite3.connect(self._path, timeout=0.2)
             # Exclusive, so that SQLite needs no mapped index: a full disk would make that a SIGBUS.
             self._database.executescript(

@@ -5,6 +5,7 @@ import stat
 from pathlib import Path
 
 from shardfeed.daemon.problems import ProblemError
+from shardfeed.daemon.store.access import close_to_others
 from shardfeed.daemon.store.lock import Lock
 from shardfeed.protocol.atomic import written_whole
 
@@ -21,6 +22,7 @@ class StateFolder:
         self.lock = Lock(path, command)
         try:
             self._check_format()
+            close_to_others(path)
             # Trainers of other users pass through to the socket, whatever the umask.
             mode = stat.S_IMODE(path.stat().st_mode)
             if mode & 0o011 != 0o011:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardfeed.daemon.reading import digest_of_file
+from shardfeed.daemon.store.access import FOLDER_MODE
 from shardfeed.protocol.atomic import sync_folder, written_whole
 from shardfeed.protocol.objects import digest_of, read_object, version_of
 from shardfeed.protocol.stamp import Stamp, stamp_at
@@ -116,12 +117,12 @@ class Store:
         path = Path(self.path(key))
         if not path.parent.is_dir():
             # Not the state folder itself: if that is gone, the supervisor starts afresh.
-            path.parent.parent.mkdir(exist_ok=True)
+            path.parent.parent.mkdir(FOLDER_MODE, exist_ok=True)
             path.parent.mkdir(exist_ok=True)
         return path
 
     def _scratch(self) -> Path:
         folder = self.state_dir / "tmp"
         if not folder.is_dir():
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(FOLDER_MODE, exist_ok=True)
         return folder / f"shardfeed-{os.getpid()}-{next(_serial)}"

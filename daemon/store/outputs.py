@@ -1,8 +1,15 @@
-"""Putting an output in place: whole, only if its bytes change, and never over a stranger's file."""
+"""Putting an output in place: whole, only if its bytes change, and never over a stranger's file.
 
+Each output has two small records in the state folder. `outputs/NAME` has the digests of what the
+daemon last wrote, and the audience that it wrote them for. `outputs/NAME.audience` says who may read
+the output from now on. Without that record everyone may, as far as the umask allows.
+"""
+
+import glob
 import itertools
 import os
 import shutil
+import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,13 +17,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardfeed.daemon.reading import digest_of_file
+from shardfeed.daemon.store.access import FOLDER_MODE
 from shardfeed.daemon.store.chunks import ReadChunk
 from shardfeed.daemon.writing import AlignedWriter
 from shardfeed.protocol.atomic import sync_folder, temporary_beside, written_whole
+from shardfeed.protocol.audience import EVERYONE, Audience, audience_of
 from shardfeed.protocol.objects import digest_of
 from shardfeed.protocol.stamp import Stamp, stamp_at, stamp_of
 
 BACKUP_SUFFIX = ".bak"
+_RECORD_BYTES = 96
 
 
 class Published(NamedTuple):
@@ -54,21 +64,23 @@ class Output:
             self.root.stat()  # a root that is gone must not be made anew, in the real one's way
         with suppress(OSError):  # a builder that died may have left one
             temporary_beside(target).unlink()
-        digest = digest_of(*parts)
+        digest, audience = digest_of(*parts), self.audience()
         try:
-            before = stamp_of(target.stat())
+            before = stamp_of(status := target.stat())
             known = _last_written.get(target)
             present = known.digest if known and known.stamp == before else digest_of_file(target)
         except FileNotFoundError:
             before, present = None, ""
-        if before and present == digest:
-            self._remember(digest)
+        # A file is opened to more users by writing it anew, so that the umask has its say.
+        if before and present == digest and audience.covers(status) and self._was_for(audience):
+            self._remember(audience, digest)
             return Published(self.path, before, None)
-        backup = _back_up(target) if present and present not in self._remembered() else None
+        is_strangers = present not in ("", digest, *self._remembered())
+        backup = _back_up(target, audience) if is_strangers else None
         # Before the rename, so that after a crash either file is known to be ours.
-        self._remember(present, digest)
+        self._remember(audience, present, digest)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with written_whole(target, durable=True) as file:
+        with written_whole(target, durable=True, audience=audience) as file:
             writer = AlignedWriter(file.fileno(), 0)
             for part in parts:
                 writer.write(part)
@@ -83,13 +95,32 @@ class Output:
         target = self._target()
         if not (stamp := stamp_at(target)) or not is_stale(target):
             return Published(self.path, stamp, None)
-        backup = None if self.is_ours() else _back_up(target)
+        backup = None if self.is_ours() else _back_up(target, self.audience())
         target.unlink()
         sync_folder(target.parent)
         return Published(self.path, None, backup)
 
     def is_ours(self) -> bool:
         return digest_of_file(self.path) in self._remembered()
+
+    def audience(self) -> Audience:
+        """Who may read this output. Only the state folder is touched."""
+        try:
+            return Audience.parse(self._audience_record().read_text(errors="replace"))
+        except FileNotFoundError:
+            return EVERYONE
+
+    def set_audience(self, audience: Audience) -> None:
+        """Close the file and its copies to all other users now. Only `publish` opens it to more."""
+        target = self._target()
+        backups = target.parent.glob(f"{glob.escape(target.name)}*{BACKUP_SUFFIX}")
+        for path in (target, temporary_beside(target), *backups):
+            # `publish` replaces an output that is another user's.
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                if not audience.covers(status := path.stat()):
+                    allowed = 0o750 if status.st_gid == audience.group else 0o700
+                    path.chmod(stat.S_IMODE(status.st_mode) & allowed)
+        _overwrite(self._audience_record(), str(audience))
 
     def _target(self) -> Path:
         """An output that is a link stays one."""
@@ -98,28 +129,43 @@ class Output:
     def _record(self) -> Path:
         return self.state_dir / "outputs" / self.name
 
+    def _audience_record(self) -> Path:
+        return Path(f"{self._record()}.audience")
+
+    def _was_for(self, audience: Audience) -> bool:
+        """Whether the file was last written for this audience."""
+        noted = [word.removeprefix("for=") for word in self._remembered() if "=" in word]
+        return audience == (Audience.parse(noted[0]) if noted else EVERYONE)
+
     def _remembered(self) -> list[str]:
         try:
             return self._record().read_text(errors="replace").split()
         except FileNotFoundError:
             return []
 
-    def _remember(self, *digests: str) -> None:
-        record = self._record()
-        record.parent.mkdir(exist_ok=True)
-        descriptor = os.open(record, os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            os.pwrite(descriptor, " ".join(digests).encode().ljust(80), 0)
-        finally:
-            os.close(descriptor)
+    def _remember(self, audience: Audience, *digests: str) -> None:
+        _overwrite(self._record(), " ".join([*digests, f"for={audience}"]))
 
 
-def _back_up(path: Path) -> Path:
+def _overwrite(record: Path, text: str) -> None:
+    """The text goes over the old one, with no truncation, so it needs no space on a full disk."""
+    record.parent.mkdir(FOLDER_MODE, exist_ok=True)
+    descriptor = os.open(record, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        os.pwrite(descriptor, text.encode().ljust(_RECORD_BYTES), 0)
+    finally:
+        os.close(descriptor)
+
+
+def _back_up(path: Path, audience: Audience) -> Path:
     numbers = itertools.chain([""], (f".{n}" for n in itertools.count(2)))
     names = (Path(f"{path}{number}{BACKUP_SUFFIX}") for number in numbers)
     backup = next(name for name in names if not os.path.lexists(name))
+    audience &= audience_of(path.stat())
     with (
-        written_whole(backup, durable=True, temporary=temporary_beside(path)) as copy,
+        written_whole(
+            backup, durable=True, temporary=temporary_beside(path), audience=audience
+        ) as copy,
         open(path, "rb") as original,
     ):
         shutil.copyfileobj(original, copy)

@@ -21,6 +21,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from shardfeed.daemon.store.access import FOLDER_MODE
 from shardfeed.daemon.writing import write_at
 from shardfeed.protocol.atomic import sync_folder, sync_to_disk, written_whole
 from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
@@ -107,7 +108,7 @@ class Journal:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            self._path.parent.mkdir(exist_ok=True)
+            self._path.parent.mkdir(FOLDER_MODE, exist_ok=True)
             yield
         except OSError as failure:
             raise NotReadyError(

@@ -11,6 +11,7 @@ from shardfeed.daemon.config.addresses import parse_bind
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.feeder.control import Listener
 from shardfeed.daemon.problems import ConfigError, ProblemError
+from shardfeed.daemon.store.access import share_with_socket
 from shardfeed.protocol.address import Address
 from shardfeed.protocol.atomic import written_whole
 from shardfeed.protocol.local_socket import POINTER_NAME, pointer_text, short_path
@@ -40,6 +41,7 @@ class Listeners:
                 local = LocalSocket(config)
                 undo.callback(local.close)
             local.group = _set_permissions(config, local.path)
+            share_with_socket(config.state_dir, local.path.stat())
             undo.pop_all()
         for address in self._tcp.keys() - tcp.keys():
             self._tcp[address].close()
@@ -50,9 +52,7 @@ class Listeners:
         self._tcp, self._local = tcp, local
         keyed = server.secret_key is not None
         self.open = (Listener(local.listener.fileno(), "ipc", curve=False),)
-        for address, listener in tcp.items():
-            curve = keyed and (server.curve_on_loopback or not address.is_loopback)
-            self.open += (Listener(listener.fileno(), "tcp", curve),)
+        self.open += tuple(Listener(one.fileno(), "tcp", curve=keyed) for one in tcp.values())
 
     @property
     def local(self) -> "LocalSocket":

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from shardfeed.daemon.watching.gates import Gate
 from shardfeed.protocol.stamp import Stamp
 
 _NAMES_IN_A_TALLY = 20
@@ -56,9 +57,13 @@ class Listing:
     """Files that a writer has closed. They may have changed with no new stamp."""
     unwanted: dict[str, Tally] = field(default_factory=dict)
     """The other files, by the spec's `why_not`, as of the last whole scan."""
+    gates: frozenset[Gate] = frozenset()
+    """What keeps some users from `files`. Only a whole scan finds that a gate has gone."""
     hung: str | None = None
     """A path that does not answer. All else is then as it was last seen."""
     outputs: tuple[Stamp | None, ...] = field(default=(), compare=False)
+    output_paths: tuple[str, ...] = ()
+    """Where the outputs really lie, with links followed."""
     scanned_at: float = field(default=0.0, compare=False)
     """When the last whole scan began, on the monotonic clock. `outputs` is from that scan."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from shardfeed.daemon.watching.gates import GateFinder
 from shardfeed.daemon.watching.listing import Listing, Tally, WatchSpec
 from shardfeed.protocol.stamp import stamp_at, stamp_of
 
@@ -19,9 +20,11 @@ def scan(spec: WatchSpec, visit: Visit = lambda _: None) -> Listing:
     for output in spec.outputs:
         visit(str(output))
         listing.outputs += (stamp_at(output),)
+        listing.output_paths += (os.path.realpath(output),)
     if spec.folder is None:
         return listing
     state = identity_of(spec.state_dir) if spec.state_dir else None
+    finder = GateFinder()
     pending: list[tuple[str, frozenset[object]]] = [("", frozenset([state]))]
     while pending:
         prefix, ancestors = pending.pop()
@@ -30,7 +33,7 @@ def scan(spec: WatchSpec, visit: Visit = lambda _: None) -> Listing:
             descriptor = os.open(spec.folder / prefix, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 if (identity := identity_of(descriptor)) not in ancestors:  # else a link loops
-                    folders = _scan_folder(spec, descriptor, prefix, listing, visit)
+                    folders = _scan_folder(spec, descriptor, prefix, listing, finder, visit)
                     pending += [(folder, ancestors | {identity}) for folder in folders]
             finally:
                 os.close(descriptor)
@@ -38,12 +41,14 @@ def scan(spec: WatchSpec, visit: Visit = lambda _: None) -> Listing:
             pass
         except OSError as failure:
             listing.unreadable[prefix.rstrip("/")] = str(failure.strerror)
+    listing.gates = frozenset(finder.gates)
     return _without_outputs(spec, listing)
 
 
 def scan_again(spec: WatchSpec, before: Listing, names: set[str], visit: Visit) -> Listing | None:
     """`before`, with only these files examined anew. None if it takes a whole scan to be sure."""
-    files = dict(before.files)
+    files, finder = dict(before.files), GateFinder()
+    outputs = set(map(str, spec.ignored))
     for name in names:
         visit(path := f"{spec.folder}/{name}")
         try:
@@ -57,7 +62,9 @@ def scan_again(spec: WatchSpec, before: Listing, names: set[str], visit: Visit) 
             if not stat.S_ISREG(status.st_mode) or before.hides(name):
                 return None
             files[name] = stamp_of(status)
-    return _without_outputs(spec, replace(before, files=files))
+            if path not in outputs:
+                finder.add(path, status, os.path.islink(path))
+    return _without_outputs(spec, replace(before, files=files, gates=before.gates | finder.gates))
 
 
 def _without_outputs(spec: WatchSpec, listing: Listing) -> Listing:
@@ -68,7 +75,12 @@ def _without_outputs(spec: WatchSpec, listing: Listing) -> Listing:
 
 
 def _scan_folder(
-    spec: WatchSpec, descriptor: int, prefix: str, listing: Listing, visit: Visit
+    spec: WatchSpec,
+    descriptor: int,
+    prefix: str,
+    listing: Listing,
+    finder: GateFinder,
+    visit: Visit,
 ) -> list[str]:
     folders, top, wants = [], f"{spec.folder}/", spec.wants
     outputs = set(map(str, spec.ignored))
@@ -87,10 +99,11 @@ def _scan_folder(
                 elif wanted and os.path.islink(top + name):
                     listing.unreadable[name] = "The link's target is missing"
                 continue
-            if stat.S_ISREG(status.st_mode):
+            if stat.S_ISREG(status.st_mode) and top + name not in outputs:
                 if wanted:
                     listing.files[name] = stamp_of(status)
-                elif spec.why_not and top + name not in outputs:
+                    finder.add(top + name, status, entry.is_symlink())
+                elif spec.why_not:
                     listing.unwanted.setdefault(spec.why_not(name), Tally()).add(name)
             elif spec.recursive and stat.S_ISDIR(status.st_mode):
                 folders.append(f"{name}/")

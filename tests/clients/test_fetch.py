@@ -32,6 +32,15 @@ def test_a_copy_that_is_altered_or_ends_early(scripted, tmp_path, chunks, cause)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the old one"]
 
 
+def test_a_copy_that_was_closed_to_others_stays_closed(scripted, tmp_path):
+    described = {"version": "v", "size": len(WHOLE), "sha256": hashlib.sha256(WHOLE).hexdigest()}
+    arrays = {"data": np.frombuffer(WHOLE, np.uint8)}
+    daemon = scripted(lambda request: [answer(request, "chunk", arrays, **described)])
+    (copy := tmp_path / "val.bin").touch(0o600)
+    Client(daemon.endpoint, timeout=10).fetch("val.bin", copy)
+    assert (copy.read_bytes(), copy.stat().st_mode & 0o777) == (WHOLE, 0o600)
+
+
 def test_a_wait_that_runs_out_says_why(scripted, tmp_path):
     with pytest.raises(UnreachableError, match="shardfeed serve"):
         Client(tmp_path, timeout=0).fetch("val.bin", tmp_path)

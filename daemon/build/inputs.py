@@ -1,0 +1,69 @@
+"""What a job's outputs are made from, and who may read that. No I/O: it goes by the listings."""
+
+import errno
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from shardfeed.daemon.build.job import Job
+from shardfeed.daemon.build.target import Record
+from shardfeed.daemon.watching.gates import audience_past
+from shardfeed.daemon.watching.listing import Listing
+from shardfeed.protocol.audience import EVERYONE, OWNER, Audience
+
+_DENIED = os.strerror(errno.EACCES)
+
+
+def sources_of(job: Job) -> list[Job]:
+    """The jobs that have input files, among `job` and those that it follows, directly or not."""
+    chain = [job]
+    for follower in chain:  # the list grows as it is walked
+        chain += [one for one in job.context.jobs if follower.follows(one) and one not in chain]
+    return [one for one in chain if one.inputs(job.context.config)]
+
+
+def is_listed(job: Job) -> bool:
+    """Whether a scan of the job's inputs has ended."""
+    return job.listing is not None and not (job.listing.hung and not job.listing.scanned_at)
+
+
+def audience_of_inputs(sources: list[Job], own: Listing) -> Audience:
+    """Who may read the outputs of the listing `own`, going by the inputs as they are now."""
+    audience = EVERYONE
+    for job in sources:
+        if job.listing:
+            audience &= audience_past(job.listing.gates, own.output_paths)
+            if _was_shut_out(job, job.listing):
+                return OWNER
+    return audience
+
+
+def is_of_listed_files(job: Job) -> bool:
+    """Whether each of the job's last good results was built from files that are still as they were."""
+    if job.listing is None or job.is_hung:
+        return False
+    listed = job.listing.files.items()
+    return all(
+        record.fingerprint is not None
+        and record.rejection is None
+        and all(file in listed for file in record.fingerprint.files)
+        for record in _records_with_results(job)
+    )
+
+
+def _was_shut_out(job: Job, listing: Listing) -> bool:
+    """Whether a result was built from a file that the daemon itself may no longer look at."""
+    denied = Listing(
+        unreadable={at: why for at, why in listing.unreadable.items() if why == _DENIED}
+    )
+    return bool(denied.unreadable) and any(
+        denied.hides(name)
+        for record in _records_with_results(job)
+        if record.fingerprint
+        for name, _ in record.fingerprint.files
+    )
+
+
+def _records_with_results(job: Job) -> Iterator[Record[Any]]:
+    records = (record for targets in job._all_targets for record in targets.records.values())
+    return (record for record in records if record.result is not None)
