@@ -141,7 +141,9 @@ def test_the_files_of_a_set_and_of_the_tokenizer_are_not_listed(root, include):
 
 def test_an_entry_that_matches_nothing_is_named(root):
     exclude = ["b.bin", "*.md", "README*", "*.jsonl", "odl/*"]
-    root.configure(shards={"exclude": exclude, "include": ["*.pt", "*.pkl"]})
+    root.configure(
+        shards={"exclude": exclude, "include": ["*.pt", "*.pkl"]}, val={"docs_per_source": 5}
+    )
     for name in ("a.pt", "b.bin", "README.md", "z.jsonl", *(f"{n}.csv" for n in range(30))):
         root.shard(name, DOCS)
     with Jobs(root) as jobs:

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
+from shardfeed.daemon.jobs.shards.survey import JUDGED_KEYS
 from shardfeed.daemon.problems import InputError, error
 from tests.support import shards
-from tests.support.building import build
+from tests.support.building import build, mentions
 from tests.support.real_text import KINDS, SEPARATORS, encoded
 from tests.support.root import documents, flat
 from tests.support.surveying import survey
@@ -68,6 +69,26 @@ def test_a_wrong_separator_is_named_with_the_likely_one(root, name, before):
             assert message.startswith("error") == ("never" in message or "no whole" in message), (
                 case
             )
+
+
+@TOKENIZERS
+def test_shards_of_the_default_separator_are_not_rejected_wherever_they_are_cut(root, name):
+    random = np.random.default_rng(0)
+    for kind in KINDS:
+        for opening in ([], [2]):
+            docs = [[*opening, *np.add(doc, 5)] for doc in encoded(name, kind)]
+            tokens = flat(docs)
+            for start in random.integers(0, len(tokens) // 2, 4):
+                files = as_raw(tokens[start : random.integers(start + 12_000, len(tokens))])
+                assert said(root, files, unset=JUDGED_KEYS) == "", (kind, opening, start)
+
+
+@TOKENIZERS
+def test_the_default_separator_is_rejected_for_another_tokenizer(root, name):
+    for case, files in each_form(name, before=False):
+        message = said(root, files, unset=JUDGED_KEYS)
+        assert message.startswith("error"), case
+        assert mentions(message, f"likely separator is {SEPARATORS[name]}.", "init"), case
 
 
 def test_either_of_a_pair_of_marks_will_do(root):
@@ -142,7 +163,7 @@ def test_one_wrong_setting_is_told_once_and_its_remedy_works(root):
         if number % 2:
             docs[3].append(4)
         shards.put(root, {f"{number:02}.bin": as_raw(flat(docs, 50256))["a.bin"]})
-    lines = build(root, status=1).splitlines()
+    lines = build(root.configure(val={"docs_per_source": 1}), status=1).splitlines()
     assert sorted(line.split(":")[0] for line in lines) == ["error", "error"]
     assert all("19 more shards" in line and "separator is 50256" in line for line in lines)
     assert build(root.configure(shards={"separator": 50256})) == ""

@@ -21,6 +21,11 @@ PERCENT_SIGNS = [[*doc, SEP, 70] if number % 7 == 0 else doc for number, doc in 
 GPT_2 = np.array(flat(PERCENT_SIGNS, 50256), "<u2").tobytes()
 
 
+@pytest.fixture
+def root(root):
+    return root.configure(val={"docs_per_source": 100})  # or such short shards would be warned of
+
+
 def as_raw(tokens, name="a.bin"):
     return {name: np.array(tokens, "<u2").tobytes()}
 

@@ -36,11 +36,13 @@ _ROBERTA_FULL_STOP, _ROBERTA_MARKS = 4, (0, 2)
 _GLANCE_TOKENS, _SAMPLE_TOKENS = 1 << 14, 1 << 18
 _INDEXED_DOCUMENTS = 32
 _WINDOW, _MOST_WINDOWS = 48, 64
-_FEW_PLACES, _MANY_PLACES = 4, 12
+_FEW_PLACES, _MANY_PLACES, _FAR_MORE = 3, 12, 8
 _IN_BURSTS, _AS_SENTENCES, _AS_DOCUMENTS = -2, -1, 1
 """Points for how far apart an id's places are."""
 _SHORTEST_DOCUMENT, _LONGEST_SENTENCE = 5, 36
 """In tokens, as a rule."""
+_TEXT_CHANGES, _TEXT_GOES_ON = 0.5, 0.9
+"""Cohesions; see `_Sample._cohesion`."""
 _ENOUGH_POINTS, _AMPLE_POINTS, _CLEAR_LEAD = 2, 5, 2
 
 
@@ -196,7 +198,7 @@ class _Sample:
             lowest = min(int(self.tokens.min()), self.last)
             recurs = count >= _FEW_PLACES and self._spacing_points(separator) >= 0
             has_no_rival = separator == lowest or not count or self._are_paired(separator, lowest)
-            fits = has_no_rival and (is_edge or recurs)
+            fits = has_no_rival and (is_edge or (recurs and not self._is_within_text(separator)))
         else:
             fits = separator == self.highest and (is_edge or count >= _MANY_PLACES)
         return fits and not any(map(self.is_end_of_text, _WELL_KNOWN))
@@ -212,10 +214,14 @@ class _Sample:
         best, own = self.best(), self.judge(separator)
         # A shard that is cut by size often begins or ends with a full stop by chance.
         is_full_stop = self._may_be_full_stop(separator, best.token)
-        lead = 1 if is_full_stop else _CLEAR_LEAD
+        lead = 1 if is_full_stop or self._is_stray(separator, best.token) else _CLEAR_LEAD
         if not best.is_convincing or best.points < own.points + lead:
             return None
         if self._are_paired(separator, best.token):
+            return None
+        # An ordinary token that lies at an edge says little against a low id that recurs.
+        is_ordinary = not self._signs_of_id(best.token, (), stands_out=True)
+        if is_ordinary and separator in _LOW_IDS and len(self.places(separator)) >= _MANY_PLACES:
             return None
         is_certain = best.is_beyond_doubt and best.token in (self.first, self.last, *_WELL_KNOWN)
         if not (is_certain or is_full_stop) and self._may_be_unknown_token(best.token, separator):
@@ -234,23 +240,41 @@ class _Sample:
         if len(places) < _FEW_PLACES:
             doubt = 0 if is_edge and weight > 1 else 1
             return Candidate(token, sum(signs.values()) - doubt, tuple(signs))
-        if self._cohesion(places) < 0.5:
+        if (cohesion := self._cohesion(places)) is not None and cohesion < _TEXT_CHANGES:
             signs["lies where the text changes its words"] = weight
+        doubt = int(cohesion is not None and cohesion > _TEXT_GOES_ON)
         spacing = self._spacing_points(token)
         if spacing == _AS_DOCUMENTS and weight > 1:
             signs["recurs as documents would"] = spacing
-        return Candidate(token, sum(signs.values()) + min(spacing, 0), tuple(signs))
+        return Candidate(token, sum(signs.values()) + min(spacing, 0) - doubt, tuple(signs))
 
     def _may_be_full_stop(self, separator: int, rival: int) -> bool:
         is_like_roberta = separator == _ROBERTA_FULL_STOP and rival in _ROBERTA_MARKS
-        return is_like_roberta and _spacing(self.places(separator)) == _AS_SENTENCES
+        is_stray_rival = len(self.places(rival)) < _MANY_PLACES and self._is_within_text(rival)
+        as_sentences = _spacing(self.places(separator)) == _AS_SENTENCES
+        return is_like_roberta and as_sentences and not is_stray_rival
+
+    def _is_stray(self, separator: int, rival: int) -> bool:
+        """Whether the separator is rare beside the lowest id, and the text does not change at it."""
+        places = self.places(separator)
+        if rival != self.tokens.min() or len(self.places(rival)) < _FAR_MORE * len(places):
+            return False
+        cohesion = self._cohesion(places)
+        return cohesion is not None and cohesion >= _TEXT_CHANGES
 
     def _may_be_unknown_token(self, rival: int, separator: int) -> bool:
         """`<unk>` can look much like a separator, but the text goes on across it."""
         places = self.places(separator)
-        if len(places) < _FEW_PLACES or _spacing(places) == _IN_BURSTS:
+        own, theirs = self._cohesion(places), self._cohesion(self.places(rival))
+        if rival == _USUAL_UNKNOWN and len(places) and (theirs is None or theirs >= _TEXT_CHANGES):
+            return True
+        if own is None or (_spacing(places) == _IN_BURSTS and own >= _TEXT_CHANGES):
             return False
-        return self._cohesion(self.places(rival)) > max(0.8, self._cohesion(places))
+        return theirs is not None and theirs > max(0.8, own)
+
+    def _is_within_text(self, token: int) -> bool:
+        cohesion = self._cohesion(self.places(token))
+        return cohesion is not None and cohesion > _TEXT_GOES_ON
 
     def _spacing_points(self, token: int) -> int:
         spacing = _spacing(self.places(token))
@@ -278,12 +302,15 @@ class _Sample:
         # Every sample has a highest id, but that is a rare token as a rule.
         return {"is the highest id": 1} if token == self.highest and stands_out else {}
 
-    def _cohesion(self, places: Places) -> float:
-        """How many rare tokens recur across these places, against places anywhere: 1 is the same."""
+    def _cohesion(self, places: Places) -> float | None:
+        """How many rare tokens recur across these places, against places anywhere: 1 is the same.
+
+        None if the places or the recurring tokens are too few to tell.
+        """
         tokens = self.tokens
         places = places[(places >= _WINDOW) & (places < len(tokens) - _WINDOW - 1)]
         if len(places) < 3:
-            return 1.0
+            return None
         counts = np.bincount(tokens[: 1 << 15].astype(np.uint16), minlength=1 << 16)
         most = min(len(tokens), 1 << 15) / 200
 
@@ -296,4 +323,4 @@ class _Sample:
 
         anywhere = np.linspace(_WINDOW, len(tokens) - _WINDOW - 1, _MOST_WINDOWS).astype(np.intp)
         usual = recurring(anywhere)
-        return recurring(places) / usual if usual > 0.02 else 1.0
+        return recurring(places) / usual if usual > 0.02 else None
