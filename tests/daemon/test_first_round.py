@@ -9,6 +9,7 @@ from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.daemon.store.pins import Pins
+from shardfeed.protocol import llmc
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY
 from tests.support.building import mentions
@@ -188,3 +189,25 @@ def test_with_no_validation_data_the_version_is_pinned_once_there_is_some(served
     served.root.numbered_shard("late.bin", 1, 20_000)
     served.round(SHORT_ROUNDS, first.following, "job")
     assert served.pinned_version("job") == served.root.manifest["version"]
+
+
+def test_documents_begin_where_the_shards_put_their_separators(served):
+    def land_llmc(name):
+        tokens = np.roll(served.root.numbered_shard(name, 1, 20_000), 1)
+        served.root.land(f"tokenized/{name}", llmc.header("uint32", len(tokens)) + tokens.tobytes())
+
+    def starts_at_separators(one):
+        rows = [step.arrays for step in one.steps]
+        return {tuple(row["position_ids"][row["tokens"][:, :-1] == 4] == 0) for row in rows}
+
+    every, only_llmc = (
+        TokenSettings(100, 1, 0, 60, mix, documents=True) for mix in (None, {"llmc*": 1})
+    )
+    first = served.round(every)
+    land_llmc("llmc.bin")
+    with pytest.raises(RejectedInputError, match=r"after them in web\.bin but before them in llmc"):
+        served.round(every)
+    assert starts_at_separators(served.round(only_llmc)) == {(True, True)}
+    second = served.round(every, first.following)
+    assert (second.shards, starts_at_separators(second)) == ({"web.bin"}, {(False, False)})
+    assert mentions(second.warnings, "llmc.bin", "no new shard of the other kind")

@@ -26,6 +26,7 @@ class Round(NamedTuple):
     shards: set
     warnings: str
     following: Cursor
+    steps: list
 
 
 class Subscriptions:
@@ -74,7 +75,7 @@ class Subscriptions:
         steps, places = list(reader.steps(opened.cursor, ALONE)), [opened.cursor]
         places += [opened.cursor._replace(offset=step.offset) for step in steps[:-1]]
         names = {name for place in places for name, _ in reader.origins(place, ALONE)}
-        return Round(names, "\n".join(opened.warnings), steps[-1].following)
+        return Round(names, "\n".join(opened.warnings), steps[-1].following, steps)
 
 
 def batches_of(subscription):

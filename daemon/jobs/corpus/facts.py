@@ -21,8 +21,10 @@ def gather_facts(context: JobContext, corpus: Sequence[Shard], reserved: Selecti
         if name not in reserved.shards:
             problems[problem.level].setdefault(name, str(context.shortened(problem)))
     trained = (shard.name for shard in corpus if not shard.is_held_out_whole)
+    is_before, positions = shards.separator_position == "before", surveys.separators_before()
     return CorpusFacts(
-        separator=Separator(shards.separator, shards.separator_position == "before"),
+        separator=Separator(shards.separator, is_before),
+        other_position=frozenset(name for name in positions if positions[name] != is_before),
         unseparated=frozenset(surveys.unseparated()),
         has_validation=context.job(ValJob).has_sources,
         reserved=reserved.shards,

@@ -16,6 +16,7 @@ from shardfeed.protocol.streams.tokens.joining import join
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.mix import sources_of
 from shardfeed.protocol.streams.tokens.mixture import Mixture, as_mixture, with_counts_of
+from shardfeed.protocol.streams.tokens.objections import names_by_position, shards_read
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import folder_at
 from shardfeed.protocol.streams.tokens.sources import require_sources, source_warnings
@@ -37,7 +38,10 @@ def begin_round(
     ledger, warnings = joined_ledger(settings, cursor, before, snapshot, host)
     if settings.documents:
         facts: CorpusFacts = host.facts()
-        ledger = replace(ledger, separator=ledger.separator or _agreed(facts.separator, host))
+        if ledger.separator is None:
+            ledger = replace(
+                ledger, separator=_agreed(_separator_of(settings, ledger, facts), host)
+            )
         warnings += _unseparated(settings, ledger, facts.unseparated)
     paged = ledger.paged()
     if paged.nbytes > _MOST_JOINED_BYTES or len(ledger.shards) > MAX_ITEMS:
@@ -82,6 +86,12 @@ def _joined(
                 "subtract that one's tokens from each stage's count."
             )
     return ledger, tuple(warnings)
+
+
+def _separator_of(settings: TokenSettings, ledger: Ledger, facts: CorpusFacts) -> Separator:
+    """The configured separator, at the end of a document where most of the stream's shards have it."""
+    after, before = names_by_position(shards_read(settings, ledger.shards), facts)
+    return facts.separator._replace(is_before=len(before) > len(after))
 
 
 def _agreed(own: Separator, host: Host) -> Separator:

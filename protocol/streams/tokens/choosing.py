@@ -1,7 +1,7 @@
 """Which corpus a round reads, and whether a new stream may begin.
 
 A round reads the newest corpus, with two changes. It holds out the run's validation version, and it
-leaves out the shards that are named like validation data while `val.reserved` is not set.
+leaves out each shard that has landed since the stream began and that would have refused it.
 """
 
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.mix import sources_of
 from shardfeed.protocol.streams.tokens.mixture import Mixture
 from shardfeed.protocol.streams.tokens.objections import (
+    names_by_position,
     names_read,
     objections_to_stream,
     reserved_among,
@@ -85,7 +86,8 @@ def _serving_corpus(
             raise RejectedInputError(" ".join(refusals))
         _await_sources(settings, newest, facts)
     before = Ledger.read(wanted.cursor.ledger, settings.seq_len)
-    if left_out := _named_as_validation(settings, wanted, before, newest, facts):
+    left_out = _named_as_validation(settings, wanted, before, newest, facts)
+    if left_out := left_out | _with_other_position(settings, before, newest, facts):
         shards = tuple(shard for shard in newest if shard.name not in left_out)
     if validation := host.pinned(RUNS_PIN_KEY):
         held_out = _held_out_by(validation, shards, host)
@@ -143,6 +145,17 @@ def _named_as_validation(
         # The stream has trained on nothing else, so these names do not mean what they seem to.
         named -= {shard.name for shard in (*before.shards, *before.earlier)}
     return named
+
+
+def _with_other_position(
+    settings: TokenSettings, before: Ledger, corpus: Sequence[Shard], facts: CorpusFacts
+) -> set[str]:
+    """The new shards in which a stream with `documents` would put each document's start one off."""
+    if not (before.separator and facts.other_position):
+        return set()
+    by_position = names_by_position(shards_read(settings, corpus), facts)
+    others = by_position[not before.separator.is_before] if all(by_position) else set()
+    return others - {shard.name for shard in (*before.shards, *before.earlier)}
 
 
 def _require_step_of_mixture(

@@ -12,6 +12,9 @@ class CorpusFacts:
     """Shards are named by their paths below `shards.dir`."""
 
     separator: Separator
+    """As it is configured."""
+    other_position: frozenset[str] = frozenset()
+    """The shards whose header or index puts the separator at the other end of each document."""
     unseparated: frozenset[str] = frozenset()
     """The shards in which only an index shows where documents end."""
     has_validation: bool = False

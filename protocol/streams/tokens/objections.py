@@ -39,7 +39,24 @@ def objections_to_stream(
             f"{next(iter(rejected.values()))} To train without a shard, list it in shards.exclude",
             "goes on with the shards that can be read",
         )
-    yield from objections_to_settings(shards_read(settings, corpus), facts)
+    read = shards_read(settings, corpus)
+    if settings.documents and all(by_position := names_by_position(read, facts)):
+        after, before = (listed(sorted(names)) for names in by_position)
+        yield Objection(
+            f"documents=True needs every shard to have its separators at one end of its documents, "
+            f"and they come after them in {after} but before them in {before}",
+            "Read the two kinds in separate streams, with mix=, or set shards.separator_position if "
+            "they are all alike",
+            "goes on, and takes no new shard of the other kind",
+        )
+    yield from objections_to_settings(read, facts)
+
+
+def names_by_position(shards: Sequence[Shard], facts: CorpusFacts) -> tuple[set[str], set[str]]:
+    """The shards to train on whose separators come after their documents, and those where before."""
+    names = {shard.name for shard in shards if not shard.is_held_out_whole}
+    as_configured, others = names - facts.other_position, names & facts.other_position
+    return (others, as_configured) if facts.separator.is_before else (as_configured, others)
 
 
 def objections_to_settings(shards: Sequence[Shard], facts: CorpusFacts) -> Iterator[Objection]:
