@@ -114,7 +114,7 @@ def test_the_check_notices_wrong_merges(damage):
 
 def test_a_tokenizers_life(root):
     first = tokenizers.save(root, tokenizers.byte_level())
-    root.shard("a.bin", documents(1))
+    root.configure(val={"docs_per_source": 1}).shard("a.bin", documents(1))
     table, special = root / "tokenizer.bpe.bin", {"special_tokens": ["<THINK>", "<HALT>"]}
     assert build(root.configure(bpe=special)) == ""
     assert read_table(table.read_bytes())[1][first.get_vocab_size() :] == [b"<THINK>", b"<HALT>"]
