@@ -70,3 +70,13 @@ def test_no_space_comes_or_goes_beside_a_user_defined_piece(drops_spaces, adds_p
     assert differences(model, some_texts) == []
     reader = CReader(pipelines.file_of(load_for_command("source", {"tokenizer.model": model})))
     assert reader.decode(reader.encode("a<sep> of the\n7")) == b"a<sep> of the\n7"
+
+
+def test_a_piece_that_the_configuration_names_is_found_first_as_in_transformers():
+    model = sentencepiece_model(normalization_rule_name="identity", user_defined_symbols="<sep>")
+    added = {"3": {"content": "<sep>", "normalized": False}}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": added}
+    files = {"tokenizer.model": model, "tokenizer_config.json": json.dumps(config).encode()}
+    reader = CReader(pipelines.file_of(load_for_command("source", files)))
+    theirs = SentencePieceProcessor(model_proto=model)
+    assert reader.encode("a<sep>the") == [*theirs.encode("a"), 3, *theirs.encode("the")]
