@@ -18,6 +18,7 @@ from shardfeed.protocol.streams.tokens.matching import NameMatcher
 from tests.support import shards, tokenizers
 from tests.support.building import build, mentions
 from tests.support.daemon import notable, shardfeed
+from tests.support.in_process import Jobs
 from tests.support.real_text import SEPARATORS, encoded, tokenizer_file
 from tests.support.root import Root, documents, flat, val_of
 
@@ -49,6 +50,21 @@ def test_real_text_with_no_tokenizer(root, name, position, form):
     chosen = configured(root).shards
     assert (chosen.separator, chosen.separator_position) == (SEPARATORS[name], position)
     assert chosen.dtype == ("uint32" if form == "uint32" else "uint16")
+
+
+@pytest.mark.parametrize(
+    ("name", "separator"), [("google-bert/bert-base-uncased", 102), ("google-t5/t5-small", 1)]
+)
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_real_text_of_other_kinds_of_tokenizer(root, name, separator, is_indexed):
+    docs = encoded(name, "functions")
+    parts = np.array_split(np.array(flat(docs, separator), "<u2"), 3)
+    cut = {f"web_{n}.bin": part.tobytes() for n, part in enumerate(parts)}
+    shards.put(root, shards.megatron(docs, ending=(separator,)) if is_indexed else cut)
+    assert configured(root).shards.separator == separator
+    with Jobs(root) as jobs:
+        jobs.run()
+        assert (jobs.problems, root.manifest["separator"]) == ("", separator)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ _LOW_IDS = range(5)
 """Where tokenizers that put their special tokens first have them."""
 _USUAL_UNKNOWN = 3
 _ROBERTA_FULL_STOP, _ROBERTA_MARKS = 4, (0, 2)
+_BERT_SEPARATOR, _BERT_UNUSED = 102, range(1, 100)
 _GLANCE_TOKENS, _SAMPLE_TOKENS = 1 << 14, 1 << 18
 _INDEXED_DOCUMENTS = 32
 _WINDOW, _MOST_WINDOWS = 48, 64
@@ -145,7 +146,7 @@ def index_edges(file: ShardFile, layout: ShardLayout, expected: int | None = Non
         sample = _Sample.of(file, layout, min(ranges[-1][1], _SAMPLE_TOKENS))
         at_edges = firsts.count(token) + lasts.count(token)
         is_only_there = len(sample.places(token)) <= 2 * at_edges
-        is_special = token in _LOW_IDS or token >= sample.highest or sample.is_end_of_text(token)
+        is_special = token >= sample.highest or sample.may_be_special(token)
         # Functions all begin with `def`, and the lines of a file all end with a line break.
         return (
             token if is_only_there and is_special and (count > 1 or token in _WELL_KNOWN) else None
@@ -189,6 +190,10 @@ class _Sample:
         count = len(self.places(token)) + (token == self.last)
         return bool(np.count_nonzero(self.tokens > _WELL_KNOWN[token]) < count)
 
+    def may_be_special(self, token: int) -> bool:
+        """Whether its value alone sets it apart from the ids of words."""
+        return bool(self._signs_of_id(token, (), stands_out=True))
+
     def is_plainly(self, separator: int) -> bool:
         """Spares nearly every shard of a right configuration the longer look."""
         if self.is_end_of_text(separator):
@@ -203,25 +208,25 @@ class _Sample:
             fits = separator == self.highest and (is_edge or count >= _MANY_PLACES)
         return fits and not any(map(self.is_end_of_text, _WELL_KNOWN))
 
-    def best(self, special: Collection[int] = ()) -> Candidate:
-        """Among equals, the one that is named first here."""
-        tokens = self.last, self.first, *_WELL_KNOWN, *special, *_LOW_IDS, self.highest
+    def best(self, special: Collection[int] = (), with_words: bool = True) -> Candidate:
+        """Among equals, the one that is named first here. A word can only be at the shard's edge."""
+        edges = (one for one in (self.last, self.first) if with_words or self.may_be_special(one))
+        bert = filter(self.may_be_special, [_BERT_SEPARATOR])
+        tokens = *edges, *_WELL_KNOWN, *special, *_LOW_IDS, *bert, self.highest
         candidates = (self.judge(token, special) for token in dict.fromkeys(tokens))
         return max(candidates, key=lambda candidate: candidate.points)
 
     def rival_of(self, separator: int) -> int | None:
         """An id that is clearly more likely."""
-        best, own = self.best(), self.judge(separator)
+        # A word that lies at an edge says little against a low id that recurs.
+        recurs = separator in _LOW_IDS and len(self.places(separator)) >= _FEW_PLACES
+        best, own = self.best(with_words=not recurs), self.judge(separator)
         # A shard that is cut by size often begins or ends with a full stop by chance.
         is_full_stop = self._may_be_full_stop(separator, best.token)
         lead = 1 if is_full_stop or self._is_stray(separator, best.token) else _CLEAR_LEAD
         if not best.is_convincing or best.points < own.points + lead:
             return None
         if self._are_paired(separator, best.token):
-            return None
-        # An ordinary token that lies at an edge says little against a low id that recurs.
-        is_ordinary = not self._signs_of_id(best.token, (), stands_out=True)
-        if is_ordinary and separator in _LOW_IDS and len(self.places(separator)) >= _MANY_PLACES:
             return None
         is_certain = best.is_beyond_doubt and best.token in (self.first, self.last, *_WELL_KNOWN)
         if not (is_certain or is_full_stop) and self._may_be_unknown_token(best.token, separator):
@@ -296,6 +301,8 @@ class _Sample:
             return {"is a well-known end-of-text id": 5}
         if token in special:
             return {"is one of the tokenizer's special ids": 3}
+        if token == _BERT_SEPARATOR and not np.isin(self.tokens, _BERT_UNUSED).any():
+            return {"is BERT's [SEP]": 3} if len(self.places(token)) >= _FEW_PLACES else {}
         if token in _LOW_IDS:
             is_lowest = token <= self.tokens.min() and token != _USUAL_UNKNOWN
             return {"is the lowest id": 2} if is_lowest else {"is a low id": 1}
