@@ -15,15 +15,17 @@ _DENIED = os.strerror(errno.EACCES)
 
 
 def sources_of(job: Job) -> list[Job]:
-    """The jobs that have input files, among `job` and those that it follows, directly or not."""
+    """`job` and the jobs that it follows, directly or not."""
     chain = [job]
     for follower in chain:  # the list grows as it is walked
         chain += [one for one in job.context.jobs if follower.follows(one) and one not in chain]
-    return [one for one in chain if one.inputs(job.context.config)]
+    return chain
 
 
 def is_listed(job: Job) -> bool:
-    """Whether a scan of the job's inputs has ended."""
+    """Whether a scan of the job's inputs has ended, if it has any."""
+    if not job.inputs(job.context.config):
+        return True
     return job.listing is not None and not (job.listing.hung and not job.listing.scanned_at)
 
 
@@ -40,10 +42,8 @@ def audience_of_inputs(sources: list[Job], own: Listing) -> Audience:
 
 def is_of_listed_files(job: Job) -> bool:
     """Whether each of the job's last good results was built from files that are still as they were."""
-    if job.listing is None or job.is_hung:
-        return False
-    listed = job.listing.files.items()
-    return all(
+    listed = (job.listing or Listing()).files.items()
+    return not job.is_hung and all(
         record.fingerprint is not None
         and record.rejection is None
         and all(file in listed for file in record.fingerprint.files)

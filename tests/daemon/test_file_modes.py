@@ -198,3 +198,13 @@ def test_the_state_is_closed_to_other_users_also_where_it_was_left_open(root):
         path.chmod(0o755 if path.is_dir() else 0o644)
     build(root)
     assert (open_to_all(), modes(root, *VAL, *copies)) == ({"format", "lock"}, {0o600})
+
+
+def test_turning_the_tokenizer_off_and_on_does_not_open_its_table(root):
+    tokenizers.save(root, tokenizers.byte_level())
+    (root / "tokenizer").chmod(0o700)
+    build(root)
+    shutil.rmtree(root / "tokenizer")
+    for source in (False, "tokenizer"):
+        build(root.configure(bpe={"source": source}))
+    assert modes(root, *TOKENIZER) == {0o600}
