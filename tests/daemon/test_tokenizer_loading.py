@@ -178,5 +178,5 @@ def test_no_token_is_added_by_default_and_to_stop_adding_one_renumbers_nothing(e
 
 def test_the_bytes_of_a_byte_level_tokenizer_do_not_depend_on_the_class(export):
     saved = tokenizers.byte_level()
-    files = {"tokenizer.json": saved.to_str().encode()} | described("LlamaTokenizer")
+    files = {"tokenizer.json": saved.to_str().encode()} | described("GemmaTokenizer")
     assert export(files, "bytes")[1].entries[saved.token_to_id("Ġworld")] == b" world"

@@ -73,7 +73,7 @@ def test_of_the_real_tokenizers_only_smollm2_gets_other_ids_from_transformers(na
 @pytest.mark.parametrize(
     ("name", "tokenizer_class"),
     [
-        ("deepseek-3", "LlamaTokenizer"),
+        ("deepseek-3", "GemmaTokenizer"),
         ("llama-3", "GPT2Tokenizer"),
         ("llama-2", "LlamaTokenizer"),
         ("prefix-space", "GPTNeoXTokenizer"),
