@@ -28,13 +28,14 @@ def test_new_tokens_wait_for_their_embeddings(root, serve):
     assert (len(root.stored("calibration")), daemon.problems()) == (2, "")
 
 
-def test_half_of_a_new_set_is_never_served(root, serve):
-    old = root.calibration(seed=1)
+def test_half_of_a_new_set_is_never_served(root, serve, caplog):
+    old = root.configure(calibration={"partial_wait_seconds": 0}).calibration(seed=1)
     build(root)
     root.land("v6_tokenize.txt", SampleSet.make(seed=2).text.encode())
     assert mentions(build(root, status=1), "error", "half replaced")
     for batch in serve(root).client.calibration("v6"):
         assert_rows(batch, old)
+    assert mentions(caplog.text, "half replaced", "last good set")
 
 
 def test_build_and_status_show_the_framing_and_the_cut(root, serve):
