@@ -21,7 +21,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.batches")
-_LAUNCH_VARIABLES = "SHARDFEED_", "WORLD_SIZE", "SLURM_", "OMPI_", "PMI_", "MLX_RANK"
+_LAUNCH_VARIABLES = (
+    "SHARDFEED_",
+    "WORLD_SIZE",
+    "SLURM_",
+    "OMPI_",
+    "PMI",
+    "MPI_",
+    "MV2_",
+    "PALS_",
+    "MLX_",
+)
 for name in [name for name in os.environ if name.startswith(_LAUNCH_VARIABLES)]:
     del os.environ[name]
 # On a busy machine torch's threads spin for each other, and a tiny model trains many times slower.

@@ -2,11 +2,8 @@
 
 import errno
 import os
-from collections.abc import Iterator
-from typing import Any
 
 from shardfeed.daemon.build.job import Job
-from shardfeed.daemon.build.target import Record
 from shardfeed.daemon.watching.gates import audience_past
 from shardfeed.daemon.watching.listing import Listing
 from shardfeed.protocol.audience import EVERYONE, OWNER, Audience
@@ -47,7 +44,7 @@ def is_of_listed_files(job: Job) -> bool:
         record.fingerprint is not None
         and record.rejection is None
         and all(file in listed for file in record.fingerprint.files)
-        for record in _records_with_results(job)
+        for record in job.records_with_results()
     )
 
 
@@ -58,12 +55,7 @@ def _was_shut_out(job: Job, listing: Listing) -> bool:
     )
     return bool(denied.unreadable) and any(
         denied.hides(name)
-        for record in _records_with_results(job)
+        for record in job.records_with_results()
         if record.fingerprint
         for name, _ in record.fingerprint.files
     )
-
-
-def _records_with_results(job: Job) -> Iterator[Record[Any]]:
-    records = (record for targets in job._all_targets for record in targets.records.values())
-    return (record for record in records if record.result is not None)

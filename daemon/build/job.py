@@ -304,6 +304,10 @@ class Job(ABC):
         for targets in self._all_targets:
             yield from targets.objects()
 
+    def records_with_results(self) -> Iterator[Record[Any]]:
+        records = (record for targets in self._all_targets for record in targets.records.values())
+        return (record for record in records if record.result is not None)
+
     def problems(self) -> Iterator[Problem]:
         spec = self.inputs(self.context.config)
         if self.listing and self.listing.hung:

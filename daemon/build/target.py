@@ -148,7 +148,9 @@ class Targets(Generic[T]):
             )
             return Built(outcome.value, record.result)
         if not isinstance(failure, InputChangedError):
-            self.failures += 1
+            # An input that is turned down with a warning is sound, and only of no use to the job.
+            is_sound = isinstance(failure, InputError) and failure.problem.level == "warning"
+            self.failures += not is_sound
             if last_retry and last_retry.fingerprint != fingerprint:
                 last_retry = None
         if isinstance(failure, InputError):

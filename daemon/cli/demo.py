@@ -101,11 +101,11 @@ def _show_events(events: Iterator[Event], kinds: set[str]) -> None:
 
 
 def _train(client: Client) -> None:
-    stream = client.calibration("v6")
+    stream = client.calibration("v6", rank=0, world_size=1)
     first = next(stream)
     shapes = ", ".join(f"{name} {array.shape}" for name, array in first.items())
     print(f"3. Subscribed to v6. The first batch: {shapes}.")
-    resumed = client.calibration("v6")
+    resumed = client.calibration("v6", rank=0, world_size=1)
     resumed.load_state_dict(stream.state_dict())
     rows = np.concatenate([first["idx"], *(batch["idx"] for batch in resumed)])
     print(

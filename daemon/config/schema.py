@@ -91,7 +91,6 @@ class Server(Section):
     metrics: Annotated[str, AfterValidator(_address)] | None = None
     secret_key: Text | None = None
     allowed_keys: Text | None = None
-    curve_on_loopback: bool = False
     insecure: bool = False
     feeders: int = Field(default=min(4, max(2, (os.cpu_count() or 1) // 2)), ge=1, le=64)
     hang_seconds: float = Field(default=20, ge=2, le=86_400)

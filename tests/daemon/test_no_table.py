@@ -67,6 +67,7 @@ def test_another_kind_is_no_fault(root, form):
     with Jobs(root) as jobs:
         jobs.run()
         assert (jobs.versions, jobs.scheduler.health.count("error")) == ({}, 0)
+        assert jobs.scheduler.runners["bpe"].failures == 0
         for said in (jobs.problems, *refusals(jobs, RejectedInputError)):
             assert mentions(said, "tokenizer", kind, "not BPE", "bpe.source")
 

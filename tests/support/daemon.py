@@ -52,7 +52,8 @@ def with_hook(folder, body):
 
 def notable(messages):
     """Most tests' shards have so few documents that they are held out whole, and warned of."""
-    return [message for message in messages if "is held out whole" not in message]
+    usual = "is held out whole", "holds out more than half"
+    return [message for message in messages if not any(words in message for words in usual)]
 
 
 def free_port():
