@@ -94,7 +94,9 @@ def test_rows_with_a_field_too_many_are_kept(root, versions, caplog, change):
     with Jobs(root) as jobs:
         jobs.run()
         runners = jobs.scheduler.runners
-        assert (runners["calibration"].builds, runners["store"].builds) == (0, 0)
+        # A set of an earlier release is compiled once more, under today's rules.
+        compiled = int(change is positional_with_an_extra_field)
+        assert (runners["calibration"].builds, runners["store"].builds) == (compiled, 0)
         assert (jobs.versions, jobs.problems) == (versions, "")
     assert "cannot be read" not in caplog.text
 

@@ -265,7 +265,7 @@ def test_the_wait_for_the_rest_of_a_set_survives_restarts(root):
     root.configure(calibration={"partial_wait_seconds": 10_000}).calibration(samples=10)
     first = version_after(0)
     root.land("v6_tokenize.txt", b"2 30\n" * 10)
-    assert version_after(0) == version_after(6000) == first != version_after(12_000)
+    assert version_after(0) == version_after(6000) == first == version_after(12_000)
 
 
 def test_val_bin_stays_too_large_when_the_last_good_one_is_put_back(root, monkeypatch):
