@@ -1,4 +1,4 @@
-"""The builder process. It runs one task at a time, and is the only process that maps users' files."""
+"""The builder process. It runs one task at a time, and reads users' files for the jobs."""
 
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.daemon.workers.link import Link

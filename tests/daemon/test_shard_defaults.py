@@ -153,7 +153,12 @@ def test_what_was_built_under_a_warning_does_not_outlive_the_rejection(root, has
             jobs.run()
             job = surveys(jobs)
             assert [*job.heads()] == [*job.separators_before()] == ["b.bin"] * len(others)
-            assert root.val == val_of(*others) if has_another else job.is_val_refuted
+            assert root.val == (val_of(*others) or None)
+            assert ("val.bin" in jobs.versions) == has_another
+    root.configure(shards={"separator": 50256}, val={"sources": "a.bin"})
+    with Jobs(root) as jobs:
+        jobs.run()
+        assert root.val == GPT_2
 
 
 def test_tokens_past_a_header_take_the_survey_of_an_earlier_release_with_them(root, start_jobs):

@@ -58,18 +58,6 @@ def test_kill_9_at_each_point_of_a_build(root, tmp_path, job):
     assert point > 3
 
 
-def test_a_shard_truncated_while_it_is_mapped(root, serve, tmp_path):
-    path = root / "tokenized" / "a.bin"
-    docs = root.shard("a.bin", documents(1, 99, longest=2000))
-    kept = len(val_of(docs[:2]))
-    cut = f"""
-    if event == "mmap.__new__" and os.path.getsize({str(path)!r}) > {kept}:
-        sys.setprofile(lambda *_: (sys.setprofile(None), os.truncate({str(path)!r}, {kept})))"""
-    daemon = serve(root, env=with_hook(tmp_path, cut))
-    until(lambda: root.val == val_of(docs[:2]))
-    assert mentions(daemon.log, "SIGBUS", "a.bin")
-
-
 @pytest.fixture
 def small_disk(tmp_path):
     (disk := tmp_path / "disk").mkdir()

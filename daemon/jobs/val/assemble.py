@@ -81,6 +81,12 @@ def restore(progress: Progress, store: Store, outputs: list[Output], key: str) -
     return assemble(progress, store, outputs, manifest.encoding, plan).published
 
 
+def withdraw(progress: Progress, outputs: list[Output]) -> list[Published]:
+    """Remove val.bin and val.json."""
+    progress.begin(outputs[0].name)
+    return [output.withdraw(lambda _: True) for output in outputs]
+
+
 def pieces_of(manifest: bytes) -> list[str]:
     return [source.piece for source in Manifest.parse(manifest).sources]
 

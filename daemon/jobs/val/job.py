@@ -11,7 +11,14 @@ from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
-from shardfeed.daemon.jobs.val.assemble import Assembled, ValVersion, assemble, pieces_of, restore
+from shardfeed.daemon.jobs.val.assemble import (
+    Assembled,
+    ValVersion,
+    assemble,
+    pieces_of,
+    restore,
+    withdraw,
+)
 from shardfeed.daemon.jobs.val.fetch import read_val_bin_chunk, read_val_json_chunk
 from shardfeed.daemon.jobs.val.plan import Plan, documents_in, plan_val
 from shardfeed.daemon.problems import Problem, warning
@@ -82,6 +89,9 @@ class ValJob(OutputJob):
             )
         elif self._plan is not None:
             self._val.withdraw_rejection(SOLE)
+            if self.context.job(ShardsJob).is_val_refuted and SOLE in self._val.records:
+                yield from self._withdraw(outputs)
+                return
         if (val := self._val.last_good(SOLE)) and SOLE not in self._val.retries:
             yield from self.keep_outputs(val.key, Task(restore, store, outputs, val.key))
 
@@ -137,6 +147,13 @@ class ValJob(OutputJob):
             one for name, one in shards.problems_by_shard() if name in shards.selection.shards
         )
         yield from without_repeats(of_sources)
+
+    def _withdraw(self, outputs: list[Output]) -> Steps:
+        """Take a version out of service that was cut from shards which were read wrongly."""
+        if (yield from self.run_once("withdraw", Task(withdraw, outputs), outputs[0].path)):
+            self.context.inventory.touch(self.objects())  # its time in retention starts now
+            self._val.forget(SOLE)
+            self._written.forget(SOLE)
 
     def _update_plan(self) -> None:
         shards = self.context.job(ShardsJob)
