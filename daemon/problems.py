@@ -73,6 +73,11 @@ def problem_of(failure: ProblemError | OSError, file: PathLike) -> Problem:
     return error(named, failure.strerror or str(failure), remedy)
 
 
+def missing_folder(config_file: PathLike, key: str, folder: PathLike) -> Problem:
+    cause = f"the folder {folder} does not exist"
+    return warning(config_file, cause, "Correct the path, or mount its volume", key)
+
+
 def hung_volume(file: PathLike) -> Problem:
     cause = "it does not answer, so its volume may be hung"
     return error(file, cause, "Check the mount; what is in the store stays in service")

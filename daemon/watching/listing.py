@@ -59,6 +59,8 @@ class Listing:
     """The other files, by the spec's `why_not`, as of the last whole scan."""
     gates: frozenset[Gate] = frozenset()
     """What keeps some users from `files`. Only a whole scan finds that a gate has gone."""
+    is_missing: bool = False
+    """Whether the spec's folder does not exist."""
     hung: str | None = None
     """A path that does not answer. All else is then as it was last seen."""
     outputs: tuple[Stamp | None, ...] = field(default=(), compare=False)

@@ -38,7 +38,7 @@ def scan(spec: WatchSpec, visit: Visit = lambda _: None) -> Listing:
             finally:
                 os.close(descriptor)
         except FileNotFoundError:
-            pass
+            listing.is_missing = not prefix
         except OSError as failure:
             listing.unreadable[prefix.rstrip("/")] = str(failure.strerror)
     listing.gates = frozenset(finder.gates)

@@ -41,11 +41,6 @@ def read_contents(
         return Contents(stamps, tuple(digests), folder.stat().st_ino, next(iter(faults), None))
 
 
-def is_missing(progress: Progress, folder: Path) -> bool:
-    progress.begin(folder.name)
-    return not folder.exists()
-
-
 def _of_text(path: Path, progress: Progress) -> str:
     with closing(read_blocks(path, lambda _: None)) as blocks:
         next(blocks, None)  # a file that holds no ids at all shows it at its start

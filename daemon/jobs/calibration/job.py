@@ -11,12 +11,12 @@ from shardfeed.daemon.build.target import Fingerprint, Record, settings_text
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.calibration.compile import compile_set
-from shardfeed.daemon.jobs.calibration.contents import Contents, is_missing, read_contents
+from shardfeed.daemon.jobs.calibration.contents import Contents, read_contents
 from shardfeed.daemon.jobs.calibration.framing import compile_settings
 from shardfeed.daemon.jobs.calibration.landing import BuiltSet, Landing, Stamps, next_landing
 from shardfeed.daemon.jobs.calibration.names import is_set_file, set_files, set_of
 from shardfeed.daemon.jobs.calibration.set_state import SetState
-from shardfeed.daemon.problems import Problem, error, hung_volume, warning
+from shardfeed.daemon.problems import Problem, error, hung_volume, missing_folder
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.errors import (
@@ -47,7 +47,6 @@ class CalibrationJob(Job):
         self._sets = self.targets("sets", BuiltSet, lambda built: (built.snapshot.key,))
         self._landings = self.targets("set_landings", Landing, lambda _: ())
         self._gaps = context.catalog.table("set_changes", _Gap)
-        self._missing_folder: Problem | None = None
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec:
@@ -64,7 +63,6 @@ class CalibrationJob(Job):
         super().observe(listing)
 
     def reconcile(self) -> Steps:
-        yield from self._look_for_folder()
         # Small sets first, so that a large one holds up as little as possible.
         for name in sorted(self._names(), key=self._size):
             if self._has_settled(name):
@@ -243,19 +241,12 @@ class CalibrationJob(Job):
         is_read = self._landings.is_current(name, self._files_fingerprint(name))
         return is_read and self._has_settled(name) and not self._state(name).left_behind
 
-    def _look_for_folder(self) -> Steps:
-        """A folder that is missing is listed as an empty one is, so a builder tells them apart."""
-        assert self.listing is not None
-        config, folder, missing = self.context.config, _folder(self.context.config), False
-        if config.calibration.is_set("dir") and not self.listing.files:
-            missing = yield from self.run_once("folder", Task(is_missing, folder), folder)
-        cause, remedy = (
-            f"the folder {folder} does not exist",
-            "Correct the path, or mount its volume",
-        )
-        self._missing_folder = (
-            warning(config.file, cause, remedy, "calibration.dir") if missing else None
-        )
+    @property
+    def _missing_folder(self) -> Problem | None:
+        config = self.context.config
+        if not (self.listing and self.listing.is_missing and config.calibration.is_set("dir")):
+            return None
+        return missing_folder(config.file, "calibration.dir", _folder(config))
 
     def _read_contents(self, name: str) -> Steps:
         state, fingerprint = self._state(name), self._files_fingerprint(name)

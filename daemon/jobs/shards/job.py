@@ -37,11 +37,10 @@ from shardfeed.daemon.jobs.shards.survey import (
     Survey,
     SurveyRequest,
     SurveySettings,
-    is_missing,
     no_longer_held,
     survey_shards,
 )
-from shardfeed.daemon.problems import Problem, error, warning
+from shardfeed.daemon.problems import Problem, error, missing_folder, warning
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.streams.tokens.ledger import MAX_NAMES_BYTES, MAX_SHARDS
@@ -76,8 +75,6 @@ class ShardsJob(Job):
         self._unreadable: dict[str, str] = {}
         """What the watcher could not examine, whether it is excluded or not."""
         self._unmatched: list[tuple[str, str]] = []
-        self._is_missing = False
-        """Whether `shards.dir` is set, and names nothing."""
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec:
@@ -190,7 +187,6 @@ class ShardsJob(Job):
         self._unmatched = unmatched_entries(
             replace(listing, unreadable=self._unreadable), self.context.config.shards
         )
-        yield from self._look_for_folder(listing)
         # No shard at all may be an unmounted volume or a wrong setting, so then nothing is forgotten.
         if shards:
             for name in records.keys() - shards.keys():
@@ -239,25 +235,12 @@ class ShardsJob(Job):
 
     def _problems_of_settings(self) -> Iterator[Problem]:
         config = self.context.config
-        if self._is_missing:
-            cause = f"the folder {_folder(config)} does not exist"
-            yield warning(config.file, cause, "Correct the path, or mount its volume", "shards.dir")
+        if self.listing and self.listing.is_missing and config.shards.is_set("dir"):
+            yield missing_folder(config.file, "shards.dir", _folder(config))
             return
         for key, entry in self._unmatched:
             cause = f"no file in {config.shards.dir} matches {entry}"
             yield warning(config.file, cause, "Correct it, unless the file has yet to land", key)
-
-    def _look_for_folder(self, listing: Listing) -> Steps:
-        """A folder that is missing is listed as an empty one is, so a builder must tell them apart."""
-        config = self.context.config
-        if listing.files or listing.unwanted or not config.shards.is_set("dir"):
-            self._is_missing = False
-            return
-        folder = _folder(config)
-        answer = yield from self.run_once("folder", Task(is_missing, folder), folder)
-        self._is_missing = bool(answer)
-        if self._is_missing:  # nor does the listing change if it comes to exist, and is empty
-            self.wake(self.context.clock() + config.watch.rescan_seconds)
 
     def _problems_of_surveys(self) -> Iterator[Problem]:
         folder = _folder(self.context.config)

@@ -1,6 +1,5 @@
 """Builder tasks on shards: find out what each one is, and store its head as a piece of val.bin."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -122,10 +121,6 @@ def no_longer_held(progress: Progress, folder: Path, shards: list[Shard]) -> lis
         if not held:
             lost.append(shard.name)
     return lost
-
-
-def is_missing(progress: Progress, folder: Path) -> bool:
-    return not os.path.exists(folder)
 
 
 def _survey(progress: Progress, folder: Path, store: Store, request: SurveyRequest) -> Survey:
