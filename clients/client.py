@@ -25,9 +25,12 @@ from shardfeed.clients.transport.endpoints import (
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.messages import MAX_CREDIT, Header, field
 from shardfeed.protocol.settings import (
+    MAX_EPOCHS,
     MAX_SNAPSHOT_LENGTH,
     Settings,
     Share,
+    is_number,
+    one_of,
     short_name,
     whole_number,
 )
@@ -65,13 +68,21 @@ class Client:
         autostart: bool | None = None,
     ) -> None:
         timeout = math.inf if timeout is None else timeout
-        if not isinstance(timeout, int | float) or not timeout >= 0:
+        if not (is_number(timeout) and timeout >= 0):
             raise UsageError(f"timeout must be a number of seconds, or None; not {timeout!r:.60}.")
+        one_of("shortcut", shortcut, (True, False))
+        one_of("spread", spread, (True, False))
+        one_of("autostart", autostart, (True, False, None))
+        for name, key in (("server_key", server_key), ("secret_key", secret_key)):
+            if key is not None:
+                checked_path(name, key)
         endpoints = parse_target(target)
         remote = any(endpoint.path is None for endpoint in endpoints)
         keys = CurveKeys.find(server_key, secret_key) if remote else None
         spread = bool(spread) and len(endpoints) > 1
-        self._route = Route(endpoints, keys, timeout, spread, _autostart(autostart, endpoints))
+        self._route = Route(
+            endpoints, keys, float(timeout), spread, _autostart(autostart, endpoints)
+        )
         self._shortcut = bool(shortcut)
         self._validation_marks: dict[str, str] = {}
         self._closers: set[weakref.WeakMethod[Callable[[], None]]] = set()
@@ -172,13 +183,16 @@ class Client:
     def replay(self, state: Mapping[str, Any], *, rank: int = 0, world_size: int = 1) -> Stream:
         """A stream with a state's settings and position, to look at what follows it.
 
-        It follows the pins of the state's run as far as they go, and makes none.
+        It reads the snapshot that the state's stream was held to, or else follows the pins of the
+        state's run as far as they go. It makes no pin.
         """
         saved = read_state(state)
         settings = settings_from_plain(saved.settings)
         share = Share.checked(rank, world_size, settings)
         epochs = 1 if isinstance(settings, ValidationSettings) else None
-        options = StreamOptions(share, epochs, saved.run, None, 1, self._shortcut, makes_pins=False)
+        options = StreamOptions(
+            share, epochs, saved.run, saved.snapshot, 1, self._shortcut, makes_pins=False
+        )
         stream = Stream(self._route, settings, options)
         stream.load_state_dict(state)
         self._on_close(stream.close)
@@ -207,6 +221,8 @@ class Client:
         """Copy an output to `path`, whole or not at all, and return its version."""
         name = short_name("name", name)
         version = None if version is None else short_name("version", version)
+        if not (progress is None or callable(progress)):
+            raise UsageError(f"progress is {progress!r:.60}. Give a function of done and total.")
         destination = Path(os.path.expanduser(checked_path("path", path or ".")))
         if os.path.isdir(destination):
             destination /= Path(name).name
@@ -256,7 +272,7 @@ class Client:
             )
         options = StreamOptions(
             share,
-            None if epochs is None else whole_number("epochs", epochs, 1, 1 << 61),
+            None if epochs is None else whole_number("epochs", epochs, 1, MAX_EPOCHS),
             None if run is None else short_name("run", run),
             None
             if snapshot is None

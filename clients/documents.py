@@ -15,6 +15,8 @@ def cu_seqlens(batch: Mapping[str, Any], pad_to: int | None = None) -> NDArray[n
 
     With `pad_to`, the last value is repeated up to that many, so that a compiled model sees one shape.
     """
+    if not isinstance(batch, Mapping):
+        raise UsageError(f"cu_seqlens takes a batch, not {batch!r:.60}.")
     if "position_ids" not in batch:
         raise UsageError("The batch has no position_ids. Open its stream with documents=True.")
     positions = batch["position_ids"]

@@ -16,7 +16,7 @@ from shardfeed.clients.queries import Queries
 from shardfeed.clients.reports import Reporter
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.errors import ProtocolError
+from shardfeed.protocol.errors import ProtocolError, StateError
 from shardfeed.protocol.requests import Opened, Resolved, ResolveRequest, SubscribeRequest
 from shardfeed.protocol.settings import Settings
 from shardfeed.protocol.streams.kinds import KINDS
@@ -43,6 +43,7 @@ class Opener:
     def open(self, *, shortcut: bool, skip: int = 0) -> Opened:
         """One attempt."""
         position, cursor = self._position, self._position.cursor
+        self._reporter.needs(self.settings, cursor)
         if position.is_first and self._options.snapshot:
             self._check_own_snapshot()
         snapshot = position.snapshot or self._resolve()
@@ -89,7 +90,7 @@ class Opener:
     def _resolve(self) -> str:
         position, cursor = self._position, self._position.cursor
         if not self._options.makes_pins:
-            return str(self._queries.ask("snapshot", self.settings, cursor))
+            return self._snapshot_to_replay(cursor)
         self._turn_to_first_endpoint()
         mark = self._pins.mark_for_new_segment()
         resolved = self._ask_to_resolve(self._options.run, mark)
@@ -99,6 +100,16 @@ class Opener:
         position.resolved(resolved.snapshot)
         self._pins.confirmed(resolved.mark)
         return resolved.snapshot
+
+    def _snapshot_to_replay(self, cursor: Cursor) -> str:
+        snapshot = str(self._queries.ask("snapshot", self.settings, cursor))
+        if self._options.run is None and self._position.last_snapshot not in (None, snapshot):
+            raise StateError(
+                "The state's stream had no run and no snapshot=, and the data has changed, so nothing "
+                "records what it read from here on. To go on from the newest data, load the state "
+                "into a stream of your own."
+            )
+        return snapshot
 
     def _check_own_snapshot(self) -> None:
         """Ask whether a new stream may read the snapshot that it was given. Any replica can say."""

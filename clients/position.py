@@ -41,6 +41,8 @@ class Position:
         self.may_recover = False
         self.is_first = True
         """Whether the daemon has yet to let this stream begin. It may refuse only such a stream."""
+        self.last_snapshot: str | None = None
+        """That of the last step, or of the state that was loaded."""
         self._pinned: str | None = None
         self._first_snapshot: str | None = None
 
@@ -64,6 +66,7 @@ class Position:
 
     def load(self, state: SavedState) -> None:
         self._move_to(state.cursor)
+        self.last_snapshot = state.cursor.snapshot
         self.is_first = state.cursor == Cursor()
         same_run = self._options.run is not None and self._options.run == state.run
         self.may_recover = self._options.snapshot is None and not same_run
@@ -93,6 +96,7 @@ class Position:
     def advance(self, step: Step, after: Cursor) -> None:
         """`step` is being handed out."""
         self.may_recover = self.is_first = False
+        self.last_snapshot = after.snapshot
         if after.epoch == after.round == 0:
             self._first_snapshot = after.snapshot
         self._move_to(step.following or after)

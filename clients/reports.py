@@ -1,6 +1,6 @@
 """Telling the daemon where a trainer is, how fast it goes, and whether it waits for its batches.
 
-That feeds `status`, and keeps the trainer's snapshot from being removed.
+That feeds `status`, and keeps the snapshots that the trainer needs from being removed.
 """
 
 import os
@@ -13,7 +13,10 @@ from shardfeed.clients.position import StreamOptions
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import ShardfeedError
+from shardfeed.protocol.objects import versions_in
 from shardfeed.protocol.requests import TrainerReport
+from shardfeed.protocol.settings import Settings
+from shardfeed.protocol.streams.kinds import KINDS
 
 _REPORT_SECONDS = 0.25
 
@@ -22,9 +25,16 @@ class Reporter:
     def __init__(self, channel: Channel, kind: str, options: StreamOptions) -> None:
         self._channel, self._kind, self._options = channel, kind, options
         self._due = 0.0
+        self._needs: list[str] = []
         self._since = time.monotonic()
         self._waited = 0.0
         self._samples = self._shortcut_samples = self._shortcut_bytes = 0
+
+    def needs(self, settings: Settings, cursor: Cursor) -> None:
+        """From now on, name what a stream at `cursor` needs besides the snapshot that it reads."""
+        snapshots = [*KINDS[self._kind].other_snapshots(settings, cursor), self._options.snapshot]
+        versions = {version for one in snapshots if one for version in versions_in(one)}
+        self._needs = sorted(versions - {"", *versions_in(cursor.snapshot or "")})
 
     def took(self, step: Step, after: Cursor, feed: Feed, asked_at: float) -> None:
         now, rows = time.monotonic(), step.rows
@@ -65,4 +75,4 @@ class Reporter:
         if report.shortcut and not self._channel.forked:
             self._channel.drain()
         with suppress(ShardfeedError):  # the next request will meet the same fault, and raise it
-            self._channel.tell("report", report.to_header() | read)
+            self._channel.tell("report", report.to_header() | read | {"needs": self._needs})

@@ -31,7 +31,7 @@ from shardfeed.protocol.errors import (
     UsageError,
 )
 from shardfeed.protocol.resuming import Allow, resume
-from shardfeed.protocol.settings import Settings, whole_number
+from shardfeed.protocol.settings import MAX_EPOCHS, Settings, whole_number
 from shardfeed.protocol.state import StateWriter
 from shardfeed.protocol.streams.interface import Reader
 from shardfeed.protocol.streams.kinds import KINDS
@@ -49,7 +49,7 @@ class Stream:
         self.settings, self.options = settings, options
         self._identity = object()
         self._position = Position(options)
-        self._states = StateWriter(settings, options.run)
+        self._states = self._state_writer(settings)
         self._channel = Channel(route, options.share.rank)
         self._reporter = Reporter(self._channel, settings.kind, options)
         self._queries = Queries(Channel(route, guard=self._channel.guard), options)
@@ -87,7 +87,7 @@ class Stream:
             return self._states.dump(self._position.cursor)
         place = self._place_of(after, "after=")
         is_current = place.settings is self.settings
-        states = self._states if is_current else StateWriter(place.settings, self.options.run)
+        states = self._states if is_current else self._state_writer(place.settings)
         return states.dump(place.after)
 
     def load_state_dict(self, state: Mapping[str, Any], allow: Allow = ()) -> None:
@@ -127,20 +127,25 @@ class Stream:
 
     def skip_to_epoch(self, epoch: int) -> None:
         """Give up whatever is left before `epoch`."""
+        epoch = whole_number("epoch", epoch, 0, MAX_EPOCHS)
         if epoch > self.epoch:
             kind = KINDS[self.settings.kind]
             ledger = kind.ledger_after_epoch(self.settings, self._position.cursor)
             self._jump(functools.partial(self._position.skip_to_epoch, epoch, ledger))
+            self._exhausted = self.has_ended
 
     def _jump(self, move: Callable[[], None], settings: Settings | None = None) -> None:
         def leave_and_move() -> None:
             self._leave_segment()
             if settings and settings != self.settings:
-                self._states = StateWriter(settings, self.options.run)
+                self._states = self._state_writer(settings)
                 self.settings = self._opener.settings = settings
             move()
 
         self._guarded(leave_and_move)
+
+    def _state_writer(self, settings: Settings) -> StateWriter:
+        return StateWriter(settings, self.options.run, self.options.snapshot)
 
     def _ask(self, question: str) -> Any:
         return self._guarded(
@@ -227,6 +232,8 @@ class Stream:
             feed, step = self._channel.retry(attempt)
             self._take(feed, step, time.monotonic())
             steps -= step.steps
+        if steps:  # so that a loop over what is left raises, and does not train on nothing
+            self._exhausted = True
 
     def _take(self, feed: Feed, step: Step, asked_at: float) -> Batch:
         """Move past `step`. The batch is empty if the step has no arrays."""

@@ -1,9 +1,10 @@
 """The stream state that goes into a checkpoint: plain JSON, with a format version and a checksum.
 
-Format 2 has exactly the keys of format 1, wherever the stream stands, because
+Formats 2 and 3 have exactly the keys of format 1, wherever the stream stands, because
 `torch.distributed.checkpoint` loads a state by the keys of a new stream's. So all that is new or
 varies is in `cursor.ledger`, as one string: JSON with the cursor's `ledger`, and with the
-`settings` from after format 1 that the stream uses.
+`settings` from after format 1 that the stream uses. Format 3 adds the `snapshot` that the stream
+was held to, and more counts in a token stream's ledger.
 """
 
 import hashlib
@@ -17,7 +18,7 @@ from shardfeed.protocol.messages import field, optional
 from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.settings import Settings
 
-STATE_FORMAT = 2
+STATE_FORMAT = 3
 _CHECKED_KEYS = ("format", "settings", "run", "cursor")
 
 
@@ -26,13 +27,15 @@ class SavedState(NamedTuple):
     """As `Settings.to_plain` gives them."""
     run: str | None
     cursor: Cursor
+    snapshot: str | None = None
+    """The one that the stream was opened with, if it was."""
 
 
 class StateWriter:
     """One stream's states. It writes a field of the ledger out only when that has changed."""
 
-    def __init__(self, settings: Settings, run: str | None) -> None:
-        self._settings, self._run = settings, run
+    def __init__(self, settings: Settings, run: str | None, snapshot: str | None = None) -> None:
+        self._settings, self._run, self._snapshot = settings, run, snapshot
         self._fields: dict[Hashable, str] = {}
         self._pack(None)
 
@@ -54,7 +57,8 @@ class StateWriter:
             key = ledger.key(name)
             fields[key] = self._fields.get(key) or _canonical({name: ledger[name]})[1:-1]
         text = "null" if ledger is None else f"{{{','.join(fields.values())}}}"
-        packed = f'{{"ledger":{text},"settings":{_canonical(self._settings.added())}}}'
+        rest = _canonical({"settings": self._settings.added(), "snapshot": self._snapshot})
+        packed = f'{{"ledger":{text},{rest[1:]}'
         digest = _sha256(packed)
         self._ledger, self._fields, self._packed, self._digest = ledger, fields, packed, digest
 
@@ -64,11 +68,14 @@ def read_state(state: object) -> SavedState:
     saved = _verified(state)
     try:
         settings, cursor = field(saved, "settings", dict), field(saved, "cursor", dict)
+        snapshot = None
         if saved["format"] != 1:
             packed = json.loads(cursor["ledger"])
             settings = settings | field(packed, "settings", dict)
             cursor = {**cursor, "ledger": packed.get("ledger")}
-        return SavedState(settings, optional(saved, "run", str), Cursor.from_plain(cursor))
+            snapshot = optional(packed, "snapshot", str)
+        run = optional(saved, "run", str)
+        return SavedState(settings, run, Cursor.from_plain(cursor), snapshot)
     except (ProtocolError, ValueError, OverflowError) as error:
         raise _damaged(str(error)) from None
 

@@ -151,6 +151,10 @@ class Job(ABC):
         """What streams need to know beside its objects, whose layouts are frozen."""
         return None
 
+    def look_up(self, keys: Iterable[str]) -> dict[str, str]:
+        """Facts that are too many to send whole, by their keys."""
+        return {}
+
     def may_build(self, name: str | None) -> bool:
         """Whether a new object of this name may be on its way."""
         return any(job.is_working for job in self.context.group_of(self))

@@ -7,6 +7,7 @@ from shardfeed.daemon.store.chunks import ReadChunk
 from shardfeed.daemon.store.pins import Place
 from shardfeed.protocol.errors import ShardfeedError
 from shardfeed.protocol.requests import TrainerReport
+from shardfeed.protocol.settings import Settings
 from shardfeed.protocol.streams.interface import Pin
 
 
@@ -70,6 +71,11 @@ class GetFacts(NamedTuple):
     objects: Objects
 
 
+class LookUp(NamedTuple):
+    objects: Objects
+    keys: list[str]
+
+
 class Register(NamedTuple):
     """The feeder has put this object in the store."""
 
@@ -131,7 +137,14 @@ class GetStatus(NamedTuple):
 
 
 DataQuestion = (
-    FindNewest | Locate | RequireUpToDate | GetFacts | GetProblems | Register | LocateOutput
+    FindNewest
+    | Locate
+    | RequireUpToDate
+    | GetFacts
+    | GetProblems
+    | LookUp
+    | Register
+    | LocateOutput
 )
 PinQuestion = FindPin | MakePin | GetMark | ListPins
 Question = DataQuestion | PinQuestion | CatchUp | GetStatus
@@ -160,6 +173,14 @@ class DamageFound(NamedTuple):
     """A stored object was not as it should be."""
 
 
+class PinsInUse(NamedTuple):
+    """An open stream of a run, which will follow that run's pins from `place` on."""
+
+    run: str
+    settings: Settings
+    place: Place
+
+
 class Activity(NamedTuple):
     """Sent at the start, and then whenever there is news. Samples and bytes count from the last."""
 
@@ -168,3 +189,6 @@ class Activity(NamedTuple):
     bytes: int
     has_listeners: bool = False
     """Whether a client waits for events."""
+    needs: frozenset[str] = frozenset()
+    """The keys of the objects that streams need besides the snapshots that they read."""
+    pins: frozenset[PinsInUse] = frozenset()

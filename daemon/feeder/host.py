@@ -16,6 +16,7 @@ from shardfeed.daemon.feeder.control import (
     JournalKey,
     ListPins,
     Locate,
+    LookUp,
     MakePin,
     Objects,
     Question,
@@ -77,6 +78,9 @@ class DaemonHost:
 
     def facts(self) -> Any:
         return self.ask(GetFacts(self._objects(None)))
+
+    def look_up(self, keys: list[str]) -> dict[str, str]:
+        return dict(self.ask(LookUp(self._objects(None), keys)))
 
     def store(self, data: bytes) -> str:
         key = Store(self.config.state_dir).put(self._objects(None).kind, data)

@@ -23,7 +23,15 @@ from shardfeed.daemon.problems import log_traceback
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.daemon.workers.link import Link
 from shardfeed.protocol.errors import NotReadyError, ProtocolError, ShardfeedError
-from shardfeed.protocol.messages import MAX_REQUEST_BYTES, Header, count, decode, encode, error_body
+from shardfeed.protocol.messages import (
+    MAX_REQUEST_BYTES,
+    Header,
+    count,
+    decode,
+    encode,
+    error_body,
+    texts,
+)
 from shardfeed.protocol.objects import DamagedObjectError
 from shardfeed.protocol.requests import TrainerReport
 from shardfeed.protocol.streams.kinds import KINDS
@@ -35,7 +43,7 @@ _MESSAGES_A_PASS = 4096
 _QUICK_SECONDS_A_PASS = 0.02
 _ALIVE, _ALIVE_SECONDS = encode("alive", 0, {}), 1.0
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 0.5
-_SMALL_MESSAGE_BYTES = 1 << 14
+_SMALL_MESSAGE_BYTES = 1 << 16
 _REQUESTS, _LOOP = "requests", "loop"
 """Where work is done, if not in the lane of a kind of stream."""
 
@@ -127,7 +135,7 @@ class Feeder:
             if not peer.is_trainer:
                 # A new trainer shows in `status` as soon as the supervisor may be told.
                 self._next_tick = min(self._next_tick, self._supervisor.activity_due)
-            peer.take_report(TrainerReport.from_header(message))
+            peer.take_report(TrainerReport.from_header(message), texts(message, "needs"))
             read = count(message, "shortcut_samples"), count(message, "shortcut_bytes")
             self._supervisor.count_served(*read)
         elif message["type"] == "events":

@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from shardfeed.daemon.feeder.control import PinsInUse
 from shardfeed.daemon.feeder.queries import Query
 from shardfeed.daemon.feeder.router import Outbox, Reply
 from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.protocol.pages import Page
 from shardfeed.protocol.requests import TrainerReport
+from shardfeed.protocol.streams.kinds import KINDS
 
 _REPORT_HOLDS_SECONDS = 5
 
@@ -37,6 +39,8 @@ class Peer:
         """It holds the ledger and the work of the last `resolve`, which the `subscribe` needs again."""
         self.query: Query | None = None
         """Its last, which holds the ledger and the plan for the next."""
+        self.needs: list[str] = []
+        """The keys of the objects that its stream needs besides the snapshot that it reads."""
         self.events_id: int | None = None
         self.events_sent: object = None
         self.last_sent = time.monotonic()
@@ -52,7 +56,17 @@ class Peer:
         wanted = self.is_trainer or self.pages or self.query or self.events_id is not None
         return not (wanted or self.busy or self.stream_work or self.requests or self.outbox.backlog)
 
-    def take_report(self, report: TrainerReport) -> None:
+    @property
+    def pins_in_use(self) -> PinsInUse | None:
+        if self.subscription is None or (request := self.subscription.request).run is None:
+            return None
+        return PinsInUse(
+            request.run, request.settings, (request.cursor.epoch, request.cursor.round)
+        )
+
+    def take_report(self, report: TrainerReport, needs: list[str]) -> None:
+        reads = KINDS[report.kind].reads if report.kind in KINDS else None
+        self.needs = [f"{reads}/{version}" for version in needs] if reads else []
         now = time.monotonic()
         self._report_gap = now - self._reported_at if self._report else 0.0
         self._report, self._reported_at = report, now

@@ -66,15 +66,18 @@ class Journal:
                 self._pins[int(epoch), int(round_)] = snapshot
             else:
                 self._damaged = True
+        self._last_places: dict[str, Place] = {}
+        """For each snapshot, the last place at which it is pinned."""
+        self._note_places(self._pins)
 
     def get(self, place: Place) -> str | None:
         if self._damaged and place not in self._pins:
             raise self._damage()
         return self._pins.get(place)
 
-    def snapshots(self) -> list[str]:
-        """Each snapshot that a pin names, once."""
-        return list({name: None for place, name in self._pins.items() if place != _IDENTITY})
+    def snapshots(self, since: Place = (0, 0)) -> list[str]:
+        """Each snapshot that a pin names at that place or a later one, once."""
+        return [name for name, place in self._last_places.items() if place >= since]
 
     def attachment(self, place: Place) -> bytes:
         try:
@@ -135,6 +138,11 @@ class Journal:
             sync_folder(self._path.parent.parent)
         self._end = end
         self._pins |= new
+        self._note_places(new)
+
+    def _note_places(self, pins: dict[Place, str]) -> None:
+        for place, name in pins.items():
+            self._last_places[name] = max(place, self._last_places.get(name, place))
 
     def _attachment_path(self, place: Place) -> Path:
         epoch, round_ = place

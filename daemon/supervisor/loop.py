@@ -27,10 +27,12 @@ from shardfeed.daemon.feeder.control import (
 from shardfeed.daemon.jobs.registry import JOBS
 from shardfeed.daemon.problems import Problem, ProblemError, error, hung_volume, problem_of
 from shardfeed.daemon.store.folder import StateFolder
+from shardfeed.daemon.store.pins import Pins
 from shardfeed.daemon.supervisor.background import BackgroundCall
 from shardfeed.daemon.supervisor.config_watch import ConfigWatch
 from shardfeed.daemon.supervisor.configuration import ConfigAndKeys, read_config_and_keys
 from shardfeed.daemon.supervisor.lifetime import Lifetime
+from shardfeed.daemon.supervisor.pinning import pinned_objects
 from shardfeed.daemon.supervisor.questions import Questions
 from shardfeed.daemon.supervisor.root_check import RootCheck, check_root
 from shardfeed.daemon.supervisor.signals import Signals
@@ -106,8 +108,9 @@ class Supervisor:
         self._config_watch = (
             ConfigWatch(config.root, configured.stamp) if lifetime.gives_way else None
         )
+        self._pins = Pins(config.state_dir)
         self._questions = Questions(
-            self._scheduler.context, self._workers.rescan, self._config_watch
+            self._scheduler.context, self._pins, self._workers.rescan, self._config_watch
         )
         self._traffic = Traffic()
         self._scheduler.context.streamed = self._in_use
@@ -240,9 +243,10 @@ class Supervisor:
             self._stop_if_not_needed()
 
     def _in_use(self) -> list[str]:
-        """The keys of the objects that trainers read, and of their runs' validation versions."""
+        """The keys of the objects that open streams need."""
         runs = {one.run for one in self._traffic.trainers() if one.run and one.kind == "tokens"}
-        return [*self._traffic.streamed(), *self._questions.validation_versions(runs)]
+        pinned = pinned_objects(self._pins, runs, self._traffic.pins_in_use())
+        return [*self._traffic.streamed(), *pinned]
 
     def _stop_if_not_needed(self) -> None:
         # A job that has yet to see its files may have a build to do.

@@ -10,10 +10,13 @@ from shardfeed.daemon.feeder.control import (
     ListPins,
     MakePin,
     PinQuestion,
+    PinsInUse,
 )
 from shardfeed.daemon.store.pins import Journal, Pins
 from shardfeed.protocol.errors import SnapshotGoneError
+from shardfeed.protocol.objects import keys_in
 from shardfeed.protocol.streams.interface import Pin
+from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY
 
 
@@ -32,12 +35,22 @@ def answer_about_pins(pins: Pins, question: PinQuestion) -> FoundPin | str | lis
             return _find(journal, question)
 
 
-def validation_versions(pins: Pins, runs: Iterable[str]) -> Iterator[str]:
-    """The keys of the versions of val.bin that these runs have pinned."""
-    for run in runs:
-        with suppress(OSError, SnapshotGoneError):  # the run's own streams report damaged pins
+def pinned_objects(
+    pins: Pins, token_runs: Iterable[str], in_use: Iterable[PinsInUse]
+) -> Iterator[str]:
+    """The keys of the objects that open streams will need because a pin names them.
+
+    These are the validation versions of runs that read tokens, and the snapshots of later segments,
+    which a job that has gone back to a checkpoint reads again. The streams report damaged pins.
+    """
+    for run in token_runs:
+        with suppress(OSError, SnapshotGoneError):
             if version := pins.of(run, RUNS_PIN_KEY).get((0, 0)):
                 yield f"val/{version}"
+    for run, settings, place in in_use:
+        with suppress(OSError):
+            for snapshot in pins.of(run, settings.pin_key()).snapshots(since=place):
+                yield from keys_in(snapshot, KINDS[settings.kind].reads)
 
 
 def _find(journal: Journal, question: FindPin) -> FoundPin:

@@ -6,7 +6,7 @@ jobs have caught up with them.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shardfeed.daemon.build.job import JobContext
@@ -19,7 +19,7 @@ from shardfeed.daemon.supervisor.catching_up import (
     until_scanned,
 )
 from shardfeed.daemon.supervisor.config_watch import ConfigWatch
-from shardfeed.daemon.supervisor.pinning import answer_about_pins, validation_versions
+from shardfeed.daemon.supervisor.pinning import answer_about_pins
 from shardfeed.daemon.supervisor.resolver import Resolver
 from shardfeed.protocol.errors import (
     NotReadyError,
@@ -43,12 +43,13 @@ class Questions:
     def __init__(
         self,
         context: JobContext,
+        pins: Pins,
         rescan: Callable[[list[str]], None],
         config_watch: ConfigWatch | None = None,
     ) -> None:
         self._context, self._rescan, self._config_watch = context, rescan, config_watch
         self._resolver = Resolver(context)
-        self._pins = Pins(context.config.state_dir)
+        self._pins = pins
         self._held: list[_Held] = []
 
     def ask(
@@ -70,9 +71,6 @@ class Questions:
         held, self._held = self._held, []
         for one in held:
             self._advance(one)
-
-    def validation_versions(self, runs: Iterable[str]) -> Iterator[str]:
-        return validation_versions(self._pins, runs)
 
     def _advance(self, held: _Held) -> None:
         if answer := next(held.answers):

@@ -12,6 +12,7 @@ from shardfeed.daemon.feeder.control import (
     Locate,
     LocatedOutput,
     LocateOutput,
+    LookUp,
     Objects,
     Register,
     RequireUpToDate,
@@ -51,6 +52,8 @@ class Resolver:
                 job = self._job_storing[objects.kind]
                 problems = (one for name in objects.names for one in job.problems_for(name))
                 return list({str(self._context.shortened(one)): None for one in problems})
+            case LookUp(objects, keys):
+                return self._job_storing[objects.kind].look_up(keys)
             case Register(key):
                 return self._inventory.register(key)
             case LocateOutput():

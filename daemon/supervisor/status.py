@@ -9,7 +9,7 @@ from typing import Any
 from shardfeed.daemon.build.health import Health, JobProblem
 from shardfeed.daemon.build.runner import JobRunner
 from shardfeed.daemon.build.scheduler import Scheduler
-from shardfeed.daemon.feeder.control import Activity
+from shardfeed.daemon.feeder.control import Activity, PinsInUse
 from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.workers.pool import Pool
 from shardfeed.protocol.objects import digest_of, keys_in
@@ -43,13 +43,17 @@ class Traffic:
         return any(one.subscribers or one.has_listeners for one in self._by_feeder.values())
 
     def streamed(self) -> list[str]:
-        """The keys of the objects that trainers are reading."""
-        return [
+        """The keys of the objects that trainers are reading, or say that they need."""
+        read = [
             key
             for trainer in self.trainers()
             if trainer.snapshot and trainer.kind in KINDS
             for key in keys_in(trainer.snapshot, KINDS[trainer.kind].reads)
         ]
+        return [*read, *(key for activity in self._by_feeder.values() for key in activity.needs)]
+
+    def pins_in_use(self) -> set[PinsInUse]:
+        return {pins for activity in self._by_feeder.values() for pins in activity.pins}
 
 
 def status_of(scheduler: Scheduler, health: Health, traffic: Traffic, pool: Pool) -> dict[str, Any]:

@@ -64,6 +64,9 @@ class Host(Protocol):
     def facts(self) -> Any:
         """What the job behind the stream's objects knows today, and no snapshot holds."""
 
+    def look_up(self, keys: list[str]) -> dict[str, str]:
+        """What that job remembers under these keys. It may have forgotten any of them."""
+
     def store(self, data: bytes) -> str:
         """Add an object of the stream's kind, and give its name as a snapshot."""
 
@@ -164,6 +167,8 @@ class StreamKind(Generic[S]):
     as a segment is opened and as the stream ends."""
     needs_its_snapshot: Callable[[S, Cursor], bool] = lambda _, cursor: cursor.snapshot is not None
     """Whether the cursor can go on only with the data that it has been reading."""
+    other_snapshots: Callable[[S, Cursor], list[str]] = lambda *_: []
+    """The snapshots that the cursor needs besides its own. An open stream keeps them in the store."""
     can_end_early: bool = False
     """Whether `start_segment` may give a segment up."""
     ledger_after_epoch: Callable[[S, Cursor], PagedLedger | None] = lambda _, cursor: cursor.ledger

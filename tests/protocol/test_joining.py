@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.streams.tokens.identity import successors, with_holdouts_of
 from shardfeed.protocol.streams.tokens.joining import join
-from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.ledger import MAX_SHARDS, Ledger
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import Shard
@@ -22,13 +22,24 @@ def shard(name, origin, tokens=100, held_out=10):
     return Shard(name, "<u2", 0, tokens, f"{origin}:{tokens}", held_out)
 
 
-def has_grown(before, now):
-    return now.tokens > before.tokens and now.digest.split(":")[0] == before.digest.split(":")[0]
+class GrowthByDigest:
+    """A shard's digest names its origin."""
+
+    def has_grown(self, before, now):
+        return (
+            now.tokens > before.tokens and now.digest.split(":")[0] == before.digest.split(":")[0]
+        )
+
+    def candidates(self, gone, new):
+        return [range(len(gone))] * len(new)
+
+
+GROWTH = GrowthByDigest()
 
 
 def joined(ledger, *shards, epoch=0):
     """Through JSON, as a checkpoint goes."""
-    after, changes = join(ledger, sorted(shards), has_grown)
+    after, changes = join(ledger, sorted(shards), GROWTH)
     paged = PagedLedger.of(json.loads(json.dumps(dict(after.paged()))))
     return Ledger.read(paged, SETTINGS.seq_len), " ".join(changes.warnings(epoch))
 
@@ -69,7 +80,7 @@ def test_a_shard_that_is_away_for_a_round_and_comes_back_renamed_and_grown():
 
 def test_a_copy_is_not_taken_for_its_original():
     known = [shard("a", 1), shard("b", 1)]
-    assert successors(known, [shard("b", 1)], has_grown) == [None, shard("b", 1)]
+    assert successors(known, [shard("b", 1)], GROWTH) == [None, shard("b", 1)]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +103,7 @@ def test_a_holdout_never_shrinks_and_belongs_to_its_content(later, expected, epo
     ledger, warned = joined(ledger, later)
     assert holdouts(ledger) == {later.name: expected}
     assert ("may train on" in warned) == (expected == 30)
-    assert with_holdouts_of([shard("a", 1)], [later], has_grown)[0].held_out == expected
+    assert with_holdouts_of([shard("a", 1)], [later], GROWTH)[0].held_out == expected
 
 
 @pytest.mark.parametrize("size", [100, 200], ids=["as it joined", "grown"])
@@ -118,3 +129,8 @@ def test_a_copy_that_joined_half_done_leaves_the_epoch_once_it_is_known_for_one(
         assert "copy has grown since it joined this epoch, and now has the content" in warned
     ledger, _ = joined(ledger.for_next_epoch(), shard("a", 1), shard("copy", 1))
     assert (holdouts(ledger), ledger.live) == ({"a": 10, "copy": 10}, [True, True])
+
+
+def test_no_holdout_is_forgotten_however_many_shards_have_gone():
+    gone = [shard(f"s{number}", number) for number in range(MAX_SHARDS + 1)]
+    assert Ledger(earlier=gone).for_next_epoch().earlier == gone

@@ -25,6 +25,7 @@ def test_a_state_survives_json_in_any_key_order():
         SETTINGS.to_plain(),
         "job",
         CURSOR,
+        None,
     )
 
 
@@ -45,7 +46,7 @@ def test_other_settings_are_named(settings, named):
 @pytest.mark.parametrize(
     ("state", "cause"),
     [
-        ({**STATE, "format": 3}, "newer shardfeed"),
+        ({**STATE, "format": 4}, "newer shardfeed"),
         ({**STATE, "cursor": {**STATE["cursor"], "offset": 6}}, "checksum"),
         ({**STATE, "cursor": object()}, "checksum"),
         ({key: value for key, value in STATE.items() if key != "cursor"}, "lacks cursor"),
@@ -64,5 +65,9 @@ def test_a_writer_that_has_seen_other_ledgers_writes_what_a_new_one_does():
         cursor = CURSOR._replace(ledger=None if plain is None else PagedLedger.of(plain))
         state = writer.dump(cursor)
         assert state == StateWriter(SETTINGS, "job").dump(cursor)
-        assert json.loads(state["cursor"]["ledger"]) == {"ledger": plain, "settings": {}}
+        assert json.loads(state["cursor"]["ledger"]) == {
+            "ledger": plain,
+            "settings": {},
+            "snapshot": None,
+        }
         assert load_state(state, SETTINGS).cursor == cursor

@@ -2,6 +2,7 @@ import hashlib
 from collections import Counter
 from dataclasses import replace
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,7 +24,8 @@ def shard(name, tokens, held_out=0, digest=None):
 
 
 def joined(ledger, shards, grown=False):
-    after, changes = join(ledger, shards, lambda *_: grown)
+    growth = SimpleNamespace(has_grown=lambda *_: grown, candidates=lambda _, new: [()] * len(new))
+    after, changes = join(ledger, shards, growth)
     return after, changes.warnings(epoch=0)
 
 

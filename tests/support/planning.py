@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.objects import StoredObject, digest_of
@@ -9,6 +10,7 @@ from shardfeed.protocol.resuming import resume
 from shardfeed.protocol.settings import Share
 from shardfeed.protocol.state import StateWriter
 from shardfeed.protocol.streams.interface import SegmentWanted
+from shardfeed.protocol.streams.tokens import beginning
 from shardfeed.protocol.streams.tokens.corpus import pack_corpus
 from shardfeed.protocol.streams.tokens.kind import KIND
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -39,12 +41,26 @@ class _Host:
         return make()
 
 
+class _NoGrowth:
+    """These shards have no files. One of another size is another shard."""
+
+    def __init__(self, *_):
+        pass
+
+    def has_grown(self, before, now):
+        return False
+
+    def candidates(self, gone, new):
+        return [()] * len(new)
+
+
 class PlannedJob:
     """`windows` has each shard's size by its name, and may be changed as the job goes."""
 
     def __init__(self, folder, windows, settings, world_size=1):
         self.windows, self.settings, self.world_size = dict(windows), settings, world_size
         self.cursor, self.rows, self.warnings = Cursor(), [], []
+        self.epoch_of_last_step = None
         self.round_ends = []
         """How many rows had been dealt at each."""
         self._host, self._reader = _Host(folder), None
@@ -64,6 +80,7 @@ class PlannedJob:
                 origins = self._reader.origins(self.cursor, Share(rank, self.world_size))
                 self.rows += [(name, offset // SEQ_LEN) for name, offset in origins]
             steps -= step.skipped
+            self.epoch_of_last_step = self.cursor.epoch
             self.cursor = self.cursor._replace(step=self.cursor.step + 1, offset=step.offset)
             if step.following:
                 self.cursor, self._reader = step.following, None
@@ -78,9 +95,9 @@ class PlannedJob:
             shards = [Shard(n, "<u2", 0, w * SEQ_LEN + 1, n, 0) for n, w in self.windows.items()]
             snapshot = self.cursor.snapshot or self._host.store(pack_corpus(shards))
             wanted = SegmentWanted(self.cursor, snapshot, False)
-            self.cursor, location, warnings, _ = KIND.start_segment(
-                self.settings, wanted, self._host
-            )
+            with mock.patch.object(beginning, "FileGrowth", _NoGrowth):
+                segment = KIND.start_segment(self.settings, wanted, self._host)
+            self.cursor, location, warnings, _ = segment
             self.warnings += warnings
             self._reader = KIND.open_reader(self.settings, self.cursor, location, _Kept())
         return self._reader

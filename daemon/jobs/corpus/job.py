@@ -1,6 +1,6 @@
 """The corpus job: store the list of the readable shards whenever it changes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -112,6 +112,9 @@ class CorpusJob(Job):
         if self._facts is None:
             self._facts = gather_facts(self.context, self._last_shards(), self._reserved())
         return self._facts
+
+    def look_up(self, keys: Iterable[str]) -> dict[str, str]:
+        return self.context.job(ShardsJob).prefixes.of(keys)
 
     def problems_for(self, name: str | None) -> Iterator[Problem]:
         """Those of the whole folder. A stream finds those of its own shards in `facts`."""

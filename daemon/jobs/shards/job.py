@@ -29,6 +29,7 @@ from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
 from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
 from shardfeed.daemon.jobs.shards.passed_over import PassedOver, as_status, no_shard, passed_over
 from shardfeed.daemon.jobs.shards.position import first_of_each_series
+from shardfeed.daemon.jobs.shards.prefixes import Prefix, Prefixes
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
 from shardfeed.daemon.jobs.shards.selection import Selection, select
 from shardfeed.daemon.jobs.shards.survey import (
@@ -60,6 +61,7 @@ class ShardsJob(Job):
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
         self._surveys = self.targets("shards", Survey, _objects_of)
+        self.prefixes = Prefixes(context.catalog)
         self.selection = Selection([], frozenset(), [])
         self.names: Collection[str] = ()
         """What `selection` was made from."""
@@ -336,6 +338,10 @@ class ShardsJob(Job):
     def _record(self, request: SurveyRequest, outcome: Outcome, file: Path) -> None:
         before = self._surveys.last_good(request.name)
         if outcome.value:
+            if shard := outcome.value.shard:
+                self.prefixes.add(
+                    shard.digest, Prefix(outcome.value.prefix, self.context.wall_clock())
+                )
             outcome = Outcome(after(before, outcome.value, request.files))
         elif before and isinstance(outcome.failure, ContradictionError):
             self._surveys.amend(request.name, after_contradiction(before, request.settings))

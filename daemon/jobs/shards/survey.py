@@ -39,7 +39,7 @@ from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.errors import NotReadyError
 from shardfeed.protocol.stamp import Stamp
-from shardfeed.protocol.streams.tokens.shard import Shard, ShardFolder, sampled_digest
+from shardfeed.protocol.streams.tokens.shard import Shard, ShardFolder, prefix_bytes, sampled_digest
 from shardfeed.protocol.streams.validation.piece import pack_piece
 
 JUDGED_KEYS = "dtype", "separator", "separator_position"
@@ -95,6 +95,8 @@ class Survey:
     """Whether only an index shows where its documents end."""
     is_before: bool = False
     """Whether it is read with its separators before its documents."""
+    prefix: str = ""
+    """The digest of the shard's first bytes; see `prefixes`."""
     is_refuted: bool = False
     """Whether an earlier survey gave val.bin a head that has proved wrong. The job fills it in."""
 
@@ -156,7 +158,12 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
         shard = Shard(request.name, layout.dtype.str, layout.start, layout.tokens, digest, held_out)
         is_unseparated = bool(layout.documents) and not _has(file, layout, settings.separator)
         return Survey(
-            shard, head, warnings, is_unseparated=is_unseparated, is_before=settings.before
+            shard,
+            head,
+            warnings,
+            is_unseparated=is_unseparated,
+            is_before=settings.before,
+            prefix=sampled_digest(file.descriptor, layout.start, prefix_bytes(shard.nbytes)),
         )
 
 

@@ -76,6 +76,13 @@ def needs_its_snapshot(settings: CalibrationSettings, cursor: Cursor) -> bool:
     return cursor.snapshot is not None or (last is not None and last.goes_on)
 
 
+def other_snapshots(settings: CalibrationSettings, cursor: Cursor) -> list[str]:
+    """Those of the stretches that have ended, and the last epoch's, which the next may have to keep."""
+    last = _last_of(settings, cursor)
+    ended = [stretch.snapshot for stretch in stretches_of(settings, cursor)]
+    return [*ended, last.snapshot] if last else ended
+
+
 def ledger_after_epoch(settings: CalibrationSettings, cursor: Cursor) -> PagedLedger | None:
     """Only the daemon can count what a stretch has dealt. It does so as the next epoch starts."""
     if not cursor.ledger:
@@ -164,6 +171,7 @@ KIND = StreamKind(
     choose_snapshot=choose_snapshot,
     review=review,
     needs_its_snapshot=needs_its_snapshot,
+    other_snapshots=other_snapshots,
     ledger_after_epoch=ledger_after_epoch,
     cursor_after_change=cursor_after_change,
 )

@@ -12,13 +12,13 @@ from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.interface import Host
 from shardfeed.protocol.streams.tokens.corpus import read_corpus
 from shardfeed.protocol.streams.tokens.facts import CorpusFacts
+from shardfeed.protocol.streams.tokens.growth import FileGrowth
 from shardfeed.protocol.streams.tokens.joining import join
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.mix import sources_of
 from shardfeed.protocol.streams.tokens.mixture import Mixture, as_mixture, with_counts_of
-from shardfeed.protocol.streams.tokens.objections import names_by_position, shards_read
+from shardfeed.protocol.streams.tokens.objections import names_by_position, names_read, shards_read
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
-from shardfeed.protocol.streams.tokens.shard import folder_at
 from shardfeed.protocol.streams.tokens.sources import require_sources, source_warnings
 from shardfeed.protocol.text import listed
 
@@ -44,7 +44,7 @@ def begin_round(
             )
         warnings += _unseparated(settings, ledger, facts.unseparated)
     paged = ledger.paged()
-    if paged.nbytes > _MOST_JOINED_BYTES or len(ledger.shards) > MAX_ITEMS:
+    if paged.nbytes > _MOST_JOINED_BYTES or len(ledger.shards) + len(ledger.earlier) > MAX_ITEMS:
         raise UsageError(
             f"So many shards have come and gone that this stream's record of them passes the limit "
             f"of {_MOST_JOINED_BYTES >> 20} MiB or {MAX_ITEMS:,} shards. Open a new stream, and call "
@@ -64,19 +64,25 @@ def joined_ledger(
 def _joined(
     settings: TokenSettings, cursor: Cursor, before: Ledger, snapshot: str, host: Host
 ) -> tuple[Ledger, tuple[str, ...]]:
-    shards, has_grown = read_corpus(host, snapshot), folder_at(host.shards_dir).has_grown
+    shards, growth = read_corpus(host, snapshot), FileGrowth(settings, host)
     if settings.mix and cursor.round == 0 and before.shards:
-        fresh, changes = join(before.for_next_epoch(), shards, has_grown)
+        fresh, changes = join(before.for_next_epoch(), shards, growth)
         before = as_mixture(settings, cursor.epoch, before)
-        ledger = with_counts_of(settings, before, fresh, has_grown)
+        ledger = with_counts_of(settings, before, fresh, growth)
     else:
-        ledger, changes = join(before, shards, has_grown)
+        ledger, changes = join(before, shards, growth, takes_rewritten=bool(settings.mix))
+        if not before.mixture:  # a shard's count or its carry may have gone
+            lost = before.dealt() - ledger.dealt()[: len(before.shards)]
+            ledger = replace(ledger, history=ledger.history.plus(before.table.names, lost.tolist()))
     rows = before.rows_before(cursor.epoch, settings.seq_len)
     if before.shards and rows != ledger.rows_before(cursor.epoch, settings.seq_len):
         ledger = replace(ledger, rows=rows)  # a shard's count or its carry has gone
-    warnings = changes.warnings(cursor.epoch)
+    changes = changes.among(partial(names_read, settings))
+    warnings = changes.warnings(cursor.epoch, is_mixture=bool(settings.mix))
     if settings.mix:
         ledger = as_mixture(settings, cursor.epoch, ledger)
+        if cursor.round and (replaced := _rewritten(before, ledger)):
+            ledger = Mixture(settings, ledger).with_rewritten(replaced)
         require_sources(settings, mixture := Mixture(settings, ledger))
         warnings += source_warnings(settings, mixture)
         if cursor.epoch and before.rows is None and len(settings.mix) > 1:
@@ -92,6 +98,16 @@ def _separator_of(settings: TokenSettings, ledger: Ledger, facts: CorpusFacts) -
     """The configured separator, at the end of a document where most of the stream's shards have it."""
     after, before = names_by_position(shards_read(settings, ledger.shards), facts)
     return facts.separator._replace(is_before=len(before) > len(after))
+
+
+def _rewritten(before: Ledger, ledger: Ledger) -> dict[int, int]:
+    """For each shard that joins under a name that the epoch has had, the last entry of that name."""
+    joined = range(len(before.shards), len(ledger.shards))
+    if not joined:
+        return {}
+    names = ledger.table.names
+    last_entry = {names[at]: at for at in range(len(before.shards)) if not ledger.live[at]}
+    return {at: last_entry[names[at]] for at in joined if names[at] in last_entry}
 
 
 def _agreed(own: Separator, host: Host) -> Separator:

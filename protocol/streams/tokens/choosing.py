@@ -13,15 +13,16 @@ from shardfeed.protocol.errors import (
     ShardChangedError,
     SnapshotGoneError,
 )
-from shardfeed.protocol.objects import read_object
+from shardfeed.protocol.objects import digest_of, read_object
 from shardfeed.protocol.streams.interface import Host, Pin, SnapshotWanted
 from shardfeed.protocol.streams.tokens.beginning import joined_ledger
 from shardfeed.protocol.streams.tokens.corpus import pack_corpus, read_corpus, unpack_corpus
 from shardfeed.protocol.streams.tokens.facts import CorpusFacts
+from shardfeed.protocol.streams.tokens.growth import FileGrowth
 from shardfeed.protocol.streams.tokens.identity import with_holdouts_of
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.mix import sources_of
-from shardfeed.protocol.streams.tokens.mixture import Mixture
+from shardfeed.protocol.streams.tokens.mixture_plan import plan_round
 from shardfeed.protocol.streams.tokens.objections import (
     names_by_position,
     names_read,
@@ -30,9 +31,8 @@ from shardfeed.protocol.streams.tokens.objections import (
     shards_read,
 )
 from shardfeed.protocol.streams.tokens.reader import too_few_windows
-from shardfeed.protocol.streams.tokens.selection import rows_to_end
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
-from shardfeed.protocol.streams.tokens.shard import Shard, folder_at
+from shardfeed.protocol.streams.tokens.shard import Shard
 from shardfeed.protocol.streams.validation.manifest import Manifest, Source
 from shardfeed.protocol.streams.validation.pin import newest_version
 from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY
@@ -89,20 +89,22 @@ def _serving_corpus(
     left_out = _named_as_validation(settings, wanted, before, newest, facts)
     if left_out := left_out | _with_other_position(settings, before, newest, facts):
         shards = tuple(shard for shard in newest if shard.name not in left_out)
-    if validation := host.pinned(RUNS_PIN_KEY):
+    validation = host.pinned(RUNS_PIN_KEY)
+    if validation and digest_of(validation.attachment) != snapshot:
         held_out = _held_out_by(validation, shards, host)
-        shards = tuple(with_holdouts_of(held_out, shards, folder_at(host.shards_dir).has_grown))
+        shards = tuple(with_holdouts_of(held_out, shards, FileGrowth(settings, host)))
     if shards != newest:
         snapshot = host.store(pack_corpus(shards))
     ledger, _ = joined_ledger(settings, wanted.cursor, before, snapshot, host)
-    if settings.mix:
-        if wanted.cursor.step == 0 and before.mixture is None:
-            _require_step_of_mixture(settings, wanted, Mixture(settings, ledger))
-    elif wanted.cursor.round == 0:
-        windows = sum(ledger.table.windows(settings.seq_len).tolist())
-        if windows < (stride := settings.batch_size * wanted.world_size):
-            raise too_few_windows(settings, windows, stride, may_be_pinned=ledger.shards != newest)
-    elif not any(shard.windows(settings.seq_len) for shard in shards):
+    if wanted.cursor.step == 0:
+        plan = plan_round(settings, wanted.cursor.epoch, wanted.cursor.round, ledger)
+        stride = settings.batch_size * wanted.world_size
+        if not (plan.has_slots(stride) or plan.epoch_may_be_short):
+            has_own_holdouts = ledger.shards != newest
+            raise too_few_windows(
+                settings, plan.slots_to_epochs_end(), stride, may_be_pinned=has_own_holdouts
+            )
+    elif not (settings.mix or any(shard.windows(settings.seq_len) for shard in shards)):
         # To take it would end the epoch, and hold every shard out of this stream for good.
         raise NotReadyError(
             "The newest corpus leaves nothing to train on, so the stream does not take it. If "
@@ -156,16 +158,6 @@ def _with_other_position(
     by_position = names_by_position(shards_read(settings, corpus), facts)
     others = by_position[not before.separator.is_before] if all(by_position) else set()
     return others - {shard.name for shard in (*before.shards, *before.earlier)}
-
-
-def _require_step_of_mixture(
-    settings: TokenSettings, wanted: SnapshotWanted, mixture: Mixture
-) -> None:
-    stride, rows = settings.batch_size * wanted.world_size, 0
-    for more in rows_to_end(settings, mixture.standing):
-        if (rows := rows + more) >= stride:
-            return
-    raise too_few_windows(settings, rows, stride, may_be_pinned=False)
 
 
 def _held_out_by(validation: Pin, newest: Sequence[Shard], host: Host) -> Sequence[Shard]:

@@ -1,22 +1,25 @@
 """Following shards from one list to another, through renames, copies and growth.
 
-There is no I/O here but `has_grown`, whose answer depends on the two shards alone. So every rank
+There is no I/O here but that of `Growth`, whose answers depend on the shards alone. So every rank
 and replica comes to the same result.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from shardfeed.protocol.streams.tokens.shard import Shard
 
-HasGrown = Callable[[Shard, Shard], bool]
-"""Whether the second shard begins with all of the first."""
-# A shard that both grew and got a new name is found only by trying, and each try reads a file.
-_MOST_TRIES = 256
+
+class Growth(Protocol):
+    def has_grown(self, before: Shard, now: Shard) -> bool:
+        """Whether `now` is longer than `before`, and begins with all of it."""
+
+    def candidates(self, gone: Sequence[Shard], new: Sequence[Shard]) -> Iterable[Sequence[int]]:
+        """For each new shard, the indexes of the gone ones that it may have grown from, in order."""
 
 
 def successors(
-    known: Sequence[Shard], present: Iterable[Shard], has_grown: HasGrown
+    known: Sequence[Shard], present: Iterable[Shard], growth: Growth
 ) -> list[Shard | None]:
     """What has become of each known shard. No present shard is the successor of two."""
     free = {shard.name: shard for shard in present}
@@ -24,7 +27,7 @@ def successors(
     for shard in known:
         now = free.get(shard.name)
         is_same = now is not None and (
-            now == shard or shard.reads_like(now) or has_grown(shard, now)
+            now == shard or shard.reads_like(now) or growth.has_grown(shard, now)
         )
         found.append(free.pop(shard.name) if is_same else None)
     missing = [place for place, now in enumerate(found) if now is None]
@@ -38,20 +41,25 @@ def successors(
         if renamed := by_content.get((known[place].start, known[place].content)):
             found[place] = free.pop(renamed.pop().name)
 
-    pairs = ((place, now) for now in list(free.values()) for place in missing if not found[place])
-    for place, now in islice(pairs, _MOST_TRIES):
-        if now.name in free and now.name != known[place].name and has_grown(known[place], now):
-            found[place] = free.pop(now.name)
+    missing, new = [place for place in missing if not found[place]], list(free.values())
+    if not (missing and new):
+        return found
+    candidates = growth.candidates([known[place] for place in missing], new)
+    for now, indexes in zip(new, candidates, strict=True):
+        for place in map(missing.__getitem__, indexes):
+            if not found[place] and growth.has_grown(known[place], now):
+                found[place] = now
+                break
     return found
 
 
 def with_holdouts_of(
-    known: Sequence[Shard], shards: Sequence[Shard], has_grown: HasGrown
+    known: Sequence[Shard], shards: Sequence[Shard], growth: Growth
 ) -> list[Shard]:
     """`shards`, each holding out as much as any known shard that it was, or is a copy of."""
     grown = [
         now._replace(held_out=before.held_out)
-        for before, now in zip(known, successors(known, shards, has_grown), strict=True)
+        for before, now in zip(known, successors(known, shards, growth), strict=True)
         if now and now.held_out < before.held_out
     ]
     return with_largest_holdouts(shards, [*known, *grown])

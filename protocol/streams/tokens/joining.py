@@ -4,13 +4,14 @@ Invariants:
 - Within an epoch a shard keeps its size, its count and its order, under whatever name. It keeps
   its hold-out too, since its windows are counted from there, unless it is now held out whole.
 - A shard joins with the largest hold-out that the stream has ever had for it.
-- A shard that is gone or changed is remembered, so nothing repeats if it comes back.
+- A shard that is gone or changed is remembered, so nothing repeats if it comes back. So a mixture's
+  ledger has two entries of one name once a shard that was rewritten has joined again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from shardfeed.protocol.streams.tokens.identity import HasGrown, successors, with_largest_holdouts
+from shardfeed.protocol.streams.tokens.identity import Growth, successors, with_largest_holdouts
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.shard import Shard
 from shardfeed.protocol.text import listed
@@ -26,12 +27,18 @@ class Changes:
     grown_in_epoch: list[str] = field(default_factory=list)
     grown_before_epoch: list[str] = field(default_factory=list)
 
-    def warnings(self, epoch: int) -> list[str]:
+    def among(self, keep: Callable[[list[str]], set[str]]) -> "Changes":
+        """Only the names that `keep` gives back."""
+        kept = keep([name for names in vars(self).values() for name in names])
+        return Changes(*([name for name in names if name in kept] for names in vars(self).values()))
+
+    def warnings(self, epoch: int, *, is_mixture: bool = False) -> list[str]:
         warnings = []
         if self.lost:
             warnings.append(
                 f"These shards are gone or changed, and leave this epoch: {listed(self.lost)}. "
-                "A changed shard rejoins in the next one."
+                "A changed shard rejoins "
+                + ("with its source's next pass." if is_mixture else "in the next one.")
             )
         if self.exposed:
             warnings.append(
@@ -56,10 +63,16 @@ class Changes:
         return warnings
 
 
-def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tuple[Ledger, Changes]:
-    """The ledger for a round that reads `snapshot`."""
+def join(
+    ledger: Ledger, snapshot: Sequence[Shard], growth: Growth, *, takes_rewritten: bool = False
+) -> tuple[Ledger, Changes]:
+    """The ledger for a round that reads `snapshot`.
+
+    A shard that was rewritten may still hold windows that were served. So it waits for the next
+    epoch, unless the caller `takes_rewritten` shards and sees to that.
+    """
     changes = Changes()
-    found = successors(ledger.shards, snapshot, has_grown)
+    found = successors(ledger.shards, snapshot, growth)
     live = [now is not None for now in found]
     shards, taken, first_names = list(ledger.shards), list(ledger.taken), dict(ledger.first_names)
     for place, (shard, now) in enumerate(zip(ledger.shards, found, strict=True)):
@@ -80,8 +93,11 @@ def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tupl
         if now.is_held_out_whole:
             shards[place], taken[place] = shards[place]._replace(held_out=shard.tokens), 0
 
-    # A changed shard may still hold windows that were served, so it waits for the next epoch.
-    spoken_for = {(now or shard).name for shard, now in zip(ledger.shards, found, strict=True)}
+    spoken_for = {
+        (now or shard).name
+        for shard, now in zip(ledger.shards, found, strict=True)
+        if now or not takes_rewritten
+    }
     arrivals = [shard for shard in snapshot if shard.name not in spoken_for]
     # A copy of a shard that has grown has the new content, which the ledger does not list.
     grown = [
@@ -89,7 +105,7 @@ def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tupl
         for shard, now in zip(shards, found, strict=True)
         if now and now.tokens > shard.tokens
     ]
-    arrivals, earlier = _remembered(arrivals, ledger, grown, has_grown, changes)
+    arrivals, earlier = _remembered(arrivals, ledger, grown, growth, changes)
     carry = [
         (at, window) for at, window in ledger.carry if live[at] and not shards[at].is_held_out_whole
     ]
@@ -108,13 +124,13 @@ def join(ledger: Ledger, snapshot: Sequence[Shard], has_grown: HasGrown) -> tupl
 
 
 def _remembered(
-    arrivals: list[Shard], ledger: Ledger, grown: list[Shard], has_grown: HasGrown, changes: Changes
+    arrivals: list[Shard], ledger: Ledger, grown: list[Shard], growth: Growth, changes: Changes
 ) -> tuple[list[Shard], Sequence[Shard]]:
     """The arrivals with the hold-outs that the stream has had, and the earlier shards still absent."""
     if not arrivals or not (ledger.shards or ledger.earlier):
         return arrivals, ledger.earlier
     absent, inherited = [], []
-    found = successors(ledger.earlier, arrivals, has_grown)
+    found = successors(ledger.earlier, arrivals, growth)
     for shard, now in zip(ledger.earlier, found, strict=True):
         if now is None:
             absent.append(shard)

@@ -1,6 +1,7 @@
 """Starting and opening a round of a token stream."""
 
 from dataclasses import replace
+from functools import partial
 
 from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import NotReadyError, ProtocolError
@@ -20,13 +21,18 @@ from shardfeed.protocol.streams.tokens.choosing import (
     unchecked_validation,
 )
 from shardfeed.protocol.streams.tokens.corpus import read_corpus
+from shardfeed.protocol.streams.tokens.growth import FileGrowth
 from shardfeed.protocol.streams.tokens.joining import join
 from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.matching import may_match
 from shardfeed.protocol.streams.tokens.mixture import Mixture, as_mixture, for_another_mix
 from shardfeed.protocol.streams.tokens.mixture_plan import plan_round
 from shardfeed.protocol.streams.tokens.names import MAX_NAME_LENGTH, is_shard_name, is_visible
-from shardfeed.protocol.streams.tokens.objections import objections_to_stream, shard_warnings
+from shardfeed.protocol.streams.tokens.objections import (
+    names_read,
+    objections_to_stream,
+    shard_warnings,
+)
 from shardfeed.protocol.streams.tokens.reader import TokenReader
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import folder_at
@@ -67,9 +73,8 @@ def review(settings: TokenSettings, cursor: Cursor, host: Host) -> list[str]:
             warnings += unchecked_validation(read_corpus(host, newest), host)
         if newest != cursor.snapshot:
             ledger = Ledger.read(cursor.ledger, settings.seq_len)
-            _, changes = join(
-                ledger, read_corpus(host, newest), folder_at(host.shards_dir).has_grown
-            )
+            _, changes = join(ledger, read_corpus(host, newest), FileGrowth(settings, host))
+            changes = changes.among(partial(names_read, settings))
             changes.lost = []  # that is told when it takes effect
             warnings += changes.warnings(cursor.epoch)
         return warnings
@@ -86,9 +91,8 @@ def ledger_after_epoch(settings: TokenSettings, cursor: Cursor) -> PagedLedger |
     if not cursor.ledger:
         return None
     if not settings.mix:
-        ledger = Ledger.read(cursor.ledger, settings.seq_len)
-        rows = ledger.rows_before(cursor.epoch, settings.seq_len) + cursor.offset
-        return ledger.for_next_epoch(rows).paged()
+        ledger = _between_rounds(settings, cursor)
+        return ledger.for_next_epoch(ledger.rows_before(cursor.epoch, settings.seq_len)).paged()
     ledger = as_mixture(settings, cursor.epoch, _between_rounds(settings, cursor))
     return Mixture(settings, ledger).with_passes_given_up().paged()
 
@@ -101,12 +105,17 @@ def cursor_after_change(before: TokenSettings, now: TokenSettings, cursor: Curso
     ledger = replace(ledger, rows=ledger.rows_before(cursor.epoch, now.seq_len))
     round_ = cursor.round + 1 if cursor.snapshot else cursor.round
     if before.mix and round_ == 0 and not (now.mix and now.exhausted == "repeat"):
-        # No passes go on into such a stream's epoch, and a plain one takes its shards afresh.
-        ledger = Mixture(before, as_mixture(before, cursor.epoch, ledger)).with_passes_given_up()
-        ledger = ledger if now.mix else ledger.for_next_epoch(ledger.rows)
-    return Cursor(
-        cursor.epoch, round_, cursor.step, ledger=for_another_mix(before, now, ledger).paged()
-    )
+        ledger = as_mixture(before, cursor.epoch, ledger)
+        if now.mix:
+            # Rows that were carried out of a finished pass are let go, so that it stays finished.
+            carry = [slot for slot in ledger.carry if ledger.taken[slot[0]]]
+            ledger = replace(ledger, carry=carry)
+        else:  # a plain stream's epoch takes its shards afresh
+            return Cursor(
+                cursor.epoch, 0, cursor.step, ledger=ledger.for_next_epoch(ledger.rows).paged()
+            )
+    ledger = for_another_mix(before, now, cursor.epoch, ledger)
+    return Cursor(cursor.epoch, round_, cursor.step, ledger=ledger.paged())
 
 
 def steps_in_rounds(settings: TokenSettings, cursor: Cursor, world_size: int) -> int:

@@ -15,6 +15,8 @@ from shardfeed.protocol import messages
 from shardfeed.protocol.errors import ProtocolError
 from shardfeed.protocol.pages import PagedLedger
 from shardfeed.protocol.streams.documents import Separator
+from shardfeed.protocol.streams.shuffle import Ints
+from shardfeed.protocol.streams.tokens.history import History
 from shardfeed.protocol.streams.tokens.shard import Shard
 from shardfeed.protocol.streams.tokens.table import ShardTable, column, columns_of, shards_in
 
@@ -28,13 +30,15 @@ class MixtureRecord:
     """What a mixture adds to the ledger. See `Standing` for most of it."""
 
     given: Sequence[int]
-    """For each shard, the rows that were dealt from it in the whole job."""
+    """For each shard, the rows that were dealt from it and that the ledger's history does not count."""
     retired: Sequence[int]
-    """For each source, the rows that were dealt from shards that have left the ledger."""
+    """For each source, the rows from shards that left the ledger of a state of format 2."""
     repeats: Sequence[int]
     stage: int
     sharing: Sequence[bool]
     counts: Sequence[int]
+    in_epoch: Sequence[int] = ()
+    """For each shard, the windows that this epoch has drawn from it. Format 2 did not keep this."""
 
     def to_plain(self) -> dict[str, Any]:
         return {f"mix_{name}": value for name, value in vars(self).items()}
@@ -49,6 +53,7 @@ class MixtureRecord:
             messages.field(plain, "mix_stage", int),
             column(plain, "mix_sharing", bool),
             column(plain, "mix_counts", int),
+            column(plain, "mix_in_epoch", int) if "mix_in_epoch" in plain else (),
         )
         lengths = set(map(len, (record.retired, repeats, record.sharing, record.counts)))
         if len(lengths) > 1 or set(map(type, repeats)) - {int}:
@@ -78,10 +83,24 @@ class Ledger:
     passes: Sequence[int] = ()
     """With `first_epoch`, each shard's pass, which `taken` counts within."""
     mixture: MixtureRecord | None = None
+    history: History = field(default_factory=History)
 
     def for_next_epoch(self, rows: int | None = None) -> "Ledger":
+        """With no shard joined. All of them are remembered, with the rows that they have given."""
         known = list(dict.fromkeys([*self.shards, *self.earlier]))
-        return Ledger(earlier=known[:MAX_SHARDS], rows=rows, separator=self.separator)
+        history = self.history.plus(self.table.names, self.dealt().tolist())
+        return Ledger(earlier=known, rows=rows, separator=self.separator, history=history)
+
+    def carried(self) -> Ints:
+        """How many windows of each shard are in the carry."""
+        places = np.array([place for place, _ in self.carry], np.int64)
+        return np.bincount(places, minlength=len(self.shards))
+
+    def dealt(self) -> Ints:
+        """For each shard, the rows that were dealt from it and that `history` does not count."""
+        if self.mixture and len(self.mixture.given) == len(self.shards):
+            return np.array(self.mixture.given, np.int64)
+        return np.array(self.taken, np.int64) - self.carried()
 
     def rows_before(self, epoch: int, seq_len: int) -> int:
         """Where no count was kept, as in format 1, earlier epochs count at this one's size."""
@@ -117,7 +136,7 @@ class Ledger:
             plain |= {"first_epoch": self.first_epoch, "passes": list(self.passes)}
         if self.mixture:
             plain |= self.mixture.to_plain()
-        return self.table.columns() | PagedLedger.of(plain)
+        return self.table.columns() | self.history.paged | PagedLedger.of(plain)
 
     @classmethod
     def read(cls, plain: PagedLedger | None, seq_len: int) -> "Ledger":
@@ -127,7 +146,8 @@ class Ledger:
         taken, live = column(plain, "taken", int), column(plain, "live", bool)
         if not len(shards) == len(taken) == len(live):
             raise ProtocolError("The ledger's columns differ in length.")
-        for place in np.flatnonzero(np.array(taken, np.int64) > shards.windows(seq_len)).tolist():
+        most = shards.windows(seq_len) * (2 if "mix_in_epoch" in plain else 1)  # see `mixture`
+        for place in np.flatnonzero(np.array(taken, np.int64) > most).tolist():
             raise ProtocolError(
                 f"The ledger's entry for {shards[place].name!r:.300} is impossible."
             )
@@ -148,6 +168,7 @@ class Ledger:
             messages.count(plain, "rows") if "rows" in plain else None,
             _separator(plain["separator"]) if "separator" in plain else None,
             mixture=MixtureRecord.read(plain) if "mix_stage" in plain else None,
+            history=History(plain),
         )
         if "first_epoch" not in plain:
             return ledger

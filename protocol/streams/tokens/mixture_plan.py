@@ -6,6 +6,7 @@ pass by pass. The round is one block, in which each source's rows are shuffled a
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from shardfeed.protocol.streams.interface import Shared, unshared
 from shardfeed.protocol.streams.shares import interleaving
 from shardfeed.protocol.streams.shuffle import Ints, permutation
 from shardfeed.protocol.streams.tokens.ledger import Ledger
-from shardfeed.protocol.streams.tokens.mixture import Mixture, carried
+from shardfeed.protocol.streams.tokens.mixture import Mixture
 from shardfeed.protocol.streams.tokens.plan import RoundPlan, apportion
 from shardfeed.protocol.streams.tokens.selection import rows_to_end, select
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -32,14 +33,26 @@ class MixturePlan(RoundPlan):
         most_rows = min(self._settings.refresh_windows, _MOST_ROUND_ROWS)
         self._selection = selection = select(self._settings, mixture.standing, most_rows)
         quotas, key = np.zeros_like(self._taken), self._key("quotas")
+        may_repeat = self._settings.exhausted == "repeat"
         for source, rows in enumerate(selection.quotas):
             if rows:
                 own = np.flatnonzero(mixture.sources == source)
-                quotas[own] = _shard_quotas(mixture.left[own], mixture.windows[own], rows, key)
+                rest = np.minimum(mixture.rest_of_pass[own], mixture.left[own])
+                then = mixture.windows[own] if may_repeat else mixture.left[own] - rest
+                quotas[own] = _shard_quotas(rest, then, rows, key)
         return quotas, 1, selection.ends_epoch
 
     def slots_to_epochs_end(self) -> int:
         return len(self._carry) + sum(rows_to_end(self._settings, self._mixture.standing))
+
+    def has_slots(self, count: int) -> bool:
+        parts = rows_to_end(self._settings, self._mixture.standing)
+        return any(rows >= count for rows in accumulate(parts, initial=len(self._carry)))
+
+    @property
+    def epoch_may_be_short(self) -> bool:
+        # Its rows are then carried into the next epoch.
+        return self._settings.exhausted == "repeat" and self._epoch > 0
 
     def progress(self, offset: int) -> dict[str, tuple[int, int]]:
         mixture = Mixture(self._settings, self.cut_short(offset))
@@ -53,7 +66,7 @@ class MixturePlan(RoundPlan):
         mixture = Mixture(self._settings, self.completed(offset, shared))
         if self._settings.exhausted == "repeat":
             return mixture.with_passes_continued()
-        return mixture.with_passes_given_up()
+        return mixture.with_finished_passes_closed()
 
     def _first_repeats(self, shared: Shared) -> list[tuple[int, str]]:
         start, quotas, _ = self._selection
@@ -71,7 +84,7 @@ class MixturePlan(RoundPlan):
         ledger = self._mixture.after(self._selection.start, drawn)
         ledger = replace(ledger, carry=carry, rows=self._rows_by(offset))
         assert ledger.mixture is not None
-        given = ledger.mixture.given + drawn + carried(self._ledger) - carried(ledger)
+        given = ledger.mixture.given + drawn + self._ledger.carried() - ledger.carried()
         return replace(ledger, mixture=replace(ledger.mixture, given=given.tolist()))
 
     def _shuffled_places(self, block: int) -> Ints:
@@ -88,7 +101,10 @@ class MixturePlan(RoundPlan):
 
 
 def _shard_quotas(left: Ints, windows: Ints, rows: int, key: int) -> Ints:
-    """The rest of the current pass comes first, then whole passes, then part of one."""
+    """The rest of the current pass comes first, then whole passes, then part of one.
+
+    If nothing may repeat, `windows` has those that the shards wrap around to.
+    """
     if rows <= (total := sum(left.tolist())):
         return apportion(left, total, rows, key)
     size = sum(windows.tolist())

@@ -58,6 +58,15 @@ class RoundPlan:
         """From this round's start, if no shard comes or goes."""
         return len(self._carry) + sum(self._left.tolist())
 
+    def has_slots(self, count: int) -> bool:
+        """Whether the epoch has so many from this round's start, if no shard comes or goes."""
+        return self.slots_to_epochs_end() >= count
+
+    @property
+    def epoch_may_be_short(self) -> bool:
+        """Whether the next epoch can have a step even if this one has none."""
+        return False
+
     def progress(self, offset: int) -> dict[str, tuple[int, int]]:
         """For each source, the rows that the whole job was dealt by `offset`, and its windows."""
         windows = self._windows * np.array(self._ledger.live, bool)
@@ -98,7 +107,8 @@ class RoundPlan:
 
     def next_epoch(self, offset: int, shared: Shared = unshared) -> Ledger:
         """The ledger at the epoch's end, when the slots from `offset` on fill no step."""
-        return self._ledger.for_next_epoch(self._rows_by(offset))
+        ledger = self.completed(offset, shared)
+        return ledger.for_next_epoch(self._rows_by(offset))
 
     def _ledger_at(self, offset: int, drawn: Ints, carry: Sequence[tuple[int, int]]) -> Ledger:
         taken = (self._taken + drawn).tolist()
@@ -165,6 +175,8 @@ class RoundPlan:
         keys = derive_keys(("tokens", self._settings.seed, epoch, "shard"), names)[which]
         if first_epoch is not None:
             begun, draws = np.divmod(draws, windows)
+            if self._settings.exhausted != "repeat":  # draws wrap around, and begin no pass
+                begun[:] = 0
             keys = keys_of_passes(keys, self._passes[places] + begun)
         return np.stack([places, permute(draws, windows, keys)], axis=1)
 

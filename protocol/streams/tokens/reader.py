@@ -147,9 +147,7 @@ class TokenReader:
 
     def _following(self, plan: RoundPlan, cursor: Cursor, steps: int, stride: int) -> Cursor:
         end = cursor.offset + steps * stride
-        # Such a mixture's rows are carried into its next epoch, and not lost.
-        goes_on = self.sources and self._settings.exhausted == "repeat" and cursor.epoch
-        if plan.ends_epoch and cursor.step + steps == 0 and not goes_on:
+        if plan.ends_epoch and cursor.step + steps == 0 and not plan.epoch_may_be_short:
             raise too_few_windows(self._settings, plan.slots, stride, may_be_pinned=True)
         ledger_after = plan.next_epoch if plan.ends_epoch else plan.completed
         ledger = self._shared(("after", end), lambda: ledger_after(end, self._shared).paged())

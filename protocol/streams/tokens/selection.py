@@ -24,7 +24,7 @@ class Standing(NamedTuple):
     sizes: Sequence[int]
     """Its windows."""
     left: Sequence[int]
-    """Those that its current pass has yet to draw."""
+    """The windows that its current pass, or the epoch if nothing may repeat, has yet to draw."""
     repeats: Sequence[int]
     """How often it has begun another pass in this epoch. -1 if the current one does not count."""
     stage: int

@@ -5,14 +5,15 @@ import functools
 import hashlib
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from shardfeed.protocol.errors import NotReadyError, ShardChangedError
 from shardfeed.protocol.stamp import Stamp, stamp_of
 from shardfeed.protocol.streams.read_ahead import will_read
 
+T = TypeVar("T")
 TOKEN_BYTES = {
     f"{order}{kind}{size}": size
     for kind in "iu"
@@ -22,6 +23,7 @@ TOKEN_BYTES = {
 _SAMPLED_BLOCKS = 16
 _BLOCK_BYTES = 4096
 WHOLLY_SAMPLED_BYTES = _SAMPLED_BLOCKS * _BLOCK_BYTES
+_LONGEST_PREFIX_BYTES = 1 << 14
 _REMEMBERED = 200_000
 
 
@@ -41,6 +43,11 @@ class Shard(NamedTuple):
     def content(self) -> tuple[str, int, str]:
         """Equal for shards with the same tokens, whatever their names and headers."""
         return self.dtype, self.tokens, self.digest
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its tokens, without any header."""
+        return self.tokens * TOKEN_BYTES[self.dtype]
 
     @property
     def is_held_out_whole(self) -> bool:
@@ -64,6 +71,11 @@ def sampled_digest(descriptor: int, start: int, length: int) -> str:
     return digest.hexdigest()[:24]
 
 
+def prefix_bytes(size: int) -> int:
+    """The length of the prefix of a shard of `size` bytes. It is a power of two, so there are few."""
+    return min(_LONGEST_PREFIX_BYTES, 1 << size.bit_length() >> 1)
+
+
 def _sampled_blocks(start: int, length: int) -> tuple[list[int], int]:
     """Their offsets, and the size of each."""
     if length <= WHOLLY_SAMPLED_BYTES:
@@ -78,28 +90,29 @@ class ShardFolder:
     def __init__(self, path: str) -> None:
         self.path = path
         self._verified: dict[Shard, Stamp] = {}
+        self._digests: dict[tuple[Shard, tuple[int, ...]], list[str]] = {}
+        """Each round asks for the same prefixes again, to follow its run's validation shards."""
 
     def read(self, shard: Shard, reads: Iterable[tuple[int, list[memoryview]]] = ()) -> list[int]:
         """Fill a buffer from each offset, in a file that holds `shard` before and after.
 
         Gives the bytes that each got.
         """
-        try:
-            descriptor = self._open(shard)
-            try:
-                self._verify(shard, descriptor)
-                sizes = [os.preadv(descriptor, buffer, offset) for offset, buffer in reads]
-                self._verify(shard, descriptor)
-                return sizes
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR):
-                raise shard_lost(shard, "is missing") from None
-            raise NotReadyError(
-                f"The shard {shard.name} cannot be read: {error.strerror}. "
-                "Check its permissions and its volume."
-            ) from None
+        return self._from_file(
+            shard, lambda file: [os.preadv(file, into, at) for at, into in reads]
+        )
+
+    def digests(self, shard: Shard, lengths: list[int]) -> list[str]:
+        """The sampled digests of the shard's first bytes, for each of these lengths."""
+        if (known := self._digests.get(key := (shard, tuple(lengths)))) is None:
+            if len(self._digests) >= _REMEMBERED:
+                self._digests.clear()
+            known = self._from_file(
+                shard, lambda file: [sampled_digest(file, shard.start, one) for one in lengths]
+            )
+            if len(lengths) <= _LONGEST_PREFIX_BYTES.bit_length():
+                self._digests[key] = known
+        return known
 
     def touch(self, shard: Shard, offset: int) -> None:
         """Read one byte, unchecked."""
@@ -115,8 +128,7 @@ class ShardFolder:
             descriptor = self._open(shard)
             try:
                 if shard not in self._verified:
-                    size = shard.tokens * TOKEN_BYTES[shard.dtype]
-                    will_read(descriptor, *_sampled_blocks(shard.start, size))
+                    will_read(descriptor, *_sampled_blocks(shard.start, shard.nbytes))
                 will_read(descriptor, offsets, length)
             finally:
                 os.close(descriptor)
@@ -128,14 +140,24 @@ class ShardFolder:
             return False
         return True
 
-    def has_grown(self, before: Shard, now: Shard) -> bool:
-        if now.tokens <= before.tokens or (now.dtype, now.start) != (before.dtype, before.start):
-            return False
-        # Only the file that the snapshot describes may answer, or ranks could get different answers.
-        self.read(now)
-        has_grown = self.holds(before._replace(name=now.name))
-        self.read(now)
-        return has_grown
+    def _from_file(self, shard: Shard, read: Callable[[int], T]) -> T:
+        """Call `read` with a descriptor of the shard's file, which holds the shard before and after."""
+        try:
+            descriptor = self._open(shard)
+            try:
+                self._verify(shard, descriptor)
+                result = read(descriptor)
+                self._verify(shard, descriptor)
+                return result
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR):
+                raise shard_lost(shard, "is missing") from None
+            raise NotReadyError(
+                f"The shard {shard.name} cannot be read: {error.strerror}. "
+                "Check its permissions and its volume."
+            ) from None
 
     def _open(self, shard: Shard) -> int:
         # Without O_NONBLOCK, a named pipe in the shard's place would block for ever.
@@ -146,7 +168,7 @@ class ShardFolder:
         stamp = stamp_of(status)
         if self._verified.get(shard) == stamp:
             return
-        length = shard.tokens * TOKEN_BYTES[shard.dtype]
+        length = shard.nbytes
         if not stat.S_ISREG(status.st_mode) or status.st_size < shard.start + length:
             raise shard_lost(shard, "is shorter than it was")
         if sampled_digest(descriptor, shard.start, length) != shard.digest:
