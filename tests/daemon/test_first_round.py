@@ -211,3 +211,22 @@ def test_documents_begin_where_the_shards_put_their_separators(served):
     second = served.round(every, first.following)
     assert (second.shards, starts_at_separators(second)) == ({"web.bin"}, {(False, False)})
     assert mentions(second.warnings, "llmc.bin", "no new shard of the other kind")
+
+
+def test_a_new_stream_does_not_take_the_corpus_of_a_folder_that_is_no_longer_set(served):
+    first = served.round(SHORT_ROUNDS)
+    served.root.configure(shards={"dir": "typo"})
+    with pytest.raises(RejectedInputError, match=r"shards\.dir.*typo"):
+        served.round()
+    assert mentions(
+        served.round(SHORT_ROUNDS, first.following).warnings, "shards.dir", "still read"
+    )
+
+
+def test_a_new_stream_waits_for_a_folder_that_is_empty_now_and_pins_nothing(served):
+    served.round()
+    (served.root / "tokenized/web.bin").unlink()
+    with pytest.raises(NotReadyError, match="holds no shard now"):
+        served.round(run="job")
+    served.root.numbered_shard("other.bin", 1, 20_000)
+    assert served.round(run="job").shards == {"other.bin"}

@@ -17,6 +17,7 @@ from shardfeed.daemon.jobs.shards.selection import Selection, select
 from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.daemon.problems import Problem, hung_volume, warning
 from shardfeed.daemon.store.objects import ObjectKind
+from shardfeed.protocol.errors import NotReadyError, RejectedInputError, ShardfeedError
 from shardfeed.protocol.objects import DamagedObjectError, version_of
 from shardfeed.protocol.streams.tokens.corpus import pack_corpus, unpack_corpus
 from shardfeed.protocol.streams.tokens.facts import CorpusFacts
@@ -85,6 +86,19 @@ class CorpusJob(Job):
     def current(self, name: str | None) -> str | None:
         corpus = self._corpus.last_good(SOLE)
         return corpus.key if corpus else None
+
+    def explain_lag(self, name: str | None) -> ShardfeedError | None:
+        """The last corpus stays in service for streams that are under way, but no new one takes it."""
+        surveys = self.context.job(ShardsJob)
+        why = " ".join(str(self.context.shortened(one)) for one in self.problems_for(name))
+        if surveys.is_past_limit or self._is_of_another_folder():
+            return RejectedInputError(f"No new token stream starts on the last good shards. {why}")
+        if surveys.found == 0 and not surveys.is_hung:
+            cause = (
+                f"{self.context.config.shards.dir} holds no shard now. Check that it is mounted."
+            )
+            return NotReadyError(f"{cause} {why}".strip())
+        return None
 
     def own_problems(self) -> Iterator[Problem]:
         yield from self._warnings

@@ -82,6 +82,7 @@ def _serving_corpus(
     snapshot = host.newest()
     newest = shards = read_corpus(host, snapshot)
     if wanted.is_first:
+        host.require_up_to_date()
         if refusals := [one.refusal for one in objections_to_stream(settings, newest, facts)]:
             raise RejectedInputError(" ".join(refusals))
         _await_sources(settings, newest, facts)
