@@ -1,6 +1,6 @@
 """A file of format 1 gives the same ids in every later reader.
 
-stored/format-1.bin.gz has a step of each kind. It is never made again.
+encoder-format-1.bin.gz has a step of each kind. It is never made again.
 """
 
 import gzip
@@ -12,7 +12,7 @@ from shardfeed.daemon.jobs.encoder.layout import EncoderFile
 from tests.encoder.agreement import PythonReader
 from tests.support.c_reader import CReader
 
-DATA = gzip.decompress((Path(__file__).parent / "stored" / "format-1.bin.gz").read_bytes())
+DATA = gzip.decompress(Path(__file__).with_name("encoder-format-1.bin.gz").read_bytes())
 TEXT = "<s>the cafe\u0301 \ufb01nds  <left>1234 \u4e16\u0416 unmergeables"
 # What tokenizers 0.23 gave.
 IDS = [2589, 1719, 404, 151, 156, 184, 416, 391, 154, 169, 2592, 2269, 332, 81, 23, 0, 715, 402]

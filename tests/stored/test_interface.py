@@ -1,0 +1,53 @@
+"""The interface is that of the last release, but for the changes that are listed here."""
+
+import json
+
+import pytest
+
+from tests.stored import interface
+from tests.stored.archives import RELEASES
+from tests.support.root import Root
+
+RECORDED = json.loads((RELEASES / "4330472/interface.json").read_text())
+
+CHANGES = {
+    "configuration": {
+        "server.curve_on_loopback": None,
+        "bpe.special_tokens": 'default [], takes ["text", ["text"]]',
+        "bpe.source": 'default "tokenizer", takes [false, "text"]',
+    },
+}
+"""What has changed on purpose, by part. None stands for a thing that is gone."""
+
+
+def unlisted_changes(part, now):
+    """What each thing should be and what it is, where the two differ."""
+    expected = RECORDED[part] | CHANGES.get(part, {})
+    return {
+        name: (expected.get(name), now.get(name))
+        for name in expected.keys() | now.keys()
+        if now.get(name) != expected.get(name)
+    }
+
+
+@pytest.mark.parametrize(("module", "needs"), interface.MODULES.items())
+def test_public_names_and_signatures(module, needs):
+    if needs:
+        pytest.importorskip(needs)
+    assert unlisted_changes(module, interface.names(module)) == {}
+
+
+def test_commands_and_flags():
+    assert unlisted_changes("commands", interface.commands()) == {}
+
+
+def test_configuration_keys():
+    assert unlisted_changes("configuration", interface.configuration()) == {}
+
+
+@pytest.mark.slow
+def test_status_and_metrics(tmp_path):
+    now = interface.monitoring(Root(tmp_path))
+    assert unlisted_changes("metrics", now["metrics"]) == {}
+    # `status --json` may gain keys.
+    assert {key: now["status"].get(key) for key in RECORDED["status"]} == RECORDED["status"]

@@ -1,0 +1,32 @@
+"""The three scripts' users get the bytes and the rows that each release gave them."""
+
+import pytest
+
+from tests.stored.archives import releases_with, unpack
+from tests.stored.results import batches, encoder_tables, in_service, outputs
+from tests.stored.script_roots import example_configuration
+
+CONFIGURED, UNCONFIGURED = "scripts_with_the_example_configuration", "scripts_with_no_configuration"
+
+
+def assert_as_recorded(daemon, expected):
+    assert in_service(daemon) == expected["in_service"]
+    ignored = {"tokenizer.enc.bin": None}  # its bytes name the version of tokenizers, too
+    assert outputs(daemon.root) | ignored == expected["outputs"] | ignored
+    assert batches(daemon.client, expected["streams"]) == expected["batches"]
+
+
+@pytest.mark.parametrize("release", releases_with(UNCONFIGURED))
+def test_with_no_configuration(tmp_path, serve, release):
+    root, expected = unpack(release, UNCONFIGURED, tmp_path)
+    assert_as_recorded(serve(root), expected)
+
+
+@pytest.mark.parametrize("release", releases_with(CONFIGURED))
+@pytest.mark.parametrize("example", ["the release's", "today's"])
+def test_with_the_example_configuration(tmp_path, serve, release, example):
+    root, expected = unpack(release, CONFIGURED, tmp_path)
+    if example == "today's":
+        root.land("shardfeed.toml", example_configuration())
+    assert_as_recorded(serve(root), expected)
+    assert encoder_tables(root) == expected["encoder_tables"] is not None
