@@ -1,15 +1,32 @@
 """The ways to read one root's data: by shortcut or TCP, from this checkout or from a release."""
 
+import json
+import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from tests.benchmarks.measuring import consume
 from tests.benchmarks.workloads import bind_tcp
-from tests.support.daemon import Daemon, command_of
+from tests.support.daemon import Daemon, command_of, until
 from tests.support.root import Root
 
 OURS = "same host", "TCP"
+
+
+class ReleasedDaemon(Daemon):
+    """This checkout's client cannot talk to a release's daemon, so the release's command asks it."""
+
+    def start(self):
+        self.launch()
+        until(self.status, what="the release's daemon")
+        self.settle()
+        return self
+
+    def status(self):
+        assert self.process.poll() is None, self.log
+        command = [*self._command, "status", str(self.root), "--json"]
+        return json.loads(subprocess.run(command, capture_output=True).stdout or "null")
 
 
 class Way(NamedTuple):
@@ -19,7 +36,8 @@ class Way(NamedTuple):
     """Runs both the daemon and its clients, which must be of one release."""
 
     def daemon(self):
-        return Daemon(self.root, command_of(self.python))
+        kind = Daemon if self.python == sys.executable else ReleasedDaemon
+        return kind(self.root, command_of(self.python))
 
     def consume(self):
         return consume("shardfeed", self.target, python=self.python)
