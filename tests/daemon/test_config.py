@@ -6,7 +6,7 @@ from shardfeed.daemon.config.schema import Sections
 from shardfeed.daemon.problems import ConfigError
 from shardfeed.daemon.supervisor.configuration import read_config
 from tests.support.daemon import shardfeed
-from tests.support.released import REPOSITORY
+from tests.support.repository import REPOSITORY
 
 TEXT = '# café\n[val]\nsources = "é.bin"\n[shards]\ndir = "~/shards"\n'
 

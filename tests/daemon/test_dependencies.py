@@ -9,7 +9,7 @@ from importlib.metadata import packages_distributions
 import pytest
 
 from tests.support.daemon import shardfeed
-from tests.support.released import REPOSITORY
+from tests.support.repository import REPOSITORY
 
 
 def imported_packages():

@@ -15,13 +15,14 @@ from shardfeed.daemon.jobs.encoder.layout import EncoderFile
 from shardfeed.daemon.problems import ConfigError
 from shardfeed.daemon.supervisor.configuration import read_config
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError, UnknownNameError
-from tests.compatibility.roots import metrics, new_root
 from tests.encoder import pipelines
 from tests.support import tokenizers
 from tests.support.building import mentions
 from tests.support.c_reader import CReader
 from tests.support.daemon import shardfeed, until
 from tests.support.in_process import Jobs
+from tests.support.metrics import metrics, with_metrics
+from tests.support.root import Root
 
 TABLE, ENCODER = "tokenizer.bpe.bin", "tokenizer.enc.bin"
 TEXT = "hello world, quite another text <eos>"
@@ -57,7 +58,7 @@ def jobs(root):
 
 
 def test_it_is_served_like_any_output(serve, tmp_path):
-    root = new_root(tmp_path / "root")
+    root = with_metrics(Root(tmp_path / "root")).configure(watch={"settle_seconds": 0})
     first = tokenizers.save(root, tokenizers.byte_level())
     daemon = serve(root)
     row, old_bytes = daemon.status()["jobs"]["encoder"], (root / ENCODER).read_bytes()
