@@ -1,6 +1,7 @@
 """mlx: a drop-in `get_cali_stream`, and batches as `mx.array`s. Needs the `mlx` extra."""
 
 import importlib
+import inspect
 import secrets
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +25,7 @@ _CLIENT_KEYWORDS = (
     "spread",
     "autostart",
 )
-_streams: weakref.WeakKeyDictionary[Any, Stream] = weakref.WeakKeyDictionary()
+_epochs_of: weakref.WeakKeyDictionary[Any, "_Epochs"] = weakref.WeakKeyDictionary()
 
 
 def get_cali_stream(
@@ -50,24 +51,28 @@ def get_cali_stream(
     stream = client.calibration(version, batch_size, seed=seed, **more)
     if state is not None:
         stream.load_state_dict(state, allow)
-    result = data.stream_python_iterable(_Epochs(stream))
-    _streams[result] = stream
+    epochs = _Epochs(stream)
+    result = data.stream_python_iterable(epochs)
+    _epochs_of[result] = epochs
     return result
 
 
 def cali_stream_state(stream: Any) -> dict[str, Any]:
     """The position and seed of a stream from `get_cali_stream`, for its `state=`."""
     try:
-        return _streams[stream].state_dict()
+        epochs = _epochs_of[stream]
     except (KeyError, TypeError):
         raise UsageError(
             "Pass the stream that get_cali_stream returned, not one that was derived from it."
         ) from None
+    return epochs.state_dict()
 
 
 def to_mlx(batch: Mapping[str, Any]) -> Batch:
     """Any batch with its arrays as `mx.array`s. It keeps its `info`, if it has one."""
     core = _require("mlx.core")
+    if not isinstance(batch, Mapping):
+        raise UsageError(f"to_mlx takes one batch, not {batch!r:.80}. Write: to_mlx(next(stream))")
     arrays = {name: core.array(array) for name, array in batch.items()}
     return batch.holding(arrays) if isinstance(batch, Batch) else Batch(arrays)
 
@@ -78,6 +83,16 @@ class _Epochs:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._begun: int | None = None
+        self._is_read_ahead = False
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._is_read_ahead:
+            raise UsageError(
+                "mlx-data's prefetch or buffered has read this stream ahead of the training, so a "
+                "resume from its state would skip samples. Leave that call out, and loop over the "
+                "stream that get_cali_stream returned: it prefetches by itself."
+            )
+        return self._stream.state_dict()
 
     def __call__(self) -> Iterator[dict[str, Any]]:
         # An epoch that has not given a batch yet is not skipped: many loops reset before they start.
@@ -91,6 +106,9 @@ class _Epochs:
 
     # Not a generator, which after an error would end the epoch early and in silence.
     def __next__(self) -> dict[str, Any]:
+        # Only in a thread that mlx-data started is there no Python caller.
+        if (frame := inspect.currentframe()) and frame.f_back is None:
+            self._is_read_ahead = True
         if self._stream.epoch != self._epoch:
             raise StopIteration
         if (batch := next(self._stream, None)) is None:

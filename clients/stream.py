@@ -121,6 +121,19 @@ class Stream:
         ask = functools.partial(self._queries.ask, "origins", place.settings, cursor)
         return [(name, at) for name, at in self._guarded(ask)]
 
+    def step_rows(self, batch: Batch) -> int:
+        """How many rows all ranks together have in the step of a batch for training, filler aside."""
+        place = self._place_of(batch, "step_rows")
+        if place.settings.is_validation:
+            raise UsageError("step_rows takes a batch for training, and not one for validation.")
+        if weight := batch.info.weight:
+            return round(len(next(iter(batch.values()))) * self.options.share.world_size / weight)
+        # A weight of 0 tells nothing of the other ranks, so the daemon counts the step's samples.
+        start = place.segment._replace(block=place.before.block, offset=place.before.offset)
+        ask = functools.partial(self._queries.ask, "progress", place.settings)
+        before, after = self._guarded(lambda: (ask(start), ask(place.after)))
+        return int(sum(after[name]["samples"] - before[name]["samples"] for name in before))
+
     def progress(self) -> dict[str, dict[str, Any]]:
         """For each source, the whole job's `tokens` or `samples`, and how many `passes` that makes."""
         return dict(self._ask("progress"))

@@ -1,30 +1,50 @@
 """torch: any stream as tensors. Needs the `torch` extra."""
 
+import functools
 import inspect
-import sys
-from collections.abc import Iterator, Mapping
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from shardfeed.clients.accumulation import weigh_step
 from shardfeed.clients.batch import Batch
-from shardfeed.clients.log import warn
 from shardfeed.clients.stream import Stream
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.resuming import Allow, checked_allow
+from shardfeed.protocol.settings import whole_number
 
 _INT64_KEYS = "tokens", "tokenized", "position_ids"
+_MOST_ACCUMULATED = 1 << 20
 _NO_WORKERS = (
     "A StreamDataset cannot go to worker processes: each would repeat the same batches. "
     "Use num_workers=0; the daemon already does the workers' job."
 )
-_ACCELERATE_SHARDERS = "DataLoaderDispatcher.", "IterableDatasetShard."
-_LIGHTNING_READERS = (
-    "lightning.pytorch.utilities.combined_loader",
-    "pytorch_lightning.utilities.combined_loader",
-    "lightning.fabric.wrappers",
-    "lightning_fabric.wrappers",
+_LIGHTNING_PACKAGE = re.compile(
+    r"^(lightning\.(pytorch|fabric)|pytorch_lightning|lightning_fabric)\."
+)
+_ACCELERATE_READER, _FABRIC_READER = "accelerate.data_loader", "lightning.wrappers"
+_LIGHTNING_READER, _LIGHTNING_FIT = (
+    "lightning.utilities.combined_loader",
+    "lightning.loops.fit_loop",
+)
+_USE_DATA_MODULE = "Use StreamDataModule(train, val), from shardfeed.clients.lightning."
+_NO_ACCELERATE = (
+    "accelerate cannot read a StreamDataset. It reads ahead, so a resume would skip a batch, and it "
+    "splits each rank's batches again. In place of the DataLoader, write Loader(stream), from "
+    "shardfeed.clients.torch; with transformers' Trainer, use StreamTrainer."
+)
+_NO_LIGHTNING = (
+    "Lightning cannot read a StreamDataset. It reads ahead, so a resume would skip a batch, and a "
+    f"validation would miss the batches of the sanity check. {_USE_DATA_MODULE}"
+)
+_NO_FABRIC = (
+    "Lightning Fabric cannot read a StreamDataset: it drops batch.info, and a validation that is cut "
+    "short would not start again. In place of setup_dataloaders, write Loader(stream, fabric.device), "
+    "from shardfeed.clients.torch."
 )
 
 
@@ -44,14 +64,44 @@ class Loader:
                 f"Loader takes a stream, not {stream!r:.80}. Write: Loader(client.tokens(1024, 8))"
             )
         self.stream, self._allow = stream, checked_allow(allow)
-        self.device = None if device is None else torch.device(device)
+        self.device = _checked_device(device)
         self.starts_again = stream.settings.is_validation
         """Whether each loop goes back to the stream's start."""
 
     def __iter__(self) -> Iterator[Batch]:
         if self.starts_again:
             self.stream.start_again()
+        elif {_LIGHTNING_READER, _LIGHTNING_FIT} <= _callers():
+            return _refusal(
+                "Lightning's fit cannot read this Loader. It reads ahead, so a resume would skip a "
+                f"batch. {_USE_DATA_MODULE}"
+            )
         return map(self.convert, self.stream)
+
+    def steps(self, accumulation: int) -> Iterator[list[Batch]]:
+        """For each optimizer step, `accumulation` batches; the stream's last step may have fewer.
+
+        The average of their weighted mean losses, over the list and the ranks, is the step's true mean.
+        """
+        accumulation = whole_number("accumulation", accumulation, 1, _MOST_ACCUMULATED)
+        if self.stream.settings.is_validation:
+            raise UsageError(
+                "steps is for training, and this is a validation stream. Write: for batch in loader:"
+            )
+        return iter(functools.partial(self._next_step, iter(self), accumulation), [])
+
+    def _next_step(self, source: Iterator[Batch], accumulation: int) -> list[Batch]:
+        start, batches = self.state_dict(), []
+        try:
+            for batch in itertools.islice(source, accumulation):
+                batches.append(batch)
+            rows = sum(map(self.stream.step_rows, batches))
+        except BaseException:
+            if batches:  # they were never handed out, so they must come again
+                self.stream.load_state_dict(start)
+            raise
+        weigh_step(batches, rows, len(batches) * self.stream.options.share.world_size)
+        return batches
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
         return self.stream.state_dict(after)
@@ -83,22 +133,31 @@ class StreamDataset(IterableDataset[Batch]):
     """Yields the stream's batches as tensors that share the arrays' memory.
 
     Use it in `DataLoader(dataset, batch_size=None)` or in a `StatefulDataLoader`. Under accelerate,
-    transformers or Lightning, use `Loader` or an adapter instead.
+    transformers or Lightning it raises: use `Loader` or an adapter there.
     """
 
-    _has_warned = False
-
     def __init__(self, stream: Stream) -> None:
+        if isinstance(stream, Loader | str) or not isinstance(stream, Iterable):
+            raise UsageError(
+                f"StreamDataset takes a stream, not {stream!r:.80}. "
+                "Write: StreamDataset(client.tokens(1024, 8))"
+            )
         self.stream = stream
 
     def __iter__(self) -> Iterator[Batch]:
         if get_worker_info() is not None:
             raise UsageError(_NO_WORKERS)
-        if isinstance(self.stream, Stream):
-            self._check_framework()
-            if self.stream.settings.is_validation and self.stream.has_ended:
-                self.stream.start_again()
-        return map(_as_tensors, self.stream)
+        callers = _callers()
+        if _ACCELERATE_READER in callers:  # at once, since only its first process asks for a batch
+            raise UsageError(_NO_ACCELERATE)
+        if _LIGHTNING_READER in callers:
+            return _refusal(_NO_LIGHTNING)
+        if _FABRIC_READER in callers:
+            raise UsageError(_NO_FABRIC)
+        stream = self.stream
+        if isinstance(stream, Stream) and stream.settings.is_validation and stream.has_ended:
+            stream.start_again()
+        return map(_as_tensors, stream)
 
     def __reduce__(self) -> Any:
         raise UsageError(_NO_WORKERS)
@@ -109,36 +168,33 @@ class StreamDataset(IterableDataset[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.stream.load_state_dict(state)
 
-    def _check_framework(self) -> None:
-        framework = _reading_framework()
-        if framework == "accelerate" and self.stream.options.share.world_size > 1:
-            processes = sys.modules["accelerate.state"].PartialState().num_processes
-            if processes > 1:
-                raise UsageError(
-                    f"accelerate would split this rank's batches among {processes} processes again, "
-                    "and the rest would be lost. In place of the DataLoader, write Loader(stream), "
-                    "from shardfeed.clients.torch; with transformers' Trainer, use StreamTrainer."
-                )
-        if framework and not self._has_warned:
-            self._has_warned = True
-            adapter = "StreamTrainer" if framework == "accelerate" else "StreamDataModule"
-            warn(
-                f"{framework} is reading a StreamDataset. It drops batch.info, and may read ahead, "
-                "so that a resume skips a step, and a validation pass that is cut short does not "
-                f"start again. Use Loader(stream) or {adapter} instead."
-            )
 
+def _callers() -> set[str]:
+    """The modules on the call stack, with Lightning's packages under one name.
 
-def _reading_framework() -> str | None:
-    """The one whose loader is calling. Neither tells a dataset that it has wrapped it."""
-    frame = inspect.currentframe()
+    No framework tells a dataset that it has wrapped it.
+    """
+    modules, frame = set(), inspect.currentframe()
     while frame := frame and frame.f_back:
-        module, function = frame.f_globals.get("__name__"), frame.f_code.co_qualname
-        if module == "accelerate.data_loader" and function.startswith(_ACCELERATE_SHARDERS):
-            return "accelerate"
-        if module in _LIGHTNING_READERS:
-            return "Lightning"
-    return None
+        module = str(frame.f_globals.get("__name__"))
+        modules.add(_LIGHTNING_PACKAGE.sub("lightning.", module))
+    return modules
+
+
+def _refusal(message: str) -> Iterator[Batch]:
+    """Raises at the first batch. Lightning hides an error from `iter` behind one of its own."""
+    yield from ()
+    raise UsageError(message)
+
+
+def _checked_device(device: Any) -> torch.device | None:
+    try:
+        return None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as failure:
+        raise UsageError(
+            f"device is {device!r:.60}, which torch does not take ({failure!s:.200}). "
+            'Write: Loader(stream, "cuda:0")'
+        ) from None
 
 
 def _as_tensors(batch: Batch) -> Batch:

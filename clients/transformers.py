@@ -1,72 +1,93 @@
-"""transformers: a `Trainer` that reads streams. Needs the `transformers` extra."""
+"""transformers: a `Trainer` that reads streams. Needs the `transformers` extra.
+
+One rule makes every target of an optimizer step count equally. Whatever `compute_loss` returns is taken
+as the mean over one batch. That mean is multiplied by the batch's weight, and then averaged over the
+step's batches and ranks. `num_items_in_batch` counts the targets of that one batch, so a sum that is
+divided by it is such a mean too.
+"""
 
 import itertools
-import json
-import os
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate.utils import gather_object
-from transformers import Trainer, TrainerCallback
+from transformers import DataCollatorWithPadding, default_data_collator
 from transformers.trainer_utils import get_last_checkpoint
 
+from shardfeed.clients._training.checkpoints import state_in, write_state
+from shardfeed.clients._training.evaluation import StreamEvaluator
+from shardfeed.clients._training.factory import (
+    EvaluationStreams,
+    Factory,
+    StreamFactory,
+    checked_names,
+)
+from shardfeed.clients._training.inputs import ModelLoader
+from shardfeed.clients._training.losses import CausalLoss, count_of, keywords_of
+from shardfeed.clients._training.packing import Packing
+from shardfeed.clients._training.progress import Progress
+from shardfeed.clients.accumulation import weigh_step
 from shardfeed.clients.batch import Batch
-from shardfeed.clients.factory import Factory, StreamFactory
-from shardfeed.clients.log import warn
-from shardfeed.clients.losses import IGNORED, CausalLoss, causal_inputs, keywords_of, target_losses
-from shardfeed.clients.packing import Packing
-from shardfeed.clients.scores import Scores
-from shardfeed.clients.stream import Stream
 from shardfeed.clients.torch import Loader
-from shardfeed.protocol.atomic import written_whole
-from shardfeed.protocol.errors import StateError, UsageError
+from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.resuming import Allow, checked_allow
 from shardfeed.protocol.settings import Share
 
-STATE_FILE = "stream_state.json"
 
-
-class StreamTrainer(Trainer):  # type: ignore[misc]
+class StreamTrainer(StreamEvaluator):
     """`train_stream` and `eval_stream` are called with `rank=` and `world_size=` to open streams.
 
+    `eval_stream` may be a dict of such functions, each of which is evaluated under its name.
     Each checkpoint holds the position after its last optimizer step, and a resume seeks there.
     `allow` names the settings of `train_stream` that may differ from the checkpoint's.
     """
 
-    compute_metrics: Any
+    loss_is_scaled_for_ga: bool | None = False
 
     def __init__(
         self,
         *arguments: Any,
         train_stream: StreamFactory | None = None,
-        eval_stream: StreamFactory | None = None,
+        eval_stream: EvaluationStreams | None = None,
         allow: Allow = (),
         **keywords: Any,
     ) -> None:
         self._train_stream, self._allow = None, checked_allow(allow)
         if train_stream is not None:
             self._train_stream = Factory(train_stream, "train_stream", trains=True)
-        self._eval_factory = cache(partial(Factory, argument="eval_stream", trains=False))
+        functions = []
         if eval_stream is not None:
             if keywords.get("eval_dataset") is not None:
                 raise UsageError("StreamTrainer takes eval_stream in place of eval_dataset.")
-            self._eval_factory(eval_stream)
-            keywords["eval_dataset"] = eval_stream
+            keywords["eval_dataset"], functions = eval_stream, [eval_stream]
+            if isinstance(eval_stream, Mapping):
+                keywords["eval_dataset"] = checked_names(eval_stream, "eval_stream")
+                functions = list(eval_stream.values())
         super().__init__(*arguments, **keywords)
+        for function in functions:
+            self._eval_factory(function)
         if self.train_dataset is not None:
             raise UsageError("StreamTrainer takes train_stream in place of train_dataset.")
-        self._position = _Position()
-        self.add_callback(self._position)
+        if functions or self.eval_dataset is None:
+            _require_plain_collator(self.data_collator)
+        self._progress = Progress()
+        self.callback_handler.callbacks.insert(0, self._progress)
         self._resumed_state: dict[str, Any] | None = None
-        self._scores = Scores()
-        self._takes = keywords_of(self.model)
-        self._packing = Packing(self.model, self._takes)
-        self._causal_loss = CausalLoss(self._takes, self.args.label_smoothing_factor)
+        self._adapt_to(self.model)
+        self._unweighted_loss = self.compute_loss
         # Around the bound method, so that a subclass's own loss is weighted too.
-        self.compute_loss = _weighted(self.compute_loss)  # type: ignore[method-assign]
+        self.compute_loss = self._weighted_loss  # type: ignore[method-assign]
+
+    def call_model_init(self, *arguments: Any, **keywords: Any) -> Any:
+        model = super().call_model_init(*arguments, **keywords)
+        self._adapt_to(model)
+        return model
+
+    def _adapt_to(self, model: Any) -> None:
+        self._takes = keywords_of(model)
+        self._packing = Packing(model, self._takes)
+        self._causal_loss = CausalLoss(self._takes, self.args.label_smoothing_factor)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         if self.args.max_steps <= 0:
@@ -74,242 +95,136 @@ class StreamTrainer(Trainer):  # type: ignore[misc]
                 "A stream has no length, since data may land during the run, so the Trainer needs "
                 "max_steps. Write: TrainingArguments(..., max_steps=10_000)"
             )
+        if self.args.auto_find_batch_size:
+            raise UsageError(
+                "auto_find_batch_size cannot change the batch size of a stream. Leave it out. To need "
+                "less memory, lower the stream's batch size and raise gradient_accumulation_steps."
+            )
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
-        self._resumed_state = _state_in(Path(folder)) if folder else None
+        self._resumed_state = state_in(Path(folder)) if folder else None
         try:
             return super().train(folder or resume_from_checkpoint, *arguments, **keywords)
         finally:
-            self._position.close()
+            self._progress.close()
 
     def get_train_dataloader(self) -> Loader:
         if self._train_stream is None:
             raise UsageError("To train, write: StreamTrainer(..., train_stream=train)")
-        if callable(self.eval_dataset) and self.args.eval_strategy != "no":
-            self.get_eval_dataloader()  # so that a wrong one is refused before the first step
+        if self.args.eval_strategy != "no":
+            self._open_eval_streams()
         loader = self._loader_from(self._train_stream)
         if self._resumed_state is not None:
             loader.load_state_dict(self._resumed_state, self._allow)
         return loader
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
-        """It is in place already, so nothing is read and thrown away."""
+        """The loader is in place already, so nothing is read and thrown away."""
         return dataloader
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Batch], *arguments: Any) -> Any:
-        done, wanted = self.state.global_step, self.args.max_steps
-        samples: list[Any] = []
-        items = None
-        if done < wanted:
-            samples, items = self._read_step(epoch_iterator, *arguments)
-        if not samples:
+    def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, *_: Any) -> Any:
+        """The batches of one optimizer step, and their `num_items_in_batch`."""
+        is_wanted = self.state.global_step < self.args.max_steps
+        batches = list(itertools.islice(epoch_iterator, num_batches if is_wanted else 0))
+        if not batches:
             self.control.should_training_stop = True
-            if done < wanted:
-                self.control.should_save = self.args.save_strategy != "no"
-                warn(
-                    f"The stream has ended after {done:,} of the {wanted:,} steps of max_steps, and so "
-                    "does the training. To go on, open it with more epochs, or with epochs=None."
-                )
-        return samples, items
+            if is_wanted:
+                self._progress.end_with_stream(self.args, self.state, self.control)
+            return [], None
+        stream = self._progress.stream
+        rows = sum(map(stream.step_rows, batches))
+        weigh_step(batches, rows, len(batches) * stream.options.share.world_size)
+        self._progress.begin_step(batches[-1].info, rows)
+        self.loss_is_scaled_for_ga = bool(self.loss_is_scaled_for_ga)
+        return batches, self._prepare_targets(batches) if "shift_labels" in batches[0] else None
 
-    def _read_step(self, batches: Iterator[Batch], *arguments: Any) -> Any:
-        """Its batches, and how many targets they hold. The Trainer counts `shift_labels`."""
-        if not self.compute_loss_func:
-            return super().get_batch_samples(batches, *arguments)
-        samples, items = super().get_batch_samples(map(_without_last_target, batches), *arguments)
-        for sample in samples:
-            sample.pop("shift_labels", None)
-        return samples, items
-
-    def save_model(self, output_dir: str | None = None, *arguments: Any, **keywords: Any) -> None:
-        """The position goes first, so that no checkpoint is whole without it."""
-        if self._position.state is not None and self.args.should_save:
-            folder = Path(output_dir or self.args.output_dir)
-            os.makedirs(folder, exist_ok=True)
-            with written_whole(folder / STATE_FILE, durable=True) as file:
-                file.write(json.dumps(self._position.state).encode())
-        super().save_model(output_dir, *arguments, **keywords)
+    def _prepare_targets(self, batches: list[Batch]) -> Any:
+        """Returns what a sum over one batch's targets is divided by. Each batch has equally many."""
+        has_own_loss = type(self).compute_loss is not StreamTrainer.compute_loss
+        own_loss = self._unweighted_loss if has_own_loss else None
+        self._packing.check_once(self.model_wrapped, batches[0], own_loss)
+        targets = batches[0]["shift_labels"]
+        for batch in batches:
+            if self.compute_loss_func:
+                del batch["shift_labels"]
+            else:
+                self._causal_loss.align_targets(self.model_wrapped, batch)
+        # A function that shifts `labels` by itself has no target for the last input.
+        items = count_of(targets[:, :-1] if self.compute_loss_func else targets)
+        if self.loss_is_scaled_for_ga:  # a subclass has told the Trainer not to divide
+            items = items * len(batches)
+        return items / self.get_cp_size()
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if isinstance(inputs, Batch):
-            self._packing.check_once(model, inputs)
-        if self.compute_loss_func or not isinstance(inputs, Batch):
+        if not isinstance(inputs, Batch):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        # A step's batches hold equally many targets, so the mean of their means is exact.
-        self.loss_is_scaled_for_ga = False
-        if "shift_labels" in inputs:
+        if "shift_labels" in inputs and not self.compute_loss_func:
             loss, outputs = self._causal_loss(model, inputs)
-        else:
-            if self.args.remove_unused_columns:
-                inputs = {name: value for name, value in inputs.items() if self._takes(name)}
-            loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
+            if num_items_in_batch is not None:
+                loss = loss * (count_of(inputs["shift_labels"]) / num_items_in_batch).to(
+                    loss.device
+                )
+            return (loss, outputs) if return_outputs else loss
+        if self.args.remove_unused_columns and "labels" not in inputs:
+            inputs = {name: value for name, value in inputs.items() if self._takes(name)}
+        if not self.compute_loss_func:
+            return super().compute_loss(model, inputs, return_outputs)
+        labels = inputs.pop("labels", None)
+        outputs = model(**inputs)
+        loss = self.compute_loss_func(outputs, labels, num_items_in_batch=num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        given = self.eval_dataset if eval_dataset is None else eval_dataset
-        given = self.eval_dataset[given] if isinstance(given, str) else given
-        if given is None:
-            raise UsageError("To evaluate, write: StreamTrainer(..., eval_stream=val)")
-        if hasattr(given, "__len__") or isinstance(given, torch.utils.data.Dataset):
-            return super().get_eval_dataloader(eval_dataset)
-        return self._loader_from(self._eval_factory(given))
-
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """`predict` takes what `evaluate` takes."""
-        if callable(test_dataset) and not hasattr(test_dataset, "__getitem__"):
-            return self.get_eval_dataloader(test_dataset)
-        return super().get_test_dataloader(test_dataset)
-
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        self._scores = Scores()
-        batches, compute_metrics = dataloader, self.compute_metrics
-        if isinstance(dataloader, Loader) and compute_metrics and self.args.batch_eval_metrics:
-            batches = _Lookahead(dataloader)
-            # The Trainer asks accelerate which batch is the last, and that knows only its own loaders.
-            self.compute_metrics = lambda result, **_: compute_metrics(
-                result, compute_result=batches.is_at_last
-            )
+    def _weighted_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not (isinstance(inputs, Batch) and "weight" in inputs):
+            return self._unweighted_loss(model, inputs, *arguments, **keywords)
+        inputs = inputs.holding(inputs)
+        weight = inputs.pop("weight")
+        # A subclass reads this to learn whether `num_items_in_batch` counts the other ranks too.
+        counted_all = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = False
         try:
-            output = super().evaluation_loop(
-                batches, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
+            result = self._unweighted_loss(model, inputs, *arguments, **keywords)
         finally:
-            self.compute_metrics = compute_metrics
-        if isinstance(dataloader, Loader):
-            output.metrics.update(
-                Scores.joined(gather_object([self._scores])).metrics(metric_key_prefix)
-            )
-        return output
+            self.args.average_tokens_across_devices = counted_all
+        return (result[0] * weight, *result[1:]) if isinstance(result, tuple) else result * weight
 
-    def prediction_step(
-        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
-    ) -> Any:
-        """The Trainer's own loss is a mean of means, which counts masked rows and filler."""
-        if not isinstance(inputs, Batch):
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        rows = len(next(iter(inputs.values()))) if inputs.pop("weight") else 0
-        with torch.no_grad(), self.compute_loss_context_manager():
-            if (targets := inputs.get("shift_labels")) is None:
-                loss = self.compute_loss(model, self._prepare_inputs(inputs)).mean()
-                self._scores.add(None, loss.item() * rows, rows)
-                return None, None, None
-            self._packing.check_once(model, inputs)
-            losses, logits = target_losses(model, inputs)
-        sums, counts = losses.sum(1).tolist(), (targets != IGNORED).sum(1).tolist()
-        sources = (
-            inputs.row_sources if isinstance(inputs, _ValidationInputs) else [None] * len(sums)
-        )
-        for score in zip(sources, sums, counts, strict=True):
-            self._scores.add(*score)
-        return (None, None, None) if prediction_loss_only else (None, logits, targets)
+    def save_model(self, output_dir: str | None = None, *arguments: Any, **keywords: Any) -> None:
+        """The position goes first, so that no checkpoint is whole without it."""
+        if self._progress.state is not None and self.args.should_save:
+            write_state(Path(output_dir or self.args.output_dir), self._progress.state)
+        super().save_model(output_dir, *arguments, **keywords)
+
+    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
+        """The Trainer works a training's samples out from `per_device_train_batch_size`."""
+        if "train_samples_per_second" in logs and (runtime := logs.get("train_runtime")):
+            logs["train_samples_per_second"] = round(self._progress.rows / runtime, 3)
+        super().log(logs, *arguments, **keywords)
 
     def _loader_from(self, factory: Factory) -> Loader:
-        return factory.loader(self._share, partial(_ModelLoader, self.args.device, self._packing))
+        # The packing is looked up for each batch, since `model_init` may replace the model.
+        wrap = partial(ModelLoader, self.args.device, lambda ids: self._packing.keywords(ids))
+        return factory.loader(self._share, wrap)
 
     @property
     def _share(self) -> Share:
-        """Processes that split one model or one sequence are next to each other, and read alike."""
+        """Processes that read alike are next to each other."""
         if self.get_sp_size() > 1:
             raise UsageError("StreamTrainer cannot feed sequence parallelism. Use cp_size instead.")
-        together = self.get_tp_size() * self.get_cp_size()
-        return Share(self.args.process_index // together, self.args.world_size // together)
+        alike = self._readers_alike
+        return Share(self.args.process_index // alike, self.args.world_size // alike)
 
 
-class _ValidationInputs(Batch):
-    row_sources: list[str]
-    """An attribute, since every key goes to the model."""
-
-
-class _ModelLoader(Loader):
-    def __init__(self, device: torch.device, packing: Packing, stream: Stream) -> None:
-        super().__init__(stream, device)
-        self._packing = packing
-
-    def convert(self, batch: Batch) -> Batch:
-        tensors = super().convert(batch)
-        if "tokens" not in tensors:
-            return tensors
-        inputs: dict[str, Any] = causal_inputs(tensors)
-        if "position_ids" in tensors:
-            inputs |= self._packing.keywords(tensors["position_ids"])
-        if "mask" not in tensors:
-            return tensors.holding(inputs)
-        validation = _ValidationInputs.of(inputs, batch.info, batch.place)
-        validation.row_sources = [batch.info.sources[source] for source in batch["source"].tolist()]
-        return validation
-
-
-class _Lookahead:
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        self.is_at_last = False
-
-    def __iter__(self) -> Iterator[Batch | None]:
-        for batch, following in itertools.pairwise(itertools.chain(self._loader, [None])):
-            self.is_at_last = following is None
-            yield batch
-
-
-class _Position(TrainerCallback):  # type: ignore[misc]
-    """The stream's state as of the last optimizer step, while a training runs."""
-
-    state: dict[str, Any] | None = None
-    _loader: Loader | None = None
-
-    def on_train_begin(self, *_: Any, train_dataloader: Loader, **__: Any) -> None:
-        self._loader, self.state = train_dataloader, train_dataloader.state_dict()
-
-    def on_optimizer_step(self, *_: Any, train_dataloader: Loader, **__: Any) -> None:
-        """Not `on_step_end`, in which an earlier callback may save, as the one for SIGTERM does."""
-        self.state = train_dataloader.state_dict()
-
-    def close(self) -> None:
-        if self._loader:
-            self._loader.stream.close()
-        self._loader = self.state = None
-
-
-def _without_last_target(batch: Batch) -> Batch:
-    """A function that shifts `labels` by itself has no target for the last input."""
-    if "shift_labels" in batch:
-        batch["shift_labels"] = batch["shift_labels"][:, :-1]
-    return batch
-
-
-def _weighted(compute_loss: Callable[..., Any]) -> Callable[..., Any]:
-    def weighted(model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not (isinstance(inputs, Batch) and "weight" in inputs):
-            return compute_loss(model, inputs, *arguments, **keywords)
-        inputs = inputs.holding(inputs)
-        weight = inputs.pop("weight")
-        result = compute_loss(model, inputs, *arguments, **keywords)
-        return (result[0] * weight, *result[1:]) if isinstance(result, tuple) else result * weight
-
-    return weighted
-
-
-def _state_in(checkpoint: Path) -> dict[str, Any] | None:
-    """None only if the checkpoint has taken no step, or is none at all, which the Trainer reports."""
-    file, progress = checkpoint / STATE_FILE, checkpoint / "trainer_state.json"
-    if file.exists():
-        try:
-            return dict(json.loads(file.read_bytes()))
-        except (ValueError, TypeError) as failure:
-            raise StateError(f"{file} is damaged ({failure}). Use an earlier checkpoint.") from None
-    if progress.exists() and (steps := json.loads(progress.read_bytes())["global_step"]):
-        raise StateError(
-            f"{checkpoint} has taken {steps:,} steps, and has no {STATE_FILE}, so a resume would read "
-            "the data from its start again. If that is meant, load only the weights and call train() "
-            f"with no checkpoint. Write: model = type(model).from_pretrained({str(checkpoint)!r})"
+def _require_plain_collator(collator: Callable[..., Any]) -> None:
+    """A collator that only pads, or copies the inputs to `labels`, has nothing to do on a stream."""
+    if not (
+        collator is default_data_collator
+        or isinstance(collator, DataCollatorWithPadding)
+        or getattr(collator, "mlm", None) is False
+    ):
+        raise UsageError(
+            "A stream gives whole batches, so StreamTrainer would never call data_collator. Leave it "
+            "out. To change the inputs, do so in a compute_loss of your own."
         )
-    return None

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -87,3 +88,24 @@ def test_it_takes_a_streams_own_settings_and_another_budget(served):
     )
     assert {batch["embedding"].shape[1] for batch in batches} == {4}
     assert 90 < max(batch["tokenized"].size for batch in batches) <= 200
+
+
+@pytest.mark.parametrize("ahead", [lambda one: one.prefetch(4, 1), lambda one: one.buffered(4)])
+def test_a_state_behind_mlx_datas_threads_is_refused(ahead):
+    stream = get_cali_stream("v6", 400)
+    assert sorted(order(ahead(stream))) == list(range(150))
+    with pytest.raises(UsageError, match="prefetch or buffered"):
+        cali_stream_state(stream)
+
+
+def test_a_state_behind_a_transform_in_a_thread_of_ones_own_is_exact():
+    stream = get_cali_stream("v6", 400)
+    with ThreadPoolExecutor() as pool:
+        start = order([pool.submit(next, stream.key_transform("idx", np.copy)).result()])
+    rest = order(get_cali_stream("v6", 400, state=cali_stream_state(stream)))
+    assert sorted(start + rest) == list(range(150))
+
+
+def test_a_stream_is_no_batch():
+    with pytest.raises(UsageError, match="takes one batch"):
+        to_mlx(get_cali_stream("v6", 400))

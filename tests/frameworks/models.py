@@ -5,7 +5,7 @@ from itertools import islice
 import torch
 from torch import nn
 
-VOCABULARY = 64
+VOCABULARY, SAMPLES = 64, 41
 
 
 class Bigram(nn.Module):
@@ -43,3 +43,40 @@ def rows_of(stream, batches=None):
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(first[k].equal(second[k]) for k in first)
+
+
+class Tally(nn.Module):
+    """After SGD at a rate of 1, each weight is what that calibration sample has counted for."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = nn.Parameter(torch.zeros(SAMPLES))
+
+    def forward(self, idx):
+        return {"loss": -self.counts[idx.long()].mean()}
+
+
+def equal_counts(sets, ranks, lengths):
+    """What `Tally` must end with, if the optimizer's steps have those `lengths` in batches."""
+    counts, batches = (
+        torch.zeros(SAMPLES),
+        zip(*(sets(rank=r, world_size=ranks) for r in range(ranks)), strict=True),
+    )
+    for length in lengths:
+        step = [batch for on_ranks in islice(batches, length) for batch in on_ranks]
+        samples = [idx for batch in step if batch.info.weight for idx in batch["idx"].tolist()]
+        if not samples:
+            break
+        counts[samples] += 1 / len(samples)
+    return counts
+
+
+def llama():
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY, num_hidden_layers=1, initializer_range=0.5, **sizes
+    )
+    return transformers.LlamaForCausalLM(config)

@@ -1,5 +1,7 @@
 """`StreamDataModule` in one process: the ways in which Lightning reads ahead, stops and restores."""
 
+import itertools
+import pickle
 from functools import partial
 
 import pytest
@@ -9,14 +11,14 @@ from shardfeed import StateError, UsageError
 pytest.importorskip("lightning")
 
 import torch
-from lightning import Trainer
+from lightning import Fabric, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from shardfeed.clients.lightning import StreamDataModule
-from shardfeed.clients.torch import StreamDataset
+from shardfeed.clients.torch import Loader, StreamDataset
 from tests.frameworks.lit import QUIET, Module
 from tests.frameworks.models import rows_of, same_weights, validation_loss
 
@@ -214,7 +216,82 @@ def test_a_wrong_use_shows_the_line_to_write(fit, streams):
         fit(module=ReadsItself(), max_steps=1)
 
 
-def test_a_dataset_warns_under_lightning(streams, caplog):
-    trainer = Trainer(enable_checkpointing=False, **QUIET)
-    trainer.validate(Module(), DataLoader(StreamDataset(streams.val()), None), verbose=False)
-    assert caplog.text.count("Lightning is reading a StreamDataset") == 1
+def test_what_lightning_would_read_ahead_of_its_state_is_refused(streams):
+    options = {"max_steps": 1, "enable_checkpointing": False, **QUIET}
+    with pytest.raises(UsageError, match="Use StreamDataModule"):
+        Trainer(**options).validate(Module(), DataLoader(StreamDataset(streams.val()), None))
+    for train in (DataLoader(StreamDataset(streams.train()), None), Loader(streams.train())):
+        with pytest.raises(UsageError, match="Use StreamDataModule"):
+            Trainer(**options).fit(Module(), train)
+    (metrics,) = Trainer(**options).validate(Module(), Loader(streams.val()), verbose=False)
+    assert metrics["val_loss"] == pytest.approx(validation_loss(Module().net, streams.val()))
+    fabric = Fabric(accelerator="cpu")
+    with pytest.raises(UsageError, match=r"Loader\(stream, fabric\.device\)"):
+        next(iter(fabric.setup_dataloaders(DataLoader(StreamDataset(streams.train()), None))))
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+def test_steps_get_each_batchs_info_whatever_rebuilds_the_batch(fit, streams, precision):
+    infos = {"train": [], "val": []}
+
+    class Noting(Module):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return type(batch)({**batch, "is_moved": True})  # as DDP does on a GPU
+
+        def training_step(self, batch):
+            assert batch["is_moved"]
+            infos["train"].append(pickle.loads(pickle.dumps(batch)).info)
+            return super().training_step(batch)
+
+        def validation_step(self, batch):
+            infos["val"].append(batch.info)
+
+    options = {"val_check_interval": 3, "num_sanity_val_steps": 0, "precision": precision}
+    fit(module=Noting(), max_steps=3, **options)
+    assert infos["train"] == [batch.info for batch in itertools.islice(streams.train(), 3)]
+    assert infos["val"] == [batch.info for batch in streams.val()]
+
+
+def test_overfit_batches_is_refused_with_a_remedy_that_works(fit, streams):
+    options = {"overfit_batches": 2, "max_epochs": 3, "enable_checkpointing": False}
+    with pytest.raises(UsageError, match=r"overfit_batches.*write: DataLoader") as refusal:
+        fit(**options)
+    names = {"DataLoader": DataLoader, "Loader": Loader, "itertools": itertools}
+    remedy = eval(str(refusal.value).split("write: ")[1], {**names, "stream": streams.train()})
+    Trainer(**options, **QUIET).fit(module := Module(), remedy)
+    assert module.net.rows == rows_of(streams.train(), 2) * 3
+
+
+def test_each_stream_of_a_dict_is_validated(streams):
+    rows = [[], []]
+
+    class Noting(Module):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            rows[dataloader_idx] += rows_of([batch])
+
+    val = {"short": partial(streams.client.validation, 4, 3), "long": streams.val}
+    Trainer(**QUIET).validate(Noting(), StreamDataModule(val=val), verbose=False)
+    assert rows == [rows_of(one()) for one in val.values()]
+    with pytest.raises(UsageError, match="needs one name or more"):
+        StreamDataModule(val={})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"val_check_interval": 1000},
+        {"limit_train_batches": 20, "check_val_every_n_epoch": 1000},
+    ],
+    ids=["by steps", "by epochs"],
+)
+def test_the_streams_last_step_is_validated_and_saved(fit, streams, tmp_path, options):
+    once = partial(streams.train, epochs=1)
+    saver = saving(tmp_path, every_n_train_steps=1000, save_last=True)
+    trainer, model = fit(train=once, max_steps=5000, callbacks=saver, **options)
+    expected = validation_loss(model, streams.val())
+    assert trainer.callback_metrics["val_loss"].item() == pytest.approx(expected)
+    assert trainer.check_val_every_n_epoch == options.get("check_val_every_n_epoch", 1)
+    for name in ("last", f"step={len(list(once()))}"):
+        saved = torch.load(tmp_path / f"{name}.ckpt")
+        assert saved["state_dict"]["net.table.weight"].equal(model.table.weight)
+    assert fit(tmp_path / "last.ckpt", once, max_steps=5000, **options)[1].rows == []

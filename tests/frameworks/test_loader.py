@@ -1,7 +1,5 @@
 """`Loader`, and what `StreamDataset` does under frameworks, in one process."""
 
-from itertools import islice
-
 import pytest
 
 from shardfeed import Client, StreamExhaustedError, UsageError
@@ -91,9 +89,15 @@ def test_a_state_loads_through_distributed_checkpoint(streams, tmp_path, wrap, t
     assert rows_of(loaded, 15) == rows_of(saved, 15)
 
 
-def test_a_function_is_no_stream(streams):
+def test_a_wrong_argument_shows_the_line_to_write(streams):
     with pytest.raises(UsageError, match=r"Write: Loader\(client"):
         Loader(streams.train)
+    for device in ("gpu", ["batch_size"], -1):
+        with pytest.raises(UsageError, match=r"device is .*Write: Loader\(stream"):
+            Loader(streams.train(), device)
+    for wrong in (streams.train, Loader(streams.train()), "data"):
+        with pytest.raises(UsageError, match=r"Write: StreamDataset\(client"):
+            StreamDataset(wrong)
 
 
 def test_a_dataset_starts_only_a_finished_validation_pass_again(streams, caplog):
@@ -103,10 +107,12 @@ def test_a_dataset_starts_only_a_finished_validation_pass_again(streams, caplog)
     assert not caplog.records
 
 
-def test_a_dataset_warns_once_under_accelerate(streams, caplog):
+@pytest.mark.parametrize("dispatch", [None, False])
+def test_a_dataset_is_refused_under_accelerate(streams, dispatch):
     accelerate = pytest.importorskip("accelerate")
-    loader = accelerate.Accelerator(cpu=True).prepare(
-        DataLoader(StreamDataset(streams.train()), None)
-    )
-    assert all(list(islice(loader, 2)) for _ in range(2))
-    assert caplog.text.count("accelerate is reading a StreamDataset") == 1
+    config = accelerate.DataLoaderConfiguration(dispatch_batches=dispatch)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+    loader = accelerator.prepare(DataLoader(StreamDataset(stream := streams.train()), None))
+    with pytest.raises(UsageError, match=r"write Loader\(stream\).*use StreamTrainer"):
+        next(iter(loader))
+    assert rows_of(accelerator.prepare(Loader(stream)), 2) == rows_of(streams.train(), 2)

@@ -4,28 +4,20 @@ from functools import partial
 
 import pytest
 
-from shardfeed import StateError, UsageError, cu_seqlens
+from shardfeed import StateError, cu_seqlens
 
 pytest.importorskip("accelerate")
 
 import torch
 import torch.distributed.checkpoint as dcp
-import transformers
 from transformers import TrainingArguments
 
-from shardfeed.clients.packing import Packing
+from shardfeed.clients._training.packing import Packing
 from shardfeed.clients.torch import Loader
 from shardfeed.clients.transformers import StreamTrainer
-from tests.frameworks.models import VOCABULARY, Bigram, losses, rows_of
+from tests.frameworks.models import Bigram, llama, losses, rows_of
 
-SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1}
 MIX = {"0.bin": 1, "1.bin": 3}
-
-
-def llama():
-    torch.manual_seed(0)
-    sizes = {**SIZES, "intermediate_size": 16, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(initializer_range=0.5, **sizes))
 
 
 def trainer_of(model, folder, steps=2, **streams):
@@ -34,9 +26,7 @@ def trainer_of(model, folder, steps=2, **streams):
 
 
 @pytest.mark.parametrize("documents", [True, False])
-def test_changing_one_document_leaves_the_next_ones_logits_alone(
-    streams, tmp_path, documents, caplog
-):
+def test_changing_one_document_leaves_the_next_ones_logits_alone(streams, tmp_path, documents):
     train = partial(streams.client.tokens, 48, 2, documents=documents, mix=MIX, epochs=None)
     trainer = trainer_of(llama(), tmp_path, train_stream=train)
     inputs = next(iter(trainer.get_train_dataloader()))
@@ -46,19 +36,6 @@ def test_changing_one_document_leaves_the_next_ones_logits_alone(
     _, after = trainer.compute_loss(trainer.model, inputs, return_outputs=True)
     assert not torch.allclose(before.logits[0, :second], after.logits[0, :second])
     assert torch.allclose(before.logits[0, second:], after.logits[0, second:]) == documents
-    trainer.train()
-    assert "documents apart" not in caplog.text
-
-
-def test_a_model_that_lets_documents_see_each_other_gets_a_warning_or_an_error(
-    streams, tmp_path, caplog
-):
-    train = partial(streams.train, documents=True)
-    bloom = transformers.BloomForCausalLM(transformers.BloomConfig(n_head=2, **SIZES))
-    trainer_of(bloom, tmp_path, train_stream=train).train()
-    assert caplog.text.count("does not keep this model's documents apart") == 1
-    with pytest.raises(UsageError, match="takes no position_ids"):
-        trainer_of(Bigram(), tmp_path, train_stream=train).train()
 
 
 def test_flash_attention_is_given_the_bounds(streams):

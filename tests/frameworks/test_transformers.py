@@ -18,6 +18,7 @@ from shardfeed.clients.transformers import StreamTrainer
 from tests.frameworks.models import (
     VOCABULARY,
     Bigram,
+    llama,
     losses,
     rows_of,
     same_weights,
@@ -294,5 +295,132 @@ def test_a_wrong_use_shows_the_line_to_write(trainer_of, streams):
     ]:
         model = Bigram()
         with pytest.raises(UsageError, match=f"Write: {line}"):
+            trainer_of(model, **wrong).train()
+        assert not model.rows
+
+
+@pytest.mark.parametrize("saving", ["steps", "best"])
+def test_the_streams_last_step_is_evaluated_and_can_be_the_best(
+    trainer_of, streams, tmp_path, saving
+):
+    once = partial(streams.client.tokens, 8, 32, run="r1")
+    last = len(list(once()))
+    when = {"eval_strategy": "steps", "eval_steps": last - 1, "save_steps": last - 1}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "save_total_limit": 1}
+    trainer = trainer_of(
+        train=once, max_steps=1000, learning_rate=0.1, save_strategy=saving, **when, **best
+    )
+    trainer.train()
+    earlier, final = logged(trainer, "eval_loss")
+    assert earlier > final == pytest.approx(validation_loss(trainer.model, streams.val()))
+    assert [one.name for one in tmp_path.glob("checkpoint-*")] == [f"checkpoint-{last}"]
+
+
+def test_a_last_step_that_was_due_is_not_evaluated_twice(trainer_of, streams):
+    once = partial(streams.client.tokens, 8, 32, run="r1")
+    trainer = trainer_of(train=once, max_steps=1000, eval_strategy="steps", eval_steps=1)
+    assert trainer.train().global_step == len(logged(trainer, "eval_loss"))
+
+
+def test_the_epochs_are_the_streams(trainer_of, streams, tmp_path):
+    twice = partial(streams.client.tokens, 8, 32, epochs=2, run="r1")
+    steps = len(list(twice())) // 2
+    by_epoch = {"eval_strategy": "epoch", "save_strategy": "epoch"}
+    trainer = trainer_of(train=twice, max_steps=1000, **by_epoch)
+    assert trainer.train().metrics["epoch"] == 2
+    history = trainer.state.log_history
+    expected = [step / steps for step in range(1, 2 * steps + 1)]
+    assert [one["epoch"] for one in history if "loss" in one] == pytest.approx(expected)
+    assert [one["epoch"] for one in history if "eval_loss" in one] == [1, 2]
+    saved = {one.name for one in tmp_path.glob("checkpoint-*")}
+    assert saved == {f"checkpoint-{steps}", f"checkpoint-{2 * steps}"}
+
+
+def test_the_rates_count_the_streams_rows_and_steps(trainer_of, streams):
+    def rows_a_step(metrics, prefix):
+        return metrics[f"{prefix}_samples_per_second"] / metrics[f"{prefix}_steps_per_second"]
+
+    trainer = trainer_of(gradient_accumulation_steps=3)
+    assert rows_a_step(trainer.train().metrics, "train") == pytest.approx(6, rel=0.02)
+    rows = [batch["mask"].any(1).sum() for batch in streams.val()]
+    expected = pytest.approx(sum(rows) / len(rows), rel=0.02)
+    assert rows_a_step(trainer.evaluate(), "eval") == expected
+    assert rows_a_step(trainer.predict(streams.val).metrics, "test") == expected
+
+
+def test_each_stream_of_a_dict_is_evaluated_under_its_name(trainer_of, streams):
+    val = {"short": partial(streams.client.validation, 4, 3), "long": streams.val}
+    trainer = trainer_of(val=val, eval_strategy="steps", eval_steps=4)
+    trainer.train()
+    for name, one in val.items():
+        expected = validation_loss(trainer.model, one())
+        assert logged(trainer, f"eval_{name}_loss") == [pytest.approx(expected)]
+
+
+@pytest.mark.parametrize("by_batch", [False, True])
+def test_metrics_get_each_rows_inputs_and_loss(trainer_of, streams, by_batch):
+    inputs, row_losses = [], []
+
+    def note(result, compute_result=True):
+        inputs.extend((result.inputs["input_ids"] if by_batch else result.inputs).tolist())
+        row_losses.extend(result.losses.tolist())
+        return {}
+
+    kind = partial(StreamTrainer, compute_metrics=note)
+    options = {"include_for_metrics": ["inputs", "loss"], "batch_eval_metrics": by_batch}
+    trainer_of(kind=kind, **options).evaluate()
+    assert inputs == rows_of(streams.val())
+    expected = [
+        row[mask].mean().item() if mask.any() else 0
+        for batch in streams.val()
+        for row, mask in zip(losses(Bigram(), batch["tokens"]), batch["mask"], strict=True)
+    ]
+    assert row_losses == pytest.approx(expected)
+
+
+class Prompted(torch.nn.Module):
+    """As PEFT's prompt tuning does, it pads `labels` to match its prompt, and not `shift_labels`."""
+
+    def __init__(self):
+        super().__init__()
+        self.base, self.prompt = llama(), torch.nn.Parameter(torch.ones(1, 3, 16))
+
+    def forward(self, input_ids, labels=None, **more):
+        embedded = self.base.get_input_embeddings()(input_ids)
+        embedded = torch.cat([self.prompt.expand(len(embedded), -1, -1), embedded], 1)
+        labels = None if labels is None else torch.nn.functional.pad(labels, (3, 0), value=-100)
+        return self.base(inputs_embeds=embedded, labels=labels, **more)
+
+
+class WithoutPromptLogits(Prompted):
+    def forward(self, input_ids):
+        return {"logits": super().forward(input_ids).logits[:, 3:]}
+
+
+@pytest.mark.parametrize("smoothing", [0, 1e-9], ids=["the model's loss", "from its logits"])
+def test_a_learnt_prompt_has_no_targets(trainer_of, streams, smoothing):
+    model, direct = Prompted(), WithoutPromptLogits()
+    model.config = model.base.config
+    trainer = trainer_of(model, max_steps=2, learning_rate=0, label_smoothing_factor=smoothing)
+    trainer.train()
+    expected = [losses(direct, one["tokens"]).mean().item() for one in islice(streams.train(), 2)]
+    assert logged(trainer, "loss") == pytest.approx(expected, rel=1e-5)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(validation_loss(direct, streams.val()))
+
+
+def test_an_option_that_cannot_work_is_refused_by_name(trainer_of, streams):
+    sets = partial(streams.client.calibration, "v6", 300)
+    evaluating = {"eval_strategy": "steps", "eval_steps": 2}
+    for wrong, name in [
+        ({"auto_find_batch_size": True}, "auto_find_batch_size"),
+        ({"kind": partial(StreamTrainer, data_collator=list)}, "data_collator"),
+        ({"val": sets, "include_for_metrics": ["inputs"], **evaluating}, "include_for_metrics"),
+        ({"val": {}}, "eval_stream is a dict"),
+        ({"val": {1: streams.val}}, "eval_stream is a dict"),
+        ({"val": {"a": streams.val()}}, "eval_stream takes a function"),
+        ({"val": {"a": streams.val, "b": streams.train}, **evaluating}, "epochs=None"),
+    ]:
+        model = Bigram()
+        with pytest.raises(UsageError, match=name):
             trainer_of(model, **wrong).train()
         assert not model.rows

@@ -10,6 +10,8 @@ class Scores:
     def __init__(self) -> None:
         self._losses: dict[str | None, float] = {}
         self._counts: Counter[str | None] = Counter()
+        self.rows = 0
+        """How many rows had something to score."""
 
     def add(self, source: str | None, loss: float, count: int) -> None:
         """`loss` is the sum over `count` targets or rows."""
@@ -21,6 +23,7 @@ class Scores:
     def joined(cls, ranks: Iterable["Scores"]) -> "Scores":
         whole = cls()
         for rank in ranks:
+            whole.rows += rank.rows
             for source, loss in rank._losses.items():
                 whole.add(source, loss, rank._counts[source])
         return whole

@@ -1,7 +1,7 @@
 """What the adapters take in place of a stream: a function that opens one, once the ranks are known."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from shardfeed.clients.stream import Stream
 from shardfeed.clients.torch import Loader
@@ -9,6 +9,7 @@ from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.settings import Share
 
 StreamFactory = Callable[..., Stream]
+EvaluationStreams = StreamFactory | Mapping[str, StreamFactory]
 _TRAINING = 'functools.partial(client.tokens, 1024, 8, epochs=None, run="r1")'
 _VALIDATION = 'functools.partial(client.validation, 1024, 8, run="r1")'
 
@@ -19,7 +20,7 @@ class Factory:
         self._evaluations: dict[Share, Loader] = {}
         try:
             inspect.signature(function).bind_partial(rank=0, world_size=1)
-        except TypeError:
+        except (TypeError, ValueError):
             raise self._wrong(
                 "takes a function that opens a stream when it is called with rank= and "
                 f"world_size=, not {function!r:.80}"
@@ -51,3 +52,13 @@ class Factory:
     def _wrong(self, what: str) -> UsageError:
         line = f"{self._argument}={_TRAINING if self._trains else _VALIDATION}"
         return UsageError(f"{self._argument} {what}. Write: {line}")
+
+
+def checked_names(streams: Mapping[str, StreamFactory], argument: str) -> dict[str, StreamFactory]:
+    """Several evaluation streams, whose names go into those of their metrics."""
+    if not streams or not all(isinstance(name, str) and name for name in streams):
+        raise UsageError(
+            f"{argument} is a dict with the keys {list(streams)!r:.80}, and needs one name or more. "
+            f'Write: {argument}={{"web": {_VALIDATION}}}'
+        )
+    return dict(streams)

@@ -1,0 +1,147 @@
+"""Every sample and target of an optimizer step counts equally, however the step is cut."""
+
+from functools import partial
+from itertools import chain, repeat
+
+import pytest
+
+from shardfeed import Client, UsageError
+from tests.support import torchrun
+
+pytest.importorskip("accelerate")
+pytest.importorskip("lightning")
+
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+from shardfeed.clients.torch import Loader
+from shardfeed.clients.transformers import StreamTrainer
+from tests.frameworks.accumulating import (
+    ACCUMULATED,
+    ROWS_A_STEP,
+    WITH_A_TERM,
+    tally_of_lightning,
+    trained,
+    worked_out,
+)
+from tests.frameworks.models import SAMPLES, Tally, equal_counts, llama, rows_of
+
+same = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
+
+
+def sets_with_filler(client, ranks):
+    """Its epoch ends with a short optimizer step, in which the last rank has a batch and filler."""
+    for batch_tokens in range(60, 400):
+        sets = partial(client.calibration, "v6", batch_tokens, run="r1")
+        with sets(rank=ranks - 1, world_size=ranks) as stream:
+            batches = list(stream)
+        if batches[-1].info.weight == 0 and len(batches) % ACCUMULATED == 2:
+            return sets
+    raise AssertionError("No budget ends the epoch so.")
+
+
+@pytest.fixture
+def sets(streams):
+    sets = partial(streams.client.calibration, "v6", 150, run="r1")
+    assert len({len(batch["idx"]) for batch in sets()}) > 2
+    return sets
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_a_loaders_steps_share_each_step_among_its_samples(streams, ranks):
+    sets, counts = sets_with_filler(streams.client, ranks), torch.zeros(SAMPLES)
+    for rank in range(ranks):
+        for batches in Loader(sets(rank=rank, world_size=ranks)).steps(ACCUMULATED):
+            for batch in batches:
+                rows = batch["idx"].long()
+                counts[rows] += batch["weight"] / len(rows) / len(batches) / ranks
+    same(counts, equal_counts(sets, ranks, repeat(ACCUMULATED)))
+
+
+def test_a_step_that_could_not_be_read_whole_comes_again(streams):
+    class Interrupted(Loader):
+        def convert(self, batch):
+            if batch.info.step == 4:
+                raise KeyboardInterrupt
+            return super().convert(batch)
+
+    loader = Interrupted(streams.train())
+    steps = loader.steps(3)
+    first = rows_of(next(steps))
+    with pytest.raises(KeyboardInterrupt):
+        next(steps)
+    resumed = Loader(streams.train())
+    resumed.load_state_dict(loader.state_dict())
+    assert first + rows_of(resumed, 3) == rows_of(streams.train(), 6)
+
+
+def test_steps_checks_what_it_is_given(streams):
+    for accumulation in (0, 1.5, True):
+        with pytest.raises(UsageError, match="accumulation"):
+            Loader(streams.train()).steps(accumulation)
+    with pytest.raises(UsageError, match="validation stream"):
+        Loader(streams.val()).steps(2)
+    with pytest.raises(UsageError, match="not one for validation"):
+        (stream := streams.val()).step_rows(next(stream))
+
+
+@pytest.mark.parametrize("function", [None, lambda outputs, labels, **_: outputs["loss"]])
+def test_the_trainer_counts_calibration_samples_equally(sets, tmp_path, function):
+    kind = partial(StreamTrainer, compute_loss_func=function)
+    model = trained(Tally(), sets, tmp_path, kind, rate=1.0, max_steps=1000).model
+    same(model.counts.detach(), equal_counts(sets, 1, repeat(ACCUMULATED)))
+
+
+@pytest.mark.parametrize("kind", WITH_A_TERM)
+def test_a_subclasss_term_weighs_the_same_in_one_batch_and_in_three(streams, tmp_path, kind):
+    for parts in (1, 3):
+        train = partial(streams.client.tokens, 8, ROWS_A_STEP // parts, run="r1")
+        trainer = trained(llama(), train, tmp_path, kind, gradient_accumulation_steps=parts)
+        same(trainer.model.state_dict(), worked_out(streams.client, with_term=True))
+        assert trainer.args.average_tokens_across_devices
+
+
+@pytest.mark.parametrize(
+    ("options", "lengths"),
+    [
+        ({}, repeat(3)),
+        ({"limit_train_batches": 5, "max_epochs": 100}, [3, 2] * 100),
+        ({"limit_train_batches": 1000, "accumulate_grad_batches": 100}, [100]),
+        (
+            {
+                "limit_train_batches": 4,
+                "max_epochs": 100,
+                "accumulate_grad_batches": 1,
+                "callbacks": GradientAccumulationScheduler({0: 2, 1: 4}),
+            },
+            chain([2, 2], repeat(4)),
+        ),
+    ],
+    ids=["one epoch", "epochs that end within a step", "a stream that does", "a schedule"],
+)
+def test_lightning_counts_calibration_samples_equally(sets, options, lengths):
+    same(tally_of_lightning(sets, **options), equal_counts(sets, 1, lengths))
+
+
+@pytest.fixture(scope="module")
+def two_ranks(served, tmp_path_factory):
+    """Each rank's results, and the counts that its calibration stream must give."""
+    folder = tmp_path_factory.mktemp("accumulating")
+    with Client(served.root) as client:
+        sets = sets_with_filler(client, 2)
+        torchrun.run(["-m", "tests.frameworks.accumulating", served.root, folder, sets.args[1]], 2)
+        counts = equal_counts(sets, 2, repeat(ACCUMULATED))
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)], counts
+
+
+def test_two_ranks_end_as_one_process_with_one_batch_a_step(two_ranks, streams):
+    ranks, counts = two_ranks
+    plain, with_term = (worked_out(streams.client, with_term) for with_term in (False, True))
+    expected = dict.fromkeys(["accelerate", "transformers", "lightning"], counts)
+    expected |= {"FSDP2": plain} | {kind.__name__: with_term for kind in WITH_A_TERM}
+    for results in ranks:
+        metrics = results.pop("metrics")
+        same(results, expected)
+        for part in ("train", "eval"):
+            samples = metrics[f"{part}_samples_per_second"] * metrics[f"{part}_runtime"]
+            assert samples == pytest.approx(SAMPLES, abs=0.45)
