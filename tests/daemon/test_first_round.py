@@ -62,7 +62,8 @@ def test_a_rejected_shard_refuses_the_streams_that_would_read_it(served):
 )
 def test_a_rejected_shard_that_is_not_meant_for_training_refuses_nothing(served, remedy):
     served.root.configure(**remedy).land("tokenized/books.bin", NO_SEPARATOR)
-    assert served.round()[:2] == ({"web.bin"}, "")
+    first = served.round()
+    assert (first.shards, "books.bin" in first.warnings) == ({"web.bin"}, "val" in remedy)
 
 
 def test_a_shard_that_is_still_changing_is_not_rejected(served):

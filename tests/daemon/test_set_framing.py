@@ -43,6 +43,11 @@ RIGHT = {
         [[END, END, 9], [END, 8, 9]],
         [[END, 9, END], [END, 8, 9, END]],
     ),
+    "padded by the batch": (
+        {},
+        [[2, 9, 0, 0], [2, 7, 8, 9], [2, 0, 9, 0, 0]] * 10,
+        [[2, 7, 9, 1], [2, 7, 7, 8, 9, 1], [2, 7, 0, 9, 1]] * 10,
+    ),
     "cut at a word whose id is 0": (BERT, [[9, 0], [8, 9]], [[9, 0, 102], [8, 9, 102]]),
 }
 
@@ -74,6 +79,18 @@ REJECTED = {
     "bos by chance": ({}, [[2, 9], [8], [9]], ["only 1 of its 3"], {"bos": END, "eos": END}),
     "only eos is set": ({"eos": 102}, [[101, 9]], ["calibration.bos"], BERT),
     "only bos is set": ({"bos": 101}, [[101, 9]], ["Set calibration.eos"], BERT),
+    "a pad of its own": (
+        {"bos": END, "eos": END},
+        [[8, *[9] * n, *[50257] * (5 - n)] for n in range(4)],
+        ["calibration.pad = 50257"],
+        {"pad": 50257},
+    ),
+    "eos as the pad, on the left": (
+        {"bos": END, "eos": END},
+        [[*[END] * (5 - n), *range(10, 11 + n), END] for n in range(4)],
+        ["calibration.pad = 50256"],
+        {"pad": END},
+    ),
     "another pad": (ROBERTA, [[0, 2, 1, 1], [0, 8, 9, 2]], ["calibration.pad = 1"], {"pad": 1}),
 }
 

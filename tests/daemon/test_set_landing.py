@@ -202,6 +202,19 @@ def test_a_copy_of_the_root_changes_nothing(root, jobs, tmp_path, copy, is_half_
     assert (snapshot(copied), "half replaced" in copied.problems()) == (old, is_half_replaced)
 
 
+def test_a_text_that_is_replaced_in_a_copy_of_the_root_waits_for_its_embeddings(
+    root, jobs, tmp_path
+):
+    old = snapshot(jobs)
+    jobs.close()
+    shutil.copytree(root, tmp_path / "copy", copy_function=shutil.copy)
+    land_new_tokens(copy := Root(tmp_path / "copy"))
+    copied = Runners(copy, [CalibrationJob], serving=False)
+    copied.refresh()
+    copied.close()
+    assert (snapshot(copied), "half replaced" in copied.problems()) == (old, True)
+
+
 def test_a_text_that_lands_during_the_last_version_s_build_waits_too(root, jobs):
     old, runner = snapshot(jobs), jobs.runners["calibration"]
     root.calibration(seed=2)

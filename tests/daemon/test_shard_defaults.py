@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from shardfeed.daemon.cli.init.command import init
 from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.shards.position import first_of_each_series
@@ -104,15 +105,56 @@ def test_a_position_that_is_set_is_obeyed_against_the_header(root):
         assert mentions(jobs.problems, "llm.c", 'separator_position = "before"')
 
 
-def test_a_series_that_begins_with_a_separator_is_refused_until_the_position_is_set(root):
-    shards.put(root, as_raw(OPENED, "web_0.bin"))
+@pytest.mark.parametrize("sources", ["*", "web_1.bin"])
+def test_a_series_that_begins_with_a_separator_is_refused_until_the_position_is_set(root, sources):
+    root.configure(val={"sources": sources})
+    cut_within_a_document = [60, 61, *OPENED[len(DOCS[0]) + 1 :]]
+    shards.put(root, as_raw(OPENED, "web_0.bin") | as_raw(cut_within_a_document, "web_1.bin"))
     with Jobs(root) as jobs:
         jobs.run()
         assert mentions(jobs.problems, "web_0.bin", 'position = "before"', "`shardfeed init`")
-        assert root.val is None
         root.configure(shards={"separator_position": "before"})
         jobs.reload().run()
+        assert root.val.endswith(val_of(DOCS[1:-1]))
+        assert (root.val[:2] != bytes([60, 0]), jobs.problems) == (True, "")
+
+
+def test_such_a_shard_by_itself_gives_what_the_original_script_gives(root):
+    shards.put(root, as_raw(OPENED, "web_0.bin"))
+    with Jobs(root) as jobs:
+        jobs.run()
         assert (root.val, jobs.problems) == (val_of(DOCS[:-1]), "")
+        assert surveys(jobs).separators_before() == {"web_0.bin": True}
+
+
+def test_init_looks_at_the_first_shard_of_each_series(root):
+    (root / "shardfeed.toml").unlink()
+    tokens = [token for doc in DOCS for token in (50256, *doc)]
+    shards.put(root, as_raw(tokens, "web_val_000.bin"))
+    for number in range(1, 70):
+        shards.put(root, as_raw([60 + number, *tokens], f"web_train_{number:03}.bin"))
+    init(root.path)
+    assert 'separator_position = "before"' in (root / "shardfeed.toml").read_text()
+
+
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_text_with_no_separator_is_not_cut_at_a_punctuation_mark(root, is_indexed):
+    marked = [[*doc, 0, 70, 0, 1, 71, 1, SEP, 72, SEP, 73] for doc in DOCS]
+    raw = as_raw([token for doc in marked for token in doc])
+    shards.put(root, shards.megatron(marked, ending=()) if is_indexed else raw)
+    with Jobs(root) as jobs:
+        jobs.run()
+        assert mentions(jobs.problems, "ordinary token", "end-of-text id")
+        assert root.val is None
+
+
+def test_labels_of_16_bits_are_no_shard(root):
+    labels = [label for doc in DOCS for label in (*[-100] * 20, *doc, SEP)]
+    shards.put(root, {"labels.bin": np.array(labels).astype("<i2").tobytes()})
+    with Jobs(root) as jobs:
+        jobs.run()
+        assert (root.val, surveys(jobs).readable_shards()) == (None, [])
+        assert "a loss mask" in jobs.problems
 
 
 def test_a_later_shard_may_be_cut_just_before_a_separator(root):

@@ -15,6 +15,7 @@ from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import CONFIG_NAME, Config
 from shardfeed.daemon.jobs.shards.layout import NotAShardError
 from shardfeed.daemon.jobs.shards.passed_over import as_status, no_shard
+from shardfeed.daemon.jobs.shards.position import first_of_each_series
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
 from shardfeed.daemon.problems import (
     ConfigError,
@@ -96,7 +97,8 @@ def _examine(
 ) -> tuple[list[Finding], dict[str, str]]:
     """What some shards show, spread over all; and what those files are that prove to be none."""
     findings, others, problems = [], {}, []
-    for name in names[:: max(1, -(-len(names) // _MOST_EXAMINED))]:
+    # Only the first shard of a series shows where the separators lie.
+    for name in sorted({*_spread(names), *_spread(sorted(first_of_each_series(names)))}):
         try:
             if finding := examine(folder, name, tokenizer.separators if tokenizer else ()):
                 findings.append(finding)
@@ -108,6 +110,10 @@ def _examine(
             problems.append(problem_of(failure, folder / name))
     _warn(problems)
     return findings, others
+
+
+def _spread(names: list[str]) -> list[str]:
+    return names[:: max(1, -(-len(names) // _MOST_EXAMINED))]
 
 
 def _warn(problems: list[Problem]) -> None:

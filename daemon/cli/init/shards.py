@@ -59,8 +59,8 @@ def shard_choices(findings: list[Finding], tokenizer: SpecialIds | None) -> Iter
 
 
 def _exceeding(findings: list[Finding], tokenizer: SpecialIds) -> list[str]:
-    """The shards with ids past the tokenizer's, and past the two that `[bpe]` adds to them."""
-    return [one.name for one in findings if tokenizer.size and one.highest >= tokenizer.size + 2]
+    """The shards with ids that the tokenizer lacks."""
+    return [one.name for one in findings if tokenizer.size and one.highest >= tokenizer.size]
 
 
 def _dtype(findings: list[Finding], tokenizer: SpecialIds | None, separator: object) -> Choice:

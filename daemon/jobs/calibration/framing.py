@@ -52,7 +52,7 @@ class Framing:
     eos: int
     pad: int
     padding_removed: bool
-    """Whether the lines came padded to one length."""
+    """Whether the lines came padded."""
 
     def __str__(self) -> str:
         removed = " (removed from the lines)" if self.padding_removed else ""

@@ -91,13 +91,12 @@ def _is_built(contents: Contents, built: BuiltSet | None) -> bool:
 
 
 def _renewed(files: tuple[str, ...], then: Contents, now: Contents) -> set[str]:
-    if now.folder_inode != then.folder_inode and now.digests == then.digests:
-        return set()
+    is_copy = now.folder_inode != then.folder_inode  # which gave every file a new time
     return {
         file
         for at, file in enumerate(files)
         if now.digests[at] != then.digests[at]
-        or now.stamps[at].mtime_ns != then.stamps[at].mtime_ns
+        or (now.stamps[at].mtime_ns != then.stamps[at].mtime_ns and not is_copy)
     }
 
 

@@ -99,8 +99,8 @@ class Lines:
                 self._path,
                 cause,
                 "Set calibration.bos and calibration.eos to the ids of the set's tokenizer, or both "
-                "to its eos if it has no bos; `shardfeed init` finds them for a root that has no "
-                "shardfeed.toml",
+                "to its eos if it has no bos; `shardfeed init` finds them for a root that has that "
+                "tokenizer in ROOT/tokenizer, and no shardfeed.toml",
             )
         if "pad" in settings.defaulted and (other := self._padding.other_pad) is not None:
             cause = f"its lines are padded with {other}, and calibration.pad is not set"

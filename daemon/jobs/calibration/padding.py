@@ -1,13 +1,13 @@
-"""The padding that a tokenizer adds when it is asked for lines of one length."""
+"""The padding that a tokenizer adds when it is asked for lines of one length, or for batches of them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardfeed.daemon.jobs.calibration.framing import CompileSettings, is_usual
+from shardfeed.daemon.jobs.calibration.framing import ENOUGH_LINES, CompileSettings, is_usual
 from shardfeed.daemon.jobs.calibration.text import Block
 
 
@@ -17,7 +17,7 @@ class Padding:
     right: int | None = None
     """The ids that fill the lines on each side, if any do."""
     other_pad: int | None = None
-    """An id that fills the lines after their eos, though it is not `calibration.pad`."""
+    """An id that fills the lines, though it is not `calibration.pad`."""
 
     @property
     def is_found(self) -> bool:
@@ -26,19 +26,24 @@ class Padding:
     def removed_from(self, block: Block, bos: int) -> Block:
         if not (self.is_found and len(block.ids)):
             return block
-        lines = _as_matrix(block)
-        is_text = np.ones(lines.shape, np.bool_)
+        filled = block.lengths > 0
+        counts = block.lengths[filled]
+        stops = np.cumsum(counts)
+        starts, places = stops - counts, np.arange(len(block.ids))
         if self.left is not None:
-            leading = np.logical_and.accumulate(lines == self.left, axis=1)
+            first_text = np.where(block.ids == self.left, len(places), places)
+            firsts = np.minimum(np.minimum.reduceat(first_text, starts), stops)
             if self.left == bos:  # the last of the run is then the line's bos
-                is_text[:, :-1] &= ~leading[:, 1:]
-            else:
-                is_text &= ~leading
+                firsts = np.maximum(firsts - 1, starts)
+        else:
+            firsts = starts
         if self.right is not None:
-            is_text &= ~_trailing(lines == self.right)
+            past_text = np.where(block.ids == self.right, 0, places + 1)
+            stops = np.maximum(np.maximum.reduceat(past_text, starts), firsts)
+        is_text = (places >= firsts.repeat(counts)) & (places < stops.repeat(counts))
         lengths = block.lengths.copy()
-        lengths[lengths > 0] = is_text.sum(axis=1)
-        return Block(lines[is_text], lengths, block.blank)
+        lengths[filled] = stops - firsts
+        return Block(block.ids[is_text], lengths, block.blank)
 
 
 def find_padding(blocks: Iterable[Block], settings: CompileSettings) -> Padding:
@@ -48,11 +53,12 @@ def find_padding(blocks: Iterable[Block], settings: CompileSettings) -> Padding:
     last: Counter[int] = Counter()
     after_eos: Counter[int] = Counter()
     repeated_last: set[int] = set()
+    runs_by_id: defaultdict[int, Counter[int]] = defaultdict(Counter)
     is_padded_left = False
     for block in blocks:
         lengths.update(np.unique(block.lengths[block.lengths > 0]).tolist())
         if len(lengths) > 1:
-            return Padding()
+            return Padding(right=pad if _many_end_in_pads(block, pad) else None)
         if not len(block.ids):
             continue
         lines = _as_matrix(block)
@@ -61,6 +67,10 @@ def find_padding(blocks: Iterable[Block], settings: CompileSettings) -> Padding:
         last.update(lines[:, -1].tolist())
         after_eos.update(lines[before_run == eos, -1].tolist())
         repeated_last.update(lines[runs > 1, -1].tolist())
+        leading = np.logical_and.accumulate(lines == lines[:, :1], axis=1).sum(axis=1)
+        for ids, counts in ((lines[:, 0], leading), (lines[:, -1], runs)):
+            for id_, run in zip(ids[counts > 1].tolist(), counts[counts > 1].tolist(), strict=True):
+                runs_by_id[id_][run] += 1
         is_padded_left |= bool(((lines[:, :2] == pad).sum(axis=1) == 2).any())
 
     left = pad if is_padded_left else None
@@ -72,7 +82,22 @@ def find_padding(blocks: Iterable[Block], settings: CompileSettings) -> Padding:
         return Padding(left, eos)
     unfinished = last.total() - last[eos]
     fillers = (id_ for id_ in repeated_last - {eos} if is_usual(after_eos[id_], unfinished))
-    return Padding(left, None, min(fillers, default=None))
+    # Padding makes up for texts of many lengths, so its runs have many lengths too.
+    others = (
+        id_
+        for id_, lengths_of_runs in runs_by_id.items()
+        if id_ != left
+        and len(lengths_of_runs) > 2
+        and is_usual(lengths_of_runs.total(), last.total())
+    )
+    return Padding(left, None, min([*fillers, *others], default=None))
+
+
+def _many_end_in_pads(block: Block, pad: int) -> bool:
+    """Whether the lines were padded a batch at a time. Few texts end in two of any one id."""
+    stops = np.cumsum(block.lengths)[block.lengths > 1]
+    padded = np.count_nonzero((block.ids[stops - 1] == pad) & (block.ids[stops - 2] == pad))
+    return padded >= max(ENOUGH_LINES, len(stops) // 5)
 
 
 def _as_matrix(block: Block) -> NDArray[np.int32]:

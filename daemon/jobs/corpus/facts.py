@@ -18,8 +18,9 @@ def gather_facts(context: JobContext, corpus: Sequence[Shard], reserved: Selecti
     shards, val, surveys = context.config.shards, context.config.val, context.job(ShardsJob)
     problems: dict[str, dict[str, str]] = {"error": {}, "warning": {}}
     for name, problem in surveys.problems_by_shard():
-        if name not in reserved.shards:
-            problems[problem.level].setdefault(name, str(context.shortened(problem)))
+        # No stream reads a reserved shard, but its fault may be that of a setting which all share.
+        level = "warning" if name in reserved.shards else problem.level
+        problems[level].setdefault(name, str(context.shortened(problem)))
     trained = (shard.name for shard in corpus if not shard.is_held_out_whole)
     is_before, positions = shards.separator_position == "before", surveys.separators_before()
     return CorpusFacts(

@@ -28,7 +28,7 @@ from shardfeed.daemon.jobs.shards.layout import ContradictionError
 from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
 from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
 from shardfeed.daemon.jobs.shards.passed_over import PassedOver, as_status, no_shard, passed_over
-from shardfeed.daemon.jobs.shards.position import first_of_each_series
+from shardfeed.daemon.jobs.shards.position import first_of_each_series, firsts_before
 from shardfeed.daemon.jobs.shards.prefixes import Prefix, Prefixes
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
 from shardfeed.daemon.jobs.shards.selection import Selection, select
@@ -74,6 +74,8 @@ class ShardsJob(Job):
         self._recheck_at = self._recheck_after = 0.0
         self._firsts: Collection[str] = ()
         """Those of `names` that are the first of a series."""
+        self._followed: Collection[str] = ()
+        """The firsts of the series in which `[val]` matches a later shard."""
         self._unreadable: dict[str, str] = {}
         """What the watcher could not examine, whether it is excluded or not."""
         self._unmatched: list[tuple[str, str]] = []
@@ -278,7 +280,8 @@ class ShardsJob(Job):
         if (names, val) != (self.names, self._selected_by):
             self.names, self._selected_by = names, val
             self.selection = select(names, val.sources, val.exclude, val.group_by)
-            self._firsts = first_of_each_series(names)
+            self._firsts = firsts = first_of_each_series(names)
+            self._followed = firsts_before(self.selection.shards, firsts)
 
     def _unfinished(self) -> list[str]:
         records = self._surveys.records.items()
@@ -305,12 +308,12 @@ class ShardsJob(Job):
         """A request for each shard that was not surveyed as it is now, by name."""
         config = self.context.config
         choices = {}
-        for is_matched, is_first in itertools.product((False, True), repeat=2):
-            settings = _survey_settings(config, is_matched, is_first)
-            choices[is_matched, is_first] = settings, settings_text(settings)
+        for role in itertools.product((False, True), repeat=3):
+            settings = _survey_settings(config, *role)
+            choices[role] = settings, settings_text(settings)
         requests, records, matched = [], self._surveys.records, self.selection.shards
         for name, files in shards.items():  # each landing runs this for every shard
-            settings, text = choices[name in matched, name in self._firsts]
+            settings, text = choices[name in matched, name in self._firsts, name in self._followed]
             record = records.get(name)
             if record is None or record.fingerprint != (files, text):
                 requests.append(SurveyRequest(name, files, settings))
@@ -373,7 +376,9 @@ def _unset(config: Config) -> tuple[str, ...]:
     return tuple(key for key in JUDGED_KEYS if not config.shards.is_set(key))
 
 
-def _survey_settings(config: Config, is_matched: bool, is_first: bool) -> SurveySettings:
+def _survey_settings(
+    config: Config, is_matched: bool, is_first: bool, is_followed: bool
+) -> SurveySettings:
     shards = config.shards
     return SurveySettings(
         shards.dtype,
@@ -382,7 +387,8 @@ def _survey_settings(config: Config, is_matched: bool, is_first: bool) -> Survey
         allow_zero_tail=shards.allow_zero_tail,
         documents=config.val.docs_per_source if is_matched else 0,
         unset=_unset(config),
-        is_first=is_matched and is_first,
+        is_first=is_first and (is_matched or is_followed),
+        is_followed=is_followed,
     )
 
 

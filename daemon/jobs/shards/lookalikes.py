@@ -28,7 +28,11 @@ _USUAL_HALF_FLOATS = 0x0400, 0x5C00
 def check_headerless(file: ShardFile) -> None:
     """Raise if the bytes of a file with no header and no index show that it holds no tokens."""
     data = _sample(file, 0, file.size)
-    if _are_flags(_view(data, "u1")) or _IGNORED_LABEL in _view(data, "<i4"):
+    if (
+        _are_flags(_view(data, "u1"))
+        or _IGNORED_LABEL in _view(data, "<i4")
+        or _has_narrow_labels(data)
+    ):
         raise NotAShardError(LOSS_MASK)
     for width in (4, 8):
         if file.size % width == 0 and _are_wide_floats(data, width):
@@ -41,7 +45,11 @@ def check_integers(file: ShardFile, layout: ShardLayout) -> None:
     """Raise if the integers that a header or an index describes are a loss mask."""
     data = _sample(file, layout.start, layout.start + layout.tokens * layout.dtype.itemsize)
     values = _view(data, layout.dtype)
-    if _are_flags(values) or (layout.dtype.kind == "i" and _IGNORED_LABEL in values):
+    if (
+        _are_flags(values)
+        or (layout.dtype.kind == "i" and _IGNORED_LABEL in values)
+        or _has_narrow_labels(data)
+    ):
         raise NotAShardError(LOSS_MASK)
 
 
@@ -68,6 +76,13 @@ def _sample(file: ShardFile, start: int, stop: int) -> bytes:
 
 def _view(data: bytes, dtype: str | np.dtype[Any]) -> NDArray[Any]:
     return np.frombuffer(data, dtype, len(data) // np.dtype(dtype).itemsize)
+
+
+def _has_narrow_labels(data: bytes) -> bool:
+    """In 16 bits, -100 is also the id 65436. But no text is full of runs of one rare id."""
+    is_ignored = _view(data, "<i2") == _IGNORED_LABEL
+    in_runs = np.count_nonzero(is_ignored[1:] & is_ignored[:-1])
+    return bool(in_runs > max(_FEWEST_VALUES, len(is_ignored) // 100))
 
 
 def _are_flags(values: NDArray[Any]) -> bool:

@@ -8,7 +8,7 @@ one begins where a document does.
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,12 @@ def first_of_each_series(names: Iterable[str]) -> set[str]:
     return {name for _, name in firsts.values()}
 
 
+def firsts_before(names: Iterable[str], firsts: Set[str]) -> set[str]:
+    """Those of `firsts` that one of `names` follows in its series."""
+    followed = {_series_and_place(name)[0] for name in names if name not in firsts}
+    return {name for name in firsts if _series_and_place(name)[0] in followed}
+
+
 def shown_position(
     file: ShardFile, layout: ShardLayout, separator: int, is_first: bool
 ) -> Position | None:
@@ -61,8 +67,8 @@ def shown_position(
         return Position(True, True, "its header is llm.c's, whose documents begin with")
     if not is_first or begins == ends or (begins and _come_in_pairs(file, layout, separator)):
         return None
-    sides = "begins, and does not end," if begins else "ends, and does not begin,"
-    return Position(begins, False, f"it {sides} with")
+    has, lacks = ("begins", "end") if begins else ("ends", "begin")
+    return Position(begins, False, f"it does not {lacks} with a separator, and {has} with")
 
 
 def _come_in_pairs(file: ShardFile, layout: ShardLayout, separator: int) -> bool:

@@ -9,7 +9,7 @@ points for several signs, and the setting is doubted only if another id leads it
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -98,7 +98,9 @@ def separator_doubt(file: ShardFile, layout: ShardLayout, separator: int) -> Pro
     elif _Sample.of(file, layout, _GLANCE_TOKENS).is_plainly(separator):
         return None
     else:
-        likely = _Sample.of(file, layout, _SAMPLE_TOKENS).rival_of(separator)
+        sample = _Sample.of(file, layout, _SAMPLE_TOKENS)
+        if (likely := sample.rival_of(separator)) is None and sample.is_punctuation(separator):
+            return _ordinary_token(file, separator)
     return None if likely is None else _wrong_separator(file, separator, likely)
 
 
@@ -107,16 +109,33 @@ def _against_unmarked(file: ShardFile, layout: ShardLayout, separator: int) -> P
     if _Sample.of(file, layout, _GLANCE_TOKENS).is_end_of_text(separator):
         return None
     sample = _Sample.of(file, layout, _SAMPLE_TOKENS)
-    is_in_text = len(sample.places(separator)) >= _FEW_PLACES
-    rival = sample.rival_of(separator)
-    if rival is not None and (
-        sample.is_end_of_text(rival) or (is_in_text and rival < _USUAL_UNKNOWN)
-    ):
+    places, rival = sample.places(separator), sample.rival_of(separator)
+    if rival is not None and sample.is_end_of_text(rival):
         return _wrong_separator(file, separator, rival)
-    if is_in_text and sample.judge(separator).points < 0:
-        cause = f"shards.separator = {separator} seems to be an ordinary token of its documents"
-        return warning(file.path, cause, "Set shards.separator to the tokenizer's end-of-text id")
+    if len(places) < _FEW_PLACES:
+        return None
+    if sample.judge(separator).points < 0 or _lie_within_documents(layout, places):
+        return _ordinary_token(file, separator)
     return None
+
+
+def _lie_within_documents(layout: ShardLayout, places: Places) -> bool:
+    """Whether most places are inside what the index calls documents. Chunks of one size are none."""
+    assert layout.documents is not None
+    ranges = np.array(list(takewhile(lambda one: one[0] <= places[-1], layout.documents())))
+    lengths = np.diff(ranges).ravel()
+    if layout.is_chunked or 2 * np.count_nonzero(lengths == lengths[0]) > len(lengths):
+        return False
+    return bool(np.isin(places, ranges - [0, 1]).mean() < 0.9)
+
+
+def _ordinary_token(file: ShardFile, separator: int) -> Problem:
+    return warning(
+        file.path,
+        f"shards.separator = {separator} seems to be an ordinary token of its documents",
+        "Set shards.separator to the tokenizer's end-of-text id, or list the shard in val.exclude if "
+        "it has neither separators nor an index",
+    )
 
 
 def _wrong_separator(file: ShardFile, separator: int, likely: int) -> Problem:
@@ -207,6 +226,18 @@ class _Sample:
         else:
             fits = separator == self.highest and (is_edge or count >= _MANY_PLACES)
         return fits and not any(map(self.is_end_of_text, _WELL_KNOWN))
+
+    def is_punctuation(self, token: int) -> bool:
+        """Whether a low id acts as a mark within the text, as the ids below it do."""
+        places = self.places(token)
+        if token not in _LOW_IDS or token in (self.first, self.last) or not len(places):
+            return False
+        marks = [one for one in range(token) if _spacing(self.places(one)) == _IN_BURSTS]
+        if sum(len(self.places(one)) >= _FEW_PLACES for one in marks) < 2:
+            return False
+        cohesion = self._cohesion(places)
+        changes_text = cohesion is not None and cohesion < _TEXT_CHANGES
+        return len(places) >= _FEW_PLACES and _spacing(places) == _IN_BURSTS and not changes_text
 
     def best(self, special: Collection[int] = (), with_words: bool = True) -> Candidate:
         """Among equals, the one that is named first here. A word can only be at the shard's edge."""

@@ -58,6 +58,8 @@ class SurveySettings:
     """Those of `JUDGED_KEYS` that the configuration does not give."""
     is_first: bool = False
     """Whether the shard is the first of its series; see `position`."""
+    is_followed: bool = False
+    """Whether `[val]` matches a later shard of the series that this one is the first of."""
     checks: int = 4
     """Raised by a release that surveys differently, so that each shard is surveyed once more."""
 
@@ -144,7 +146,10 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
         if layout.assumed and (dtype := other_dtype(file, settings.separator)):
             raise wrong_width(file, dtype)
         shown = shown_position(file, layout, settings.separator, settings.is_first)
-        if shown and shown.is_stated and "separator_position" in settings.unset:
+        # A shard that begins with a separator has one head under either position. So by itself it
+        # needs no setting, but the later shards of its series do.
+        is_followed = shown and not shown.is_stated and settings.is_followed
+        if shown and not is_followed and "separator_position" in settings.unset:
             settings = replace(settings, before=shown.is_before)
         if not settings.allow_zero_tail and ends_in_zeros(file, layout):
             return _unfinished(file, layout, store, settings)
@@ -176,7 +181,7 @@ def _mentioning_init(unset: tuple[str, ...]) -> Iterator[None]:
         _, file, place, cause, remedy = failure.problem
         if not any(re.search(rf"\bshards\.{key}\b", remedy) for key in unset):
             raise
-        remedy += f". If there is no {CONFIG_NAME} yet, `shardfeed init` writes one from the shards"
+        remedy += f". For a root with no {CONFIG_NAME}, `shardfeed init` writes one from the shards"
         raise type(failure)(file, cause, remedy, place) from None
 
 
@@ -237,9 +242,10 @@ def _doubts(
     file: ShardFile, layout: ShardLayout, settings: SurveySettings, shown: Position | None
 ) -> tuple[Problem, ...]:
     """Warn of a setting that the shard contradicts. Reject the shard if it contradicts a default."""
-    if not settings.documents:  # it needs no separator
+    if not (settings.documents or settings.is_followed):  # val.bin does not depend on it
         return ()
-    key, doubt = "separator", separator_doubt(file, layout, settings.separator)
+    key = "separator"
+    doubt = separator_doubt(file, layout, settings.separator) if settings.documents else None
     if doubt is None and shown and shown.is_before != settings.before:
         key = "separator_position"
         cause = f"{shown.evidence} shards.separator = {settings.separator}"
