@@ -103,7 +103,10 @@ for dispatch in (True, False):
     except shardfeed.UsageError as error:
         print(error, flush=True)
 del os.environ["WORLD_SIZE"]
-client.tokens()
+try:
+    client.tokens()
+except shardfeed.UsageError as error:
+    print(error, flush=True)
 accelerator.end_training()
 """)
     output = torchrun.run([tmp_path / "job.py"], 2)
