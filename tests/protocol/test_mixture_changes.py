@@ -45,6 +45,12 @@ def test_stop_goes_on_with_a_pass_in_later_epochs(job, world_size):
     assert len({tuple(of("b", rows)) for rows in epochs}) == 9
 
 
+def test_a_small_shard_keeps_up_with_a_source_that_wraps_around_under_stop(job):
+    one = job({"a0": 18, "a1": 2, "b0": 11}, settings_of(EVEN, exhausted="stop"))
+    rows = of("a", one.take(epochs=20))
+    assert [len(set(rows[first:][:20])) for first in range(0, 200, 20)] == [20] * 10
+
+
 @examples(max_examples=60)
 @given(
     corpora,

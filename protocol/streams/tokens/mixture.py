@@ -103,13 +103,13 @@ class Mixture:
 
         If they no longer may, a shard that has begun another pass in this epoch gives no more in it.
         """
-        taken, in_epoch = self._unwrapped(self._taken), self._in_epoch
+        (taken, passes), in_epoch = self._unwrapped(self.ledger), self._in_epoch
         if not may_repeat:
             has_repeated = self._is_read & (in_epoch > taken)
             taken = np.where(has_repeated, self.windows, taken)
             in_epoch = np.where(has_repeated, self.windows, in_epoch)
         record = replace(self.record, in_epoch=in_epoch.tolist())
-        return replace(self.ledger, taken=taken.tolist(), mixture=record)
+        return replace(self.ledger, taken=taken.tolist(), passes=passes.tolist(), mixture=record)
 
     def with_rewritten(self, replaced: Mapping[int, int]) -> Ledger:
         """`replaced` gives the ledger's entry for the old content, by that of each rewritten shard.
@@ -162,16 +162,26 @@ class Mixture:
     def _with_shards_restarted(self, restarts: NDArray[np.bool_]) -> Ledger:
         ledger = self.without_carry()
         assert ledger.mixture is not None
-        taken = self._unwrapped(np.array(ledger.taken, np.int64))
-        passes = np.array(ledger.passes, np.int64) + (restarts & (taken > 0))
+        taken, passes = self._unwrapped(ledger)
+        passes += restarts & (taken > 0)
         record = replace(ledger.mixture, repeats=[0] * self._count, in_epoch=[0] * len(taken))
         taken[restarts] = 0
         return replace(ledger, taken=taken.tolist(), passes=passes.tolist(), mixture=record)
 
-    def _unwrapped(self, taken: Ints) -> Ints:
-        """A shard that has wrapped around counts as being within a pass that has the same order."""
-        windows = self.ledger.table.windows(self._settings.seq_len)
-        return np.where(taken > windows, taken - windows, taken)
+    def _unwrapped(self, ledger: Ledger) -> tuple[Ints, Ints]:
+        """Each shard's count and pass, once a source that has wrapped around is in its next pass.
+
+        A shard that has drawn in that pass keeps its order. One that has yet to takes a new order.
+        """
+        taken, windows = (
+            np.array(ledger.taken, np.int64),
+            ledger.table.windows(self._settings.seq_len),
+        )
+        has_wrapped = taken > windows
+        in_wrapped_source = np.isin(self.sources, self.sources[has_wrapped & self._is_read])
+        follows = in_wrapped_source & (taken == windows) & (self.windows > 0)
+        passes = np.array(ledger.passes, np.int64) + follows
+        return taken - windows * (has_wrapped | follows), passes
 
     def _with_passes_begun(self, by_source: Ints, drawn: Ints | int) -> Ledger:
         begun = np.append(by_source, 0)[self.sources] * self._is_read
