@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
+from shardfeed import UsageError
 from tests.support.planning import SEQ_LEN, PlannedJob, settings_of
 
 EVEN = {"a*": 1, "b*": 1}
@@ -117,3 +118,26 @@ def test_the_trainer_hears_nothing_of_shards_that_it_does_not_read(job):
     del one.windows["z0"]
     one.take(8)
     assert one.warnings == []
+
+
+def test_a_key_whose_shards_have_gone_is_told_the_names_that_are_there(job):
+    one = job({"a0": 30, "b0": 30}, settings_of(None))
+    one.take(4)
+    del one.windows["b0"]
+    one.resume(settings_of(EVEN))
+    with pytest.raises(UsageError, match=r"'b\*' of mix matches no shard\. The names are a0\. "):
+        one.take(1)
+
+
+@pytest.mark.parametrize(("steps", "before"), [(9, {"a*": 1, "b*": 1}), (70, None)])
+def test_validation_that_grows_into_a_source_of_an_earlier_mix_is_told(job, steps, before):
+    one = job({"a0": 30, "b0": 30}, settings_of(before, refresh=8))
+    one.take(steps, epochs=2)
+    one.windows["z0"] = 9
+    one.resume(settings_of({"a*": 1}, refresh=8))
+    one.take(8, epochs=2)
+    one.held_out.update(b0=40, z0=8)
+    one.take(8, epochs=2)
+    assert [warning.split(" than ")[0] for warning in one.warnings] == [
+        "[val] now asks for more of b0"
+    ]

@@ -1,6 +1,7 @@
 """A token stream with no daemon and no shard files: the real planners, on lists of shards."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -60,6 +61,8 @@ class PlannedJob:
     def __init__(self, folder, windows, settings, world_size=1):
         self.windows, self.settings, self.world_size = dict(windows), settings, world_size
         self.cursor, self.rows, self.warnings = Cursor(), [], []
+        self.held_out = Counter()
+        """By name, the tokens at a shard's head that validation takes."""
         self.epoch_of_last_step = None
         self.round_ends = []
         """How many rows had been dealt at each."""
@@ -92,7 +95,10 @@ class PlannedJob:
 
     def _open(self):
         if self._reader is None:
-            shards = [Shard(n, "<u2", 0, w * SEQ_LEN + 1, n, 0) for n, w in self.windows.items()]
+            shards = [
+                Shard(name, "<u2", 0, windows * SEQ_LEN + 1, name, self.held_out[name])
+                for name, windows in self.windows.items()
+            ]
             snapshot = self.cursor.snapshot or self._host.store(pack_corpus(shards))
             wanted = SegmentWanted(self.cursor, snapshot, False)
             with mock.patch.object(beginning, "FileGrowth", _NoGrowth):

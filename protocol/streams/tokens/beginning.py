@@ -77,10 +77,11 @@ def _joined(
     rows = before.rows_before(cursor.epoch, settings.seq_len)
     if before.shards and rows != ledger.rows_before(cursor.epoch, settings.seq_len):
         ledger = replace(ledger, rows=rows)  # a shard's count or its carry has gone
-    changes = changes.among(partial(names_read, settings))
-    warnings = changes.warnings(cursor.epoch, is_mixture=bool(settings.mix))
     if settings.mix:
         ledger = as_mixture(settings, cursor.epoch, ledger)
+    changes = changes.among(partial(names_read, settings), ledger)
+    warnings = changes.warnings(cursor.epoch, is_mixture=bool(settings.mix))
+    if settings.mix:
         if cursor.round and (replaced := _rewritten(before, ledger)):
             ledger = Mixture(settings, ledger).with_rewritten(replaced)
         require_sources(settings, mixture := Mixture(settings, ledger))

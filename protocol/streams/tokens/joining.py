@@ -10,6 +10,7 @@ Invariants:
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 from shardfeed.protocol.streams.tokens.identity import Growth, successors, with_largest_holdouts
 from shardfeed.protocol.streams.tokens.ledger import Ledger
@@ -27,10 +28,19 @@ class Changes:
     grown_in_epoch: list[str] = field(default_factory=list)
     grown_before_epoch: list[str] = field(default_factory=list)
 
-    def among(self, keep: Callable[[list[str]], set[str]]) -> "Changes":
-        """Only the names that `keep` gives back."""
+    def among(self, keep: Callable[[list[str]], set[str]], ledger: Ledger) -> "Changes":
+        """Only the names that `keep` gives back.
+
+        That validation has reached into a shard is also told if `ledger` has dealt rows of it, as
+        under an earlier mix or name.
+        """
         kept = keep([name for names in vars(self).values() for name in names])
-        return Changes(*([name for name in names if name in kept] for names in vars(self).values()))
+        told = Changes(*([name for name in names if name in kept] for names in vars(self).values()))
+        if not kept.issuperset([*self.exposed, *self.copies]):
+            kept = kept.union(compress(ledger.table.names, ledger.dealt()), ledger.history.rows())
+            told.exposed = [name for name in self.exposed if name in kept]
+            told.copies = [name for name in self.copies if name in kept]
+        return told
 
     def warnings(self, epoch: int, *, is_mixture: bool = False) -> list[str]:
         warnings = []

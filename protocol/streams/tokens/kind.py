@@ -73,8 +73,10 @@ def review(settings: TokenSettings, cursor: Cursor, host: Host) -> list[str]:
             warnings += unchecked_validation(read_corpus(host, newest), host)
         if newest != cursor.snapshot:
             ledger = Ledger.read(cursor.ledger, settings.seq_len)
-            _, changes = join(ledger, read_corpus(host, newest), FileGrowth(settings, host))
-            changes = changes.among(partial(names_read, settings))
+            ledger, changes = join(ledger, read_corpus(host, newest), FileGrowth(settings, host))
+            if settings.mix:
+                ledger = as_mixture(settings, cursor.epoch, ledger)
+            changes = changes.among(partial(names_read, settings), ledger)
             changes.lost = []  # that is told when it takes effect
             warnings += changes.warnings(cursor.epoch)
         return warnings

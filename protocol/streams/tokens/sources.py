@@ -1,6 +1,7 @@
 """What a trainer is told of a mixture's sources: those that have no shard, and those that repeat."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 from shardfeed.protocol.errors import NotReadyError, UsageError
 from shardfeed.protocol.streams.tokens.matching import NameMatcher
@@ -16,7 +17,8 @@ def require_sources(settings: TokenSettings, mixture: Mixture) -> None:
     shard at some time. Otherwise one source is enough."""
     empty, filled = _with_weight(settings, mixture)
     if empty and mixture.standing.stage == NO_STAGE:
-        raise UsageError(_no_shard(empty[0], mixture.ledger.table.names))
+        present = compress(mixture.ledger.table.names, mixture.ledger.live)
+        raise UsageError(_no_shard(empty[0], list(present)))
     stage, _ = weights_at(settings, mixture.standing.rows)
     if stage != mixture.standing.stage and (absent := _never_had_a_shard(settings, mixture, empty)):
         assert settings.mix is not None
