@@ -23,7 +23,7 @@ def search_for(hosts, minutes, first_seed):
     deadline = time.monotonic() + minutes * 60
     for seed in itertools.count(first_seed):
         steps = history(seed)
-        print(f"Seed {seed}: {len(steps)} steps", file=sys.stderr)
+        print(f"Seed {seed}: {len(steps)} steps", file=sys.stderr, flush=True)
         failure = replay(hosts, steps)
         if failure or time.monotonic() > deadline:
             break
@@ -50,6 +50,7 @@ def main():
             print("No fault was found.")
             return 0
         traceback.print_exception(failure.error)
+        print(f"It failed at step {len(failure.steps)}.", file=sys.stderr)
         print(shrink(hosts, failure, options.shrink_seconds))
         return 1
 

@@ -1,5 +1,6 @@
 """What a root holds, as values. Every token says where it comes from."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -112,6 +113,29 @@ class Files:
     def reserved(self):
         names = [name for name in self.shards if _matches(name, self.val.reserved)]
         return {self.shards[name].origin for name in names}
+
+
+class Past:
+    """What is true of each origin over all the files that any host has held."""
+
+    def __init__(self):
+        self.names, self._identities = defaultdict(set), defaultdict(set)
+        self._most_held_out = Counter()
+
+    def add(self, files):
+        self._most_held_out |= Counter(files.validated())
+        for name, shard in files.shards.items():
+            self.names[shard.origin].add(name)
+            self._identities[shard.origin].add(shard.identity)
+        for origin in files.reserved():
+            self._most_held_out[origin] = LONGEST
+
+    def was_copied(self, origin):
+        return len(self._identities[origin]) > 1
+
+    def most_held_out(self, origin):
+        """No stream has a reason to hold out more."""
+        return self._most_held_out[origin]
 
 
 def _matches(name, globs):

@@ -13,12 +13,12 @@ from tests.model.machine import OUTAGES, STEPS, beginnings
 _DRAWS = 40
 
 
-def history(seed):
-    """Each kind of outage once, and each other step two to five times."""
+def history(seed, least=2, most=4):
+    """Each kind of outage once, and each other step from `least` to `most` times."""
     chance = random.Random(seed)
     steps = []
     for strategy in STEPS.values():
-        steps += chance.choices(_examples(strategy, seed), k=chance.randint(2, 5))
+        steps += chance.choices(_examples(strategy, seed), k=chance.randint(least, most))
     steps += [{"step": outage, "pace": chance.choice(steps)["pace"]} for outage in OUTAGES]
     chance.shuffle(steps)
     return [chance.choice(_examples(beginnings, seed)), *steps]

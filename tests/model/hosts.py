@@ -1,11 +1,13 @@
 """Two real daemons, and bringing each one's root to what the model says it holds."""
 
+import hashlib
 import shutil
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 
 from shardfeed import UnreachableError
-from tests.model.files import Files, Span, sample_set, tokens_of
+from shardfeed.protocol.streams.tokens.corpus import unpack_corpus
+from tests.model.files import Files, Past, Span, sample_set, tokens_of
 from tests.support.daemon import Daemon, until
 from tests.support.root import Root
 
@@ -72,6 +74,12 @@ class Host:
         if self.is_up:
             self._settle()
 
+    def digests_in(self, snapshot):
+        """By each shard's name. None if this host does not have that corpus."""
+        with suppress(FileNotFoundError):
+            data = (self.root / f".shardfeed/store/corpus/{snapshot}").read_bytes()
+            return {shard.name: shard.digest for shard in unpack_corpus(data)}
+
     @contextmanager
     def with_wrong_settings(self, wrong):
         self.root.configure(shards=wrong)
@@ -99,7 +107,6 @@ class Host:
             until(lambda: self.daemon.snapshot(name) != before, what=f"the set {name}")
 
     def _change_shards(self, old, new):
-        snapshot = self.is_up and self.daemon.corpus()["snapshot"]
         folder = self.root / "tokenized"
         gone = {shard: name for name, shard in old.items() if name not in new}
         for name, shard in new.items():
@@ -113,19 +120,16 @@ class Host:
                 self.root.land(f"tokenized/{name}", data.tobytes())
         for name in gone.values():
             (folder / name).unlink()
-        if self.is_up:
-            until(lambda: self.daemon.corpus()["snapshot"] != snapshot, what="a new corpus")
 
     def _settle(self):
-        shards = self.files.shards.values()
-        totals = len(shards), sum(shard.size for shard in shards)
+        digests = _digests(self.files)
 
         def has_every_shard():
             self.daemon.settle()
-            corpus = self.daemon.corpus()
-            return (corpus["shards"], corpus["tokens"]) == totals and corpus
+            snapshot = self.daemon.corpus()["snapshot"]
+            return self.digests_in(snapshot) == digests and snapshot
 
-        self.corpus = until(has_every_shard, what="the corpus to hold every shard")["snapshot"]
+        self.corpus = until(has_every_shard, what="the corpus to hold every shard")
         self.corpora[self.corpus] = self.files
 
 
@@ -134,6 +138,7 @@ class Hosts:
 
     def __init__(self, folder):
         self.first, self.replica = self.both = Host(folder / "first"), Host(folder / "replica")
+        self.past = Past()
         self._stack = ExitStack()
 
     def __enter__(self):
@@ -145,6 +150,8 @@ class Hosts:
         self._stack.close()
 
     def reset(self, files):
+        self.past = Past()
+        self.past.add(files)
         for host in self.both:
             host.corpora.clear()
             host.hold(files)
@@ -153,7 +160,12 @@ class Hosts:
     def files_of(self, snapshot):
         """A run that holds out its validation version pins a corpus that `status` never shows."""
         known = self.first.corpora.get(snapshot) or self.replica.corpora.get(snapshot)
-        return known or self.first.corpora.setdefault(snapshot, self.first.files)
+        if not known:
+            digests = self.first.digests_in(snapshot)
+            held = [self.first.files, *reversed(self.first.corpora.values())]
+            known = next((files for files in held if _digests(files) == digests), held[0])
+            self.first.corpora[snapshot] = known
+        return known
 
     def waiting_for(self, action):
         """If `action` waits for the first endpoint, that is brought back, as its user would do."""
@@ -166,6 +178,14 @@ class Hosts:
         finally:
             timer.cancel()
             timer.join()
+
+
+def _digests(files):
+    """A shard this small is sampled whole."""
+    return {
+        name: hashlib.sha256(tokens_of(Span(shard.origin, 0, shard.size))).hexdigest()[:24]
+        for name, shard in files.shards.items()
+    }
 
 
 def _contents(files):

@@ -5,13 +5,16 @@ import itertools
 import json
 import logging
 import re
-from collections import Counter
-from contextlib import contextmanager
+from collections import Counter, deque
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from shardfeed import (
     Client,
+    NotReadyError,
     RejectedInputError,
     ShardChangedError,
     ShardfeedError,
@@ -19,11 +22,16 @@ from shardfeed import (
     StateError,
     UsageError,
 )
-from tests.model.files import places_in
+from tests.model.files import BASE, places_in
 from tests.model.judges import CalibrationJudge, Step, TokenJudge, ValidationJudge
+from tests.model.rules import Rule
 
 JUDGES = {"tokens": TokenJudge, "calibration": CalibrationJudge, "validation": ValidationJudge}
 _LONGEST_SEGMENT = 60
+_REPLAYED_STEPS = 12
+NEVER = 10**9
+"""A stage at so many tokens is never reached, so the epoch before it never ends."""
+_MOST_REMEDIES = 8
 _run_numbers = itertools.count()
 
 
@@ -47,15 +55,16 @@ class Checkpoint(NamedTuple):
 
 
 class Job:
-    def __init__(self, hosts, kind, variants, shortcut, world_size, has_run):
-        """It begins with the first of its `variants` of the settings."""
-        self._hosts, self._kind = hosts, kind
+    def __init__(self, hosts, add_shards, kind, variants, shortcut, world_size, has_run):
+        """It begins with the first of its `variants` of the settings. Its user can `add_shards`."""
+        self._hosts, self._add_shards, self._kind = hosts, add_shards, kind
         self._variants, self._settings = variants, variants[0]
-        self._may_repeat = any(map(_repeats, variants))
         self._client = Client([host.root for host in hosts.both], timeout=30, shortcut=shortcut)
         self._ranks, self._runs, self._first_epoch = [], [], 0
         self._state, self._judge = None, JUDGES[kind]()
-        self._was_wiped = False
+        self._was_wiped, self._snapshot = False, None
+        self.awaited_shard = None
+        """The name of a shard that its user will put back, so that an error about it can wait."""
         self.disturbed_shards = set()
         """The names under which a shard has gone, or was late to reach the replica."""
         self._open(world_size, self._new_run() if has_run or world_size > 1 else None)
@@ -75,6 +84,8 @@ class Job:
 
     def resume(self, world_size, run):
         self._state, self._judge = self._saved.state, copy.deepcopy(self._saved.judge)
+        is_held = run == "snapshot" and self._kind == "tokens" and self._state
+        self._snapshot = self._hosts.first.corpus if is_held else None
         if run == "none":
             self._open(1, None)
         elif run == "same" and self._saved.run:
@@ -86,6 +97,32 @@ class Job:
         """Go on from the last step that every rank has taken."""
         self._settings = self._variants[variant % len(self._variants)]
         self._open(len(self._ranks), self._run)
+
+    def finish_epoch(self):
+        """Bring every rank of a token job to where an epoch begins, if its epochs end."""
+        if self._kind == "tokens" and not self._is_endless():
+            for _ in range(_LONGEST_SEGMENT):
+                self.take_steps([1] * len(self._ranks), asks_progress=False)
+                if self._read and self._read[-1].state["cursor"]["step"] == 0:
+                    break
+
+    def replay(self, rank):
+        """A replay from a few steps back gives what the job read, or says that nothing records it."""
+        steps = list(self._read) if self._run or self._snapshot else self._steps_on_one_snapshot()
+        if len(steps) < 2 or self._has_lost_pins:
+            return
+        first, *later = steps
+        rank, state = rank % len(self._ranks), json.loads(json.dumps(first.state))
+        self._hosts.first.start()
+        with self._client.replay(state, rank=rank, world_size=len(self._ranks)) as stream:
+            try:
+                for step in later:
+                    assert _is_same(next(stream), step.batches[rank]), (
+                        f"a replay differs from what the job read: {step.info}"
+                    )
+            except ShardfeedError as error:
+                if not self._may_stop_a_replay(error):
+                    raise AssertionError(f"a replay was stopped: {error!r}") from error
 
     def take_new_sets(self):
         """What the warning about a new shape says to do."""
@@ -105,7 +142,7 @@ class Job:
             for origin, position in places_in(batch["tokens"][:, 1:][batch["mask"]]):
                 run.validation[origin] = max(run.validation[origin], position + 1)
 
-    def take_steps(self, pace):
+    def take_steps(self, pace, asks_progress=True):
         """Each rank in turn goes to its own number of steps past the slowest."""
         order = sorted(range(len(self._ranks)), key=lambda rank: -pace[rank])
         behind = [pace[rank] - self._taken[rank] for rank in range(len(self._ranks))]
@@ -113,11 +150,30 @@ class Job:
             for rank in order:
                 for _ in range(behind[rank]):
                     self._take_step(rank)
+            if asks_progress and self._kind == "tokens" and self._state:
+                self._check_progress()
         except StopIteration:
             self._begin_another_pass()
         except ShardfeedError as error:
-            if not self._is_rightly_refused(error):
-                self._recover(error, tried=set())
+            self._recover(error, tried=[])
+
+    def _steps_on_one_snapshot(self):
+        """A job with no run and no `snapshot=` has no record but the snapshot that its state names."""
+        steps = list(
+            itertools.dropwhile(lambda step: not step.state["cursor"]["snapshot"], self._read)
+        )
+        return list(
+            itertools.takewhile(lambda step: step.info.snapshot == steps[0].info.snapshot, steps)
+        )
+
+    def _is_endless(self):
+        stages = Rule.of(self._settings).stages
+        return bool(stages) and stages[-1][0] >= NEVER
+
+    def _check_progress(self):
+        """The slowest rank stands just after the last step that was judged."""
+        progress = self._hosts.waiting_for(self._ranks[self._taken.index(0)].progress)
+        self._judge.judge_progress(progress, self._settings, self._hosts.past)
 
     def _new_run(self):
         self._runs.append(Run())
@@ -129,12 +185,16 @@ class Job:
         self._run, self._has_lost_pins = run, False
         self._steps, self._taken = [], [0] * world_size
         """The steps that some rank has yet to take, and how many of them each has taken."""
+        self._read = deque(maxlen=_REPLAYED_STEPS)
+        """The last steps that all of these ranks have taken."""
         self._heard = []
         """Any rank's warnings since the last new step. They excuse no step that came before them."""
         self._ranks = [self._stream(rank, world_size) for rank in range(world_size)]
 
     def _stream(self, rank, world_size):
         options = {"rank": rank, "world_size": world_size, "run": self._run and self._run.name}
+        if self._snapshot:
+            options["snapshot"] = self._snapshot
         stream = getattr(self._client, self._kind)(**self._settings, **options)
         if self._state:
             state = json.loads(json.dumps(self._state))
@@ -173,6 +233,11 @@ class Job:
 
     def _hear(self, warnings, info, newest):
         """A warning has names in it, and the judge needs the files that they may refer to."""
+        for warning in warnings:
+            is_alone = len(self._ranks) == 1
+            assert is_alone or "lost the pins" not in warning, "ranks may part, and only warn"
+            for name in re.findall(r"\w+\.bin", warning) if "These shards" in warning else ():
+                assert self._reads(name), f"a warning names a shard that is not read: {warning}"
         named = [one for one in (self._files_of(info), newest or self._hosts.replica.files) if one]
         if not newest:
             named.append(self._hosts.first.files)  # it may have come back meanwhile
@@ -180,13 +245,23 @@ class Job:
 
     def _new_step(self, info, state, newest):
         run, validation = self._run, {}
-        if run:
+        if run and not self._snapshot:
             if info.snapshot not in run.snapshots and info.snapshot != self._judge.snapshot:
                 validation = run.validation
             run.snapshots.add(info.snapshot)
         heard, self._heard = self._heard, []
-        files = self._files_of(info)
-        return Step(info, state, heard, files, newest, bool(run), validation, self._may_repeat)
+        files, is_pinned = self._files_of(info), bool(run or self._snapshot)
+        return Step(
+            info,
+            state,
+            heard,
+            files,
+            newest,
+            is_pinned,
+            validation,
+            self._settings,
+            self._hosts.past,
+        )
 
     def _judge_oldest_step(self):
         step = self._steps.pop(0)
@@ -195,18 +270,15 @@ class Job:
             self._judge.hear(warning, known_files)
         self._judge.judge(step)
         self._state = step.state
+        self._read.append(step)
 
     def _require_an_error(self, fault):
         """A rank that began after a wipe cannot know of it. The others must stop the job soon."""
         assert self._has_lost_pins, fault
-        with _warnings() as warnings:
-            for _, rank in itertools.product(range(_LONGEST_SEGMENT), range(len(self._ranks))):
-                try:
-                    self._next(rank)
-                except StopIteration:
-                    continue
-        assert any("has lost the pins" in warning for warning in warnings), f"{fault}, in silence"
-        raise StopIteration
+        for _, rank in itertools.product(range(_LONGEST_SEGMENT), range(len(self._ranks))):
+            with suppress(StopIteration):
+                self._next(rank)
+        raise AssertionError(f"{fault}, and none raises")
 
     def _begin_another_pass(self):
         self._state, self._judge = None, ValidationJudge()
@@ -214,7 +286,10 @@ class Job:
 
     def _recover(self, error, tried):
         """Follow the error's remedy. It must lead to a step, or to an error with another cause."""
-        assert type(error) not in tried, f"a remedy did not work: {error!r}"
+        if self._is_rightly_refused(error) or self._awaits_its_shard(error):
+            return
+        is_new = _cause_of(error) not in tried and len(tried) < _MOST_REMEDIES
+        assert is_new, f"a remedy did not work: {error!r}"
         self._follow_remedy(error)
         try:
             for rank in range(len(self._ranks)):
@@ -222,8 +297,18 @@ class Job:
         except StopIteration:
             self._begin_another_pass()
         except ShardfeedError as another:
-            if not self._is_rightly_refused(another):
-                self._recover(another, tried | {type(error)})
+            self._recover(another, [*tried, _cause_of(error)])
+
+    def _reads(self, name):
+        return Rule.of(self._settings).reads(name)
+
+    def _awaits_its_shard(self, error):
+        name = self.awaited_shard
+        return name and f"The shard {name} is missing" in str(error) and self._reads(name)
+
+    def _has_lost_its_shard(self, error):
+        name = re.search(r"The shard (\S+)", str(error))[1]
+        return name in self.disturbed_shards and self._reads(name)
 
     def _is_rightly_refused(self, error):
         """A new job may not start on a root that has a fault. It tries again after the next step."""
@@ -235,33 +320,54 @@ class Job:
         )
         return True
 
+    def _may_stop_a_replay(self, error):
+        if isinstance(error, ShardChangedError):
+            return self._has_lost_its_shard(error)
+        if isinstance(error, SnapshotGoneError):
+            return self._was_wiped
+        return not (self._run or self._snapshot) and "had no run" in str(error)
+
     def _follow_remedy(self, error):
-        message, world_size = str(error), len(self._ranks)
-        needless = f"a healthy run was stopped: {error!r}"
+        """Do what the error says and no more, once it is clear that it has a cause."""
+        message, needless = str(error), f"a healthy run was stopped: {error!r}"
         if isinstance(error, ShardChangedError) and "under another run" in message:
-            assert re.search(r"The shard (\S+)", message)[1] in self.disturbed_shards, needless
-            self._open(world_size, self._run and self._new_run())
+            assert self._has_lost_its_shard(error), needless
         elif isinstance(error, StateError) and "load the last checkpoint" in message:
             # A client remembers a run's validation pin from one pass to the next.
             since_last_pass = self._kind == "validation" and self._run.was_wiped
             assert self._has_lost_pins or since_last_pass, needless
-            self._open(world_size, self._run)
         elif isinstance(error, SnapshotGoneError):
             assert self._was_wiped, needless
             if epoch := re.search(r"skip_to_epoch\((\d+)\)", message):
                 self._start_epoch_again(int(epoch[1]))
-            else:
-                assert "state under a new run name" in message, f"no remedy: {error!r}"
-                self._open(world_size, self._run and self._new_run())
+                return
+            assert "state under a new run name" in message, f"no remedy: {error!r}"
         elif isinstance(error, RejectedInputError) and "val.reserved now keeps" in message:
             assert self._state is None, needless
             assert self._hosts.first.files.reserved(), needless
-            self._open(world_size, self._new_run())
-        elif isinstance(error, UsageError) and re.search(r"'(web|code)_\*' of mix", message):
-            self._settings = {**self._settings, "mix": {"*": 1}}  # a new mix has an empty source
-            self._open(world_size, self._run)
+        elif isinstance(error, UsageError) and (key := re.search(r"'(\S+)' of mix", message)):
+            self._mend_key(key[1], message)
+        elif isinstance(error, UsageError) and "Add shards" in message:
+            assert Rule.of(self._settings).exhausted == "stop", needless  # the base fills a step
+            self._add_shards()
+        elif isinstance(error, NotReadyError) and "has never had a shard. Land one" in message:
+            self._add_shards()
         else:
             raise AssertionError(needless) from error
+        if "no snapshot=" in message:
+            self._snapshot = None
+        needs_new_run = self._run and re.search("another run|new run name", message)
+        self._open(len(self._ranks), self._new_run() if needs_new_run else self._run)
+
+    def _mend_key(self, key, message):
+        """A new mix has an empty source."""
+        if "give this one the weight 0" in message:
+            other_key = None
+        else:
+            assert re.search(rf"The names are .*{BASE}.* Give one of those", message), message
+            other_key = BASE
+        mix = Rule.of(self._settings).with_weight_moved(key, other_key)
+        self._settings = {**self._settings, "mix": mix}
 
     def _start_epoch_again(self, epoch):
         self._state, self._judge, self._first_epoch = None, JUDGES[self._kind](), epoch
@@ -269,9 +375,14 @@ class Job:
         self.save()
 
 
-def _repeats(settings):
-    is_mixture = "mix" in settings or isinstance(settings.get("sets"), dict)
-    return is_mixture and settings.get("exhausted", "repeat") == "repeat"
+def _cause_of(error):
+    """Each key of a mix can be at fault, but one remedy mends all the shards or all the pins."""
+    return type(error), *re.findall(r"'(\S+)' of mix", str(error))
+
+
+def _is_same(batch, other):
+    is_equal = (np.array_equal(batch[name], other[name]) for name in other)
+    return _place(batch.info) == _place(other.info) and all(is_equal)
 
 
 def _place(info):

@@ -1,10 +1,14 @@
 """What each kind of stream may serve. A judge remembers one stream's past, and is saved with it."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from tests.model.files import SETS, Files, places_in, prefix_and_sample, samples_in, span_of
+from shardfeed.protocol.streams.tokens.ledger import Ledger
+from tests.model.files import SETS, Files, Past, places_in, prefix_and_sample, samples_in, span_of
+from tests.model.mixtures import Extent, PassJudge, ShareJudge
+from tests.model.rules import Rule
 
 
 @dataclass
@@ -18,12 +22,18 @@ class Step:
     """Those of the snapshot, in a token stream."""
     newest: Files | None
     """Those of the first endpoint, unless it was down."""
-    has_run: bool
+    is_pinned: bool
+    """Whether a run or `snapshot=` may hold the job to older data."""
     validation: dict
     """By origin, the tokens of the run's validation version, if it was pinned before this snapshot."""
-    may_repeat: bool
-    """Whether the stream is a mixture whose sources may begin another pass."""
+    settings: dict
+    """Those that the step was taken under. They alone decide what it may hold."""
+    past: Past
     batches: dict = field(default_factory=dict)
+    """By rank."""
+
+    def column(self, name):
+        return [row for rank in sorted(self.batches) for row in self.batches[rank][name]]
 
 
 class TokenJudge:
@@ -35,6 +45,9 @@ class TokenJudge:
         """By origin, what this round should hold out. A warning about that shard excuses it."""
         self._first_trained = {}
         self._warned_of = set()
+        self._rows = Counter()
+        """By origin, in the whole job."""
+        self._passes, self._shares = PassJudge(), ShareJudge()
         self._begin_epoch()
 
     def hear(self, warning, known_files):
@@ -43,7 +56,9 @@ class TokenJudge:
             r"(?:shardfeed: |^)(.+?) has grown since it joined", warning
         ):
             for files in known_files:
-                names = files.shards.keys() & match[1].split(", ")
+                names = files.shards.keys()
+                if not match[1].endswith(" more"):  # a warning names five shards at most
+                    names &= match[1].split(", ")
                 self._warned_of |= {files.shards[name].origin for name in names}
 
     def judge(self, step):
@@ -55,15 +70,34 @@ class TokenJudge:
         self._epoch, self.snapshot = step.info.epoch, step.info.snapshot
         if is_new_epoch and step.newest:
             self._require_warnings(step.newest.validated())
-            if not step.has_run:
+            if not step.is_pinned:
                 assert _names(step.files) == _names(step.newest), "the epoch reads older shards"
-        for batch in step.batches.values():
-            for row in batch["tokens"]:
-                self._judge_row(span_of(row), step.files, step.may_repeat)
+        rule, spans = Rule.of(step.settings), list(map(span_of, step.column("tokens")))
+        self._passes.begin_step(rule, self._epoch, len(spans), _extents(step, rule))
+        for span in spans:
+            self._judge_row(span, step.files, rule)
+            self._passes.judge(span.origin, span.start)
+        if rule.stages:
+            self._judge_sources(step, rule, spans)
+        self._rows.update(span.origin for span in spans)
+
+    def judge_progress(self, progress, settings, past):
+        """Rows count by their shard's name, so those of one that had several may go with any of them."""
+        rule = Rule.of(settings)
+        assert list(progress) == rule.keys, f"progress has other sources: {progress}"
+        sources = {origin: set(map(rule.source_of, past.names[origin])) for origin in self._rows}
+        for count in range(1, len(progress) + 1):
+            for keys in map(set, itertools.combinations(progress, count)):
+                least = sum(self._rows[origin] for origin in sources if sources[origin] <= keys)
+                most = sum(self._rows[origin] for origin in sources if sources[origin] & keys)
+                told = sum(progress[key]["tokens"] for key in keys) / rule.seq_len
+                assert least <= told <= most, (
+                    f"progress miscounts: {keys} gave {least} to {most} rows, not {told}"
+                )
 
     def _begin_epoch(self):
         self._served, self._copies = Counter(), defaultdict(set)
-        self._origins_named, self._joined_size = defaultdict(set), {}
+        self._origins_named, self._joined_size, self._least_size = defaultdict(set), {}, {}
 
     def _join(self, step):
         files = step.files
@@ -73,6 +107,7 @@ class TokenJudge:
             is_first = not self._copies[origin]
             self._copies[origin].add(shard.identity)
             self._origins_named[name].add(origin)
+            self._least_size[origin] = min(shard.size, self._least_size.get(origin, shard.size))
             # One that takes another's name may wait for the next epoch, and then has no hold-out yet.
             if is_first and self._origins_named[name] == {origin}:
                 self._joined_size[origin] = shard.size
@@ -90,7 +125,7 @@ class TokenJudge:
             if self._first_trained.get(origin, tokens) < tokens:
                 assert origin in self._warned_of, f"validation grew into shard {origin}, unwarned"
 
-    def _judge_row(self, span, files, may_repeat):
+    def _judge_row(self, span, files, rule):
         origin = span.origin
         assert origin not in files.reserved(), f"a reserved shard is served: {span}"
         assert span.start >= self._held_out[origin], f"the stream's hold-out is served: {span}"
@@ -98,9 +133,28 @@ class TokenJudge:
             assert origin in self._warned_of, f"validation tokens are served, unwarned: {span}"
         self._first_trained[origin] = min(span.start, self._first_trained.get(origin, span.start))
         for target in range(span.start + 1, span.stop):
+            if rule.may_repeat:  # of several copies, one may have given it every time
+                self._served[origin, target] = max(1, self._served[origin, target])
+                continue
             self._served[origin, target] += 1
             is_new = self._served[origin, target] <= len(self._copies[origin])
-            assert is_new or may_repeat, f"a window is repeated within an epoch: {span}"
+            assert is_new, f"a window is repeated within an epoch: {span}"
+
+    def _judge_sources(self, step, rule, spans):
+        shards, past = step.files.shards, step.past
+        filled = {
+            rule.source_of(name)
+            for name, (origin, _, _) in shards.items()
+            if self._least_size[origin] - past.most_held_out(origin) > rule.seq_len
+            and not past.was_copied(origin)
+        }
+        rows = enumerate(zip(spans, step.column("source"), strict=True), self._rows.total())
+        for number, (span, place) in rows:
+            source = step.info.sources[place]
+            names = [name for name, shard in shards.items() if shard.origin == span.origin]
+            assert source in map(rule.source_of, names), f"a row is not of its source: {span}"
+            weights = rule.weights_at(number)
+            self._shares.judge(rule, (self._epoch, self.snapshot), weights, filled, source)
 
 
 class CalibrationJudge:
@@ -123,9 +177,9 @@ class CalibrationJudge:
             assert now == before, "the snapshot changed within an epoch"
         self._epoch, self.snapshot = step.info.epoch, step.info.snapshot
         for batch in step.batches.values():
-            self._judge_batch(batch, step.may_repeat)
+            self._judge_batch(batch, may_repeat=isinstance(step.settings["sets"], dict))
         if is_new_epoch and step.newest:
-            self._compare_with(step.newest, step.has_run, is_first)
+            self._compare_with(step.newest, step.is_pinned, is_first)
 
     def _end_epoch(self):
         versions = {sample.version for sample in self._served}
@@ -173,6 +227,19 @@ class ValidationJudge:
                 targets = {(int(source), place) for place in places_in(row[1:][mask])}
                 assert not targets & self._served, f"a row is repeated within a pass: {row}"
                 self._served |= targets
+
+
+def _extents(step, rule):
+    """By origin, for the shards whose rows can be told apart.
+
+    Where a shard's windows begin and end is the stream's own word, since hold-outs are judged apart.
+    """
+    ledger = Ledger.read(step.batches[0].place.segment.ledger, rule.seq_len)
+    return {
+        origin: Extent(name, range(held_out, tokens - rule.seq_len, rule.seq_len))
+        for name, _, _, tokens, _, held_out in itertools.compress(ledger.shards, ledger.live)
+        if not step.past.was_copied(origin := step.files.shards[name].origin)
+    }
 
 
 def _names(files):
