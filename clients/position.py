@@ -66,13 +66,14 @@ class Position:
 
     def load(self, state: SavedState) -> None:
         self._move_to(state.cursor)
-        self.last_snapshot = state.cursor.snapshot
+        self.last_snapshot = state.last_snapshot
         self.is_first = state.cursor == Cursor()
         same_run = self._options.run is not None and self._options.run == state.run
         self.may_recover = self._options.snapshot is None and not same_run
 
     def start_again(self) -> None:
         self._move_to(Cursor())
+        self.last_snapshot = None
         self.may_recover = False
         if self._options.run is None:
             self._pinned = self._first_snapshot

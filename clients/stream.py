@@ -84,11 +84,11 @@ class Stream:
         It is the same on every rank.
         """
         if after is None:
-            return self._states.dump(self._position.cursor)
+            return self._states.dump(self._position.cursor, self._position.last_snapshot)
         place = self._place_of(after, "after=")
         is_current = place.settings is self.settings
         states = self._states if is_current else self._state_writer(place.settings)
-        return states.dump(place.after)
+        return states.dump(place.after, place.segment.snapshot)
 
     def load_state_dict(self, state: Mapping[str, Any], allow: Allow = ()) -> None:
         """Continue from `state`, earlier or later. It may come from any rank of any `world_size`.

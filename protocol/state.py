@@ -4,7 +4,7 @@ Formats 2 and 3 have exactly the keys of format 1, wherever the stream stands, b
 `torch.distributed.checkpoint` loads a state by the keys of a new stream's. So all that is new or
 varies is in `cursor.ledger`, as one string: JSON with the cursor's `ledger`, and with the
 `settings` from after format 1 that the stream uses. Format 3 adds the `snapshot` that the stream
-was held to, and more counts in a token stream's ledger.
+was held to, the `last_snapshot` that it read, and more counts in a token stream's ledger.
 """
 
 import hashlib
@@ -29,6 +29,8 @@ class SavedState(NamedTuple):
     cursor: Cursor
     snapshot: str | None = None
     """The one that the stream was opened with, if it was."""
+    last_snapshot: str | None = None
+    """The one that it read last. Between segments, only a stream with no run records this."""
 
 
 class StateWriter:
@@ -37,11 +39,12 @@ class StateWriter:
     def __init__(self, settings: Settings, run: str | None, snapshot: str | None = None) -> None:
         self._settings, self._run, self._snapshot = settings, run, snapshot
         self._fields: dict[Hashable, str] = {}
-        self._pack(None)
+        self._pack(None, None)
 
-    def dump(self, cursor: Cursor) -> dict[str, Any]:
-        if cursor.ledger is not self._ledger:
-            self._pack(cursor.ledger)
+    def dump(self, cursor: Cursor, last_snapshot: str | None = None) -> dict[str, Any]:
+        last = None if cursor.snapshot or self._run else last_snapshot
+        if cursor.ledger is not self._ledger or last != self._last:
+            self._pack(cursor.ledger, last)
         state = {
             "format": STATE_FORMAT,
             "settings": self._settings.format_1(),
@@ -50,16 +53,17 @@ class StateWriter:
         }
         return {**state, "checksum": _checksum(state, self._digest)}
 
-    def _pack(self, ledger: PagedLedger | None) -> None:
+    def _pack(self, ledger: PagedLedger | None, last: str | None) -> None:
         fields = {}
         for name in sorted(ledger or ()):
             assert ledger is not None
             key = ledger.key(name)
             fields[key] = self._fields.get(key) or _canonical({name: ledger[name]})[1:-1]
         text = "null" if ledger is None else f"{{{','.join(fields.values())}}}"
-        rest = _canonical({"settings": self._settings.added(), "snapshot": self._snapshot})
+        snapshots = {"snapshot": self._snapshot, "last_snapshot": last}
+        rest = _canonical({"settings": self._settings.added(), **snapshots})
         packed = f'{{"ledger":{text},{rest[1:]}'
-        digest = _sha256(packed)
+        digest, self._last = _sha256(packed), last
         self._ledger, self._fields, self._packed, self._digest = ledger, fields, packed, digest
 
 
@@ -68,14 +72,14 @@ def read_state(state: object) -> SavedState:
     saved = _verified(state)
     try:
         settings, cursor = field(saved, "settings", dict), field(saved, "cursor", dict)
-        snapshot = None
+        snapshot = last = None
         if saved["format"] != 1:
             packed = json.loads(cursor["ledger"])
             settings = settings | field(packed, "settings", dict)
             cursor = {**cursor, "ledger": packed.get("ledger")}
-            snapshot = optional(packed, "snapshot", str)
-        run = optional(saved, "run", str)
-        return SavedState(settings, run, Cursor.from_plain(cursor), snapshot)
+            snapshot, last = (optional(packed, key, str) for key in ("snapshot", "last_snapshot"))
+        run, place = optional(saved, "run", str), Cursor.from_plain(cursor)
+        return SavedState(settings, run, place, snapshot, place.snapshot or last)
     except (ProtocolError, ValueError, OverflowError) as error:
         raise _damaged(str(error)) from None
 

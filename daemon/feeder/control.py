@@ -1,5 +1,6 @@
 """What a feeder and the supervisor say to each other."""
 
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +60,13 @@ class CatchUp(NamedTuple):
     """Answered once these objects are of the files and the configuration as they are now."""
 
     objects: Objects
+    stream: Hashable
+    """After a long wait the answer is `NotReadyError`. An equal stream then goes on with that wait."""
+    refuses_bad_config: bool
+
+
+class FollowConfig(NamedTuple):
+    """Answered once the daemon has taken or refused the configuration as it is now."""
 
 
 class GetProblems(NamedTuple):
@@ -147,7 +155,7 @@ DataQuestion = (
     | LocateOutput
 )
 PinQuestion = FindPin | MakePin | GetMark | ListPins
-Question = DataQuestion | PinQuestion | CatchUp | GetStatus
+Question = DataQuestion | PinQuestion | CatchUp | FollowConfig | GetStatus
 
 
 class Ask(NamedTuple):

@@ -9,6 +9,7 @@ from shardfeed.daemon.feeder.control import (
     FeederConfig,
     FindNewest,
     FindPin,
+    FollowConfig,
     FoundPin,
     GetFacts,
     GetMark,
@@ -43,8 +44,6 @@ class DaemonHost:
     settings: Settings
     run: str | None
     makes_pins: bool = True
-    follows_pins: bool = True
-    """False for a stream that was given its snapshot."""
     _held: list[Result[Any]] = field(default_factory=list)
 
     @property
@@ -73,8 +72,8 @@ class DaemonHost:
     def require_up_to_date(self) -> None:
         self.ask(RequireUpToDate(self._objects(None)))
 
-    def catch_up(self) -> None:
-        self.ask(CatchUp(self._objects(None)))
+    def follow_config(self) -> None:
+        self.ask(FollowConfig())
 
     def facts(self) -> Any:
         return self.ask(GetFacts(self._objects(None)))
@@ -95,7 +94,7 @@ class DaemonHost:
         return found.pin
 
     def pinned_snapshots(self) -> list[str]:
-        return list(self.ask(ListPins(self._journal))) if self.run and self.follows_pins else []
+        return list(self.ask(ListPins(self._journal))) if self.run else []
 
     def pin_for_run(self, pin_key: Plain, choose: Callable[[], Pin]) -> bool:
         if self.run is None or not self.makes_pins:
@@ -120,6 +119,12 @@ class DaemonHost:
         return self.together(("agree", repr(question)), decide)
 
     # For the feeder itself. What concerns pins needs a run.
+
+    def catch_up(self) -> None:
+        """Wait until the newest snapshot is of the files and the configuration as they are now."""
+        # A job that is under way opens a new stream for each validation pass, and must not be stopped.
+        refuses = self.makes_pins and not self.settings.is_validation
+        self.ask(CatchUp(self._objects(None), (self.settings, self.run), refuses))
 
     def problems(self) -> list[str]:
         return list(self.ask(GetProblems(self._objects(None))))

@@ -15,7 +15,7 @@ import zmq
 
 from shardfeed.daemon.feeder.control import Answer, DamageFound, Events, FeederConfig, NewData
 from shardfeed.daemon.feeder.lane import Lane
-from shardfeed.daemon.feeder.peer import Peer
+from shardfeed.daemon.feeder.peer import Peer, lane_of
 from shardfeed.daemon.feeder.requests import Requests
 from shardfeed.daemon.feeder.router import MAX_TURN_BYTES, Outbox, Reply, open_router, reply
 from shardfeed.daemon.feeder.supervisor import Supervisor
@@ -61,7 +61,8 @@ class Feeder:
         self._supervisor = Supervisor(link)
         self._requests = Requests(config, self._supervisor.ask)
         # Apart, so that streams that hang on one volume leave threads for all others.
-        self._lanes = {name: Lane(self._work_in_thread) for name in (_REQUESTS, *KINDS)}
+        names = [lane_of(kind, is_first=is_first) for kind in KINDS for is_first in (False, True)]
+        self._lanes = {name: Lane(self._work_in_thread) for name in (_REQUESTS, *names)}
         self._quick_work: deque[_Work] = deque()
         self._finished: queue.SimpleQueue[tuple[_Work, list[Reply]]] = queue.SimpleQueue()
         self._wake_read, self._wake_write = os.pipe()
@@ -161,7 +162,7 @@ class Feeder:
         if work := peer.stream_work:
             peer.stream_work = None
             rest = functools.partial(self._guarded, work.request_id, work.answer)
-            self._queue(_Work(peer, rest, work.kind))
+            self._queue(_Work(peer, rest, work.lane))
         elif peer.requests and not (subscription and subscription.is_unanswered):
             frame = peer.requests.popleft()
             self._queue(_Work(peer, lambda: self._answer(peer, frame), _REQUESTS))

@@ -39,7 +39,7 @@ def resolve(request: ResolveRequest, host: DaemonHost) -> Resolved:
 
     def checked(snapshot: str) -> str:
         if wanted.is_first and kind.check_start:
-            kind.check_start(settings, snapshot, host)
+            kind.check_start(settings, snapshot, request.snapshot is None, host)
         return snapshot
 
     def find_or_make_pin() -> Resolved:

@@ -16,10 +16,15 @@ from shardfeed.protocol.streams.kinds import KINDS
 _REPORT_HOLDS_SECONDS = 5
 
 
+def lane_of(kind: str, *, is_first: bool) -> str:
+    """New streams wait for their files in threads of their own, and so hold up none that is under way."""
+    return f"new {kind}" if is_first else kind
+
+
 class StreamWork(NamedTuple):
     """The rest of a request, to be done in the threads of a kind of stream."""
 
-    kind: str
+    lane: str
     request_id: int
     answer: Callable[[], list[Reply]]
 

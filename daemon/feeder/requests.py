@@ -1,7 +1,6 @@
 """Answering requests. This runs in a feeder's threads, so it may block, and touches no socket."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,12 +9,13 @@ import numpy as np
 from shardfeed.daemon.feeder.control import FeederConfig, GetStatus, LocateOutput, Question
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.opening import resolve
-from shardfeed.daemon.feeder.peer import Peer, StreamWork
+from shardfeed.daemon.feeder.peer import Peer, StreamWork, lane_of
 from shardfeed.daemon.feeder.queries import Query
 from shardfeed.daemon.feeder.router import Reply, reply
 from shardfeed.daemon.feeder.sharing import RecentAnswers, SharedWork
 from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.daemon.store.objects import Store
+from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import ProtocolError, SnapshotGoneError
 from shardfeed.protocol.messages import Header, count
 from shardfeed.protocol.objects import version_of
@@ -61,14 +61,15 @@ class Requests:
         except PagesMissingError as lack:
             return [reply("resolved", header["id"], self._ask_for_pages(peer, lack))]
         request = request._replace(cursor=request.cursor.kept_in(self._pages))
-        host = replace(self._host_for(request), follows_pins=request.snapshot is None)
+        host = self._host_for(request)
 
         def answer() -> list[Reply]:
             resolved = resolve(request, host)
             peer.last_resolve, peer.pages = (request, host), []
             return [reply("resolved", header["id"], resolved.to_header())]
 
-        peer.stream_work = StreamWork(request.settings.kind, header["id"], answer)
+        lane = lane_of(request.settings.kind, is_first=request.is_first)
+        peer.stream_work = StreamWork(lane, header["id"], answer)
         return []  # it may read shards, so the threads of its kind answer
 
     def _subscribe(self, peer: Peer, header: Header) -> list[Reply]:
@@ -98,7 +99,8 @@ class Requests:
             peer.query, peer.pages = query, []
             return [reply("answer", header["id"], {"value": value})]
 
-        peer.stream_work = StreamWork(request.settings.kind, header["id"], answer)
+        lane = lane_of(request.settings.kind, is_first=request.cursor == Cursor())
+        peer.stream_work = StreamWork(lane, header["id"], answer)
         return []
 
     def _ask_for_pages(self, peer: Peer, lack: PagesMissingError) -> Header:

@@ -27,7 +27,7 @@ from shardfeed.protocol.atomic import sync_folder, sync_to_disk, written_whole
 from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
 from shardfeed.protocol.objects import digest_of
 
-_OPEN_JOURNALS = 64
+_OPEN_JOURNALS = 1024  # each open stream's is looked at every second
 # A journal is padded with zeros. A pin then seldom changes its size, and so its sync need not
 # wait for the file system's own journal, which a large build keeps busy.
 _ROOM_BYTES = 1 << 14

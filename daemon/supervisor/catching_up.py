@@ -9,15 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from shardfeed.daemon.build.job import Job
 from shardfeed.daemon.supervisor.config_watch import ConfigWatch
 from shardfeed.daemon.timing import Clock
-from shardfeed.protocol.errors import RejectedInputError
 
 
 def catch_up_with_config(watch: ConfigWatch, asked_at: float) -> Iterator[None]:
     yield from until_settled(watch, asked_at)
+    if watch.problem and not watch.is_reloading:
+        watch.reload()  # the cause may lie outside the file, as a port that is in use does
     while watch.is_reloading:
         yield
-    if watch.problem:
-        raise RejectedInputError(f"No new stream starts under this configuration. {watch.problem}")
 
 
 def catch_up_with_files(

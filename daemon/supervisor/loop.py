@@ -106,7 +106,9 @@ class Supervisor:
         self._metrics: Metrics | None = None
         cleanup.callback(self._close_metrics)
         self._config_watch = (
-            ConfigWatch(config.root, configured.stamp) if lifetime.gives_way else None
+            ConfigWatch(config.root, configured.stamp, signals.ask_to_reload)
+            if lifetime.gives_way
+            else None
         )
         self._pins = Pins(config.state_dir)
         self._questions = Questions(
@@ -300,8 +302,8 @@ class Supervisor:
     def _from_watcher(self, _: WorkerSlot, update: ListingUpdate) -> None:
         if update.job != ConfigWatch.name:
             self._scheduler.observe(update)
-        elif self._config_watch and self._config_watch.observe(update):
-            self._signals.reload = True
+        elif self._config_watch:
+            self._config_watch.observe(update)
 
     def _from_feeder(self, slot: WorkerSlot, message: Ask | Activity | DamageFound) -> None:
         assert slot.process is not None

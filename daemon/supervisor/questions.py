@@ -7,10 +7,17 @@ jobs have caught up with them.
 
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from shardfeed.daemon.build.job import JobContext
-from shardfeed.daemon.feeder.control import Answer, CatchUp, DataQuestion, PinQuestion
+from shardfeed.daemon.feeder.control import (
+    Answer,
+    CatchUp,
+    DataQuestion,
+    FollowConfig,
+    GetProblems,
+    PinQuestion,
+)
 from shardfeed.daemon.problems import problem_of
 from shardfeed.daemon.store.pins import Pins
 from shardfeed.daemon.supervisor.catching_up import (
@@ -31,6 +38,8 @@ from shardfeed.protocol.errors import (
 
 _REFUSALS = UnknownNameError, RejectedInputError, SnapshotGoneError
 _LONGEST_HOLD_SECONDS = 5
+_PAUSE_SECONDS = 5
+"""A trainer that has not asked again by then has left."""
 
 
 class _Held(NamedTuple):
@@ -51,14 +60,16 @@ class Questions:
         self._resolver = Resolver(context)
         self._pins = pins
         self._held: list[_Held] = []
+        self._paused: dict[CatchUp | FollowConfig, tuple[Iterator[None], float]] = {}
+        """The waits whose trainers were told to ask again, and when they were told."""
 
     def ask(
         self,
         ticket: int,
-        question: DataQuestion | PinQuestion | CatchUp,
+        question: DataQuestion | PinQuestion | CatchUp | FollowConfig,
         send: Callable[[Answer], None],
     ) -> None:
-        if isinstance(question, CatchUp):
+        if isinstance(question, CatchUp | FollowConfig):
             self._advance(_Held(self._once_caught_up(ticket, question), send))
             return
         answer = self._answer(ticket, question)
@@ -88,25 +99,40 @@ class Questions:
             yield None
         yield self._answer(ticket, question)
 
-    def _once_caught_up(self, ticket: int, question: CatchUp) -> Iterator[Answer | None]:
-        """After a long wait the trainer is told, and asks again."""
+    def _once_caught_up(
+        self, ticket: int, question: CatchUp | FollowConfig
+    ) -> Iterator[Answer | None]:
+        """After a long wait the trainer is told so. It asks again, and the same wait goes on."""
         asked_at, failure = time.monotonic(), None
-        longest = _LONGEST_HOLD_SECONDS + 2 * self._context.config.watch.settle_seconds
+        self._paused = {
+            key: (wait, at)
+            for key, (wait, at) in self._paused.items()
+            if asked_at - at < _PAUSE_SECONDS
+        }
+        paused = self._paused.pop(question, None)
+        wait = paused[0] if paused else self._catching_up(question, asked_at)
         try:
-            for _ in self._catching_up(question, asked_at):
-                if time.monotonic() - asked_at > longest:
-                    raise NotReadyError("The daemon is reading files that have changed.")
+            for _ in wait:
+                if (now := time.monotonic()) - asked_at > _LONGEST_HOLD_SECONDS:
+                    self._paused[question] = wait, now
+                    raise NotReadyError("The daemon is still reading its files as they are now.")
                 yield None
         except ShardfeedError as error:
             failure = error
         yield Answer(ticket, None, failure)
 
-    def _catching_up(self, question: CatchUp, asked_at: float) -> Iterator[None]:
+    def _catching_up(self, question: CatchUp | FollowConfig, asked_at: float) -> Iterator[None]:
+        if watch := self._config_watch:
+            self._rescan([watch.name])
+            yield from catch_up_with_config(watch, asked_at)
+        if isinstance(question, FollowConfig):
+            return
+        if watch and watch.problem and question.refuses_bad_config:
+            raise RejectedInputError(
+                f"No new stream starts under this configuration. {watch.problem}"
+            )
         config, jobs = self._context.config, self._resolver.jobs_behind(question)
         self._rescan([job.name for job in jobs if job.inputs(config)])
-        if self._config_watch:
-            self._rescan([self._config_watch.name])
-            yield from catch_up_with_config(self._config_watch, asked_at)
 
         def may_build() -> bool:
             return any(job.may_build(name) for job in jobs for name in question.objects.names)
@@ -117,7 +143,10 @@ class Questions:
         try:
             if isinstance(question, PinQuestion):
                 return Answer(ticket, answer_about_pins(self._pins, question), None)
-            return Answer(ticket, self._resolver.answer(question), None)
+            value, watch = self._resolver.answer(question), self._config_watch
+            if isinstance(question, GetProblems) and watch and watch.problem:
+                value = [str(watch.problem), *cast(list[str], value)]
+            return Answer(ticket, value, None)
         except ShardfeedError as failure:
             return Answer(ticket, None, failure)
         except OSError as failure:

@@ -15,6 +15,11 @@ class Signals:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._note)
 
+    def ask_to_reload(self) -> None:
+        """Do what SIGHUP does."""
+        self.reload = True
+        self.wake()
+
     def wake(self) -> None:
         """Wake the loop, from any thread."""
         with suppress(BlockingIOError):

@@ -58,8 +58,8 @@ class Host(Protocol):
     def require_up_to_date(self) -> None:
         """Raise, and say why, if an object of the newest snapshot lags behind its inputs."""
 
-    def catch_up(self) -> None:
-        """Wait until the newest snapshot is of the files and the configuration as they are now."""
+    def follow_config(self) -> None:
+        """Wait until a daemon that follows its configuration file has read it as it is now."""
 
     def facts(self) -> Any:
         """What the job behind the stream's objects knows today, and no snapshot holds."""
@@ -159,9 +159,9 @@ class StreamKind(Generic[S]):
         host.newest()
     )
     """Runs in a feeder, before a pin is made. It raises if no snapshot could serve the segment."""
-    check_start: Callable[[S, str, Host], None] | None = None
-    """Runs in a feeder, for a new stream whose first snapshot was pinned earlier or given by the
-    user. It raises if the stream must not read that snapshot today."""
+    check_start: Callable[[S, str, bool, Host], None] | None = None
+    """Runs in a feeder, for a new stream whose first snapshot was pinned earlier (True) or given by
+    the user (False). It raises if the stream must not read that snapshot today."""
     review: Callable[[S, Cursor, Host], list[str]] = lambda *_: []
     """Warnings on how the newest data differs from what the stream has read. Runs in a feeder,
     as a segment is opened and as the stream ends."""

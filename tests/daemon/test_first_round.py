@@ -11,7 +11,7 @@ from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.daemon.store.pins import Pins
 from shardfeed.protocol import llmc
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
-from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY
+from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY, ValidationSettings
 from tests.support.building import mentions
 from tests.support.subscribing import START, Subscriptions
 
@@ -231,3 +231,32 @@ def test_a_new_stream_waits_for_a_folder_that_is_empty_now_and_pins_nothing(serv
         served.round(run="job")
     served.root.numbered_shard("other.bin", 1, 20_000)
     assert served.round(run="job").shards == {"other.bin"}
+
+
+def test_a_source_with_only_such_names_stays_with_a_state_that_reads_it(served):
+    served.root.configure(val={"reserved": []}).numbered_shard("unit_test.bin", 1, 6000)
+    settings = mixture({"web*": 15, "unit*": 1})
+    one = served.round(settings)
+    del served.root.sections["val"]
+    served.root.configure()
+    while one.following.epoch == 0:
+        one = served.round(settings, one.following)
+    assert served.round(settings, one.following).shards == {"web.bin", "unit_test.bin"}
+
+
+def test_a_run_whose_pinned_validation_takes_most_tokens_needs_a_new_name(served):
+    served.root.numbered_shard("web.bin", 0, 6000)
+    with pytest.raises(RejectedInputError, match="more than half"):
+        served.round(run="job")
+    Subscriptions(served.jobs).open(ValidationSettings(100, 1), run="job")
+    served.root.configure(val={"docs_per_source": 2})
+    with pytest.raises(RejectedInputError, match=r"earlier validation version.*new run name"):
+        served.round(run="job")
+    assert len(served.round(run="another").steps) == 58
+
+
+def test_a_val_bin_that_cannot_be_written_is_pinned_all_the_same(served):
+    served.root.configure(val={"path": "file/val.bin"}).land("file", b"no folder")
+    assert served.round(run="job").shards == {"web.bin"}
+    assert served.pinned_version("job") == served.root.stored("val")[0].name
+    assert "file" in served.jobs.problems()

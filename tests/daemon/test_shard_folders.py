@@ -200,7 +200,7 @@ def test_a_ledger_leads_only_to_shards(root, serve, tcp):
     root.land("c.pt", DATA)
     stream = serve(root).client.tokens(8, 1)
     next(stream)
-    settings, _, cursor, _ = read_state(stream.state_dict())
+    settings, _, cursor, *_ = read_state(stream.state_dict())
     for name in ("notes.json", ".b.pt", "../c.pt", str(root / "c.pt")):
         plain = cursor.to_plain()
         plain["ledger"]["name"] = [name]

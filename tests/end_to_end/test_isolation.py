@@ -113,7 +113,7 @@ def test_an_oversized_message_is_dropped(daemon, tcp):
 def test_a_ledger_cannot_name_a_path(daemon, tcp):
     stream = daemon.client.tokens(8, 1)
     next(stream)
-    settings, _, cursor, _ = read_state(stream.state_dict())
+    settings, _, cursor, *_ = read_state(stream.state_dict())
     plain = cursor.to_plain()
     plain["ledger"]["name"] = ["../tokenized/a.bin"]
     with Wire(tcp) as wire:
@@ -147,7 +147,7 @@ def test_no_value_in_any_field_is_an_internal_error(daemon, tcp):
         daemon.client.validation(8, 1),
     ):
         next(stream)
-        settings, _, cursor, _ = read_state(stream.state_dict())
+        settings, _, cursor, *_ = read_state(stream.state_dict())
         fields = {
             "rank": 0,
             "world_size": 1,

@@ -2,11 +2,13 @@
 
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
 
 from shardfeed import Client, NotReadyError, RejectedInputError, StateError
+from shardfeed.daemon.feeder.lane import THREADS
 from tests.support.batches import window_starts
 from tests.support.building import build, mentions
 from tests.support.daemon import until
@@ -35,6 +37,31 @@ def test_what_has_just_landed_is_in_the_first_batch(root, serve):
     assert client.calibration("v6", 1).steps_left() == 30
 
 
+def test_a_long_wait_for_files_ends_and_holds_up_no_stream_that_is_under_way(root, serve):
+    daemon = serve(root.configure(server={"feeders": 1}))
+    next(running := Client(root, shortcut=False).tokens(10, 1, refresh_windows=1, epochs=None))
+    root.configure(watch={"settle_seconds": 12})
+    daemon.reload()
+    root.numbered_shard("code.bin", 1, 900)
+    ranks = [
+        Client(root).tokens(1, 1, rank=r, world_size=THREADS + 1, run="job")
+        for r in range(THREADS + 1)
+    ]
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        firsts = [pool.submit(next, rank) for rank in ranks]
+        until(lambda: len(daemon.status()["subscribers"]) > len(ranks))
+        assert shards_in(islice(running, 3)) == {0}
+        assert not any(first.done() for first in firsts)
+    assert shards_in(first.result() for first in firsts) == {0, 1}
+
+
+def test_a_snapshot_with_a_validation_name_needs_val_reserved_too(root, serve):
+    root.numbered_shard("val.bin", 1, 900)
+    daemon = serve(root)
+    with pytest.raises(RejectedInputError, match=r"val\.bin may be meant for validation"):
+        next(daemon.client.tokens(10, 1, snapshot=daemon.corpus()["snapshot"]))
+
+
 def test_a_file_that_keeps_changing_is_not_waited_for(root, serve):
     client, done = serve(root.configure(watch={"settle_seconds": 2})).client, threading.Event()
 
@@ -52,21 +79,23 @@ def test_a_file_that_keeps_changing_is_not_waited_for(root, serve):
         writer.join()
 
 
-def test_an_autostarted_daemon_follows_its_files_and_its_configuration(root, autostarts):
+def test_an_autostarted_daemon_follows_its_files_and_its_configuration(root, autostarts, caplog):
     root.calibration(samples=10)
     root.numbered_shard("bench.bin", 1, 900)
     build(root)
     root.calibration(samples=30)
     client = Client(root, autostart=True)
     assert sum(len(batch["idx"]) for batch in client.calibration("v6")) == 30
-    running = client.tokens(10, 1, refresh_windows=5)
-    next(running)
     root.configure(val={"reserved": "bench.bin"})
     assert shards_in(client.tokens(10, 1)) == {0}
+    next(running := client.tokens(10, 1, refresh_windows=5, run="job"))
     root.land("shardfeed.toml", b"[val]\nreservd = []\n")
     with pytest.raises(RejectedInputError, match=r"val\.reservd"):
         next(client.tokens(10, 1))
     assert len(list(islice(running, 20))) == 20
+    assert next(client.tokens(10, 1, refresh_windows=5, run="job")).info.step == 0
+    assert list(client.validation(10))
+    assert mentions(caplog.text, "val.reservd", "old configuration stays")
     root.configure(val={"reserved": []})
     assert shards_in(client.tokens(10, 1)) == {0, 1}
 

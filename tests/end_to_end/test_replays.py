@@ -21,13 +21,16 @@ def test_a_replay_gives_the_jobs_batches_or_is_refused(root, serve):
     states = [stream.state_dict() for stream in (held, validation, unheld)]
     expected = [digests(islice(stream, 20)) for stream in (held, validation, unheld)]
     assert digests(islice(client.replay(states[2]), 20)) == expected[2]
+    unheld.skip(4)
+    between_rounds = unheld.state_dict()
     root.numbered_shard("b.bin", 1, 900)
     next(client.tokens(10, 1))  # the daemon has b.bin by then
     assert [digests(islice(client.replay(state), 20)) for state in states[:2]] == expected[:2]
     replay = client.replay(states[2])
     assert digests(islice(replay, 4)) == expected[2][:4]
-    with pytest.raises(StateError, match="no run and no snapshot="):
-        next(replay)
+    for stream in (replay, client.replay(between_rounds)):
+        with pytest.raises(StateError, match="no run and no snapshot="):
+            next(stream)
 
 
 def test_an_open_stream_keeps_a_dropped_set_and_its_later_pins(root, serve):

@@ -26,6 +26,7 @@ def test_a_state_survives_json_in_any_key_order():
         "job",
         CURSOR,
         None,
+        CURSOR.snapshot,
     )
 
 
@@ -69,5 +70,6 @@ def test_a_writer_that_has_seen_other_ledgers_writes_what_a_new_one_does():
             "ledger": plain,
             "settings": {},
             "snapshot": None,
+            "last_snapshot": None,
         }
         assert load_state(state, SETTINGS).cursor == cursor

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardfeed.daemon.feeder.control import CatchUp, FeederConfig, PinQuestion
+from shardfeed.daemon.feeder.control import CatchUp, FeederConfig, FollowConfig, PinQuestion
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.opening import resolve
 from shardfeed.daemon.feeder.router import MAX_TURN_BYTES
@@ -39,7 +39,7 @@ class Subscriptions:
 
     def _ask(self, question):
         self.asked.append(question)
-        if isinstance(question, CatchUp):
+        if isinstance(question, CatchUp | FollowConfig):
             return None  # the test is the watcher, and has run the jobs
         if isinstance(question, PinQuestion):
             return answer_about_pins(self._pins, question)

@@ -62,6 +62,10 @@ class CorpusJob(Job):
     def follows(self, other: Job) -> bool:
         return isinstance(other, ShardsJob | ValJob)
 
+    def reloaded(self) -> None:
+        super().reloaded()
+        self._facts = None
+
     def reconcile(self) -> Steps:
         surveys, self._facts = self.context.job(ShardsJob), None
         # After a reload in the middle of a pass, the surveys are still those of the old settings.
@@ -170,8 +174,13 @@ class CorpusJob(Job):
         return shards
 
     def _reserved(self) -> Selection:
-        entries = self.context.config.val.reserved
-        return select(self.context.job(ShardsJob).names if entries else (), entries, [], None)
+        """Until the folder has been listed, it goes by the names in the last corpus."""
+        entries, surveys = self.context.config.val.reserved, self.context.job(ShardsJob)
+        if not entries:
+            return select((), [], [], None)
+        return select(
+            surveys.names or {shard.name for shard in self._last_shards()}, entries, [], None
+        )
 
     def _last_shards(self) -> list[Shard]:
         if self._shards is None and (key := self.current(None)):

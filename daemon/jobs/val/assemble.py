@@ -1,6 +1,7 @@
 """Builder tasks that put val.bin and val.json together from pieces. No shard is read."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,11 +34,22 @@ class ValVersion:
 class Assembled(NamedTuple):
     version: ValVersion
     published: list[Published]
+    """This is empty if the files could not be written."""
 
 
 def assemble(
-    progress: Progress, store: Store, outputs: list[Output], encoding: Encoding, plan: Plan
+    progress: Progress,
+    store: Store,
+    outputs: list[Output],
+    encoding: Encoding,
+    plan: Plan,
+    must_publish: bool = True,
 ) -> Assembled:
+    """Store the version that `plan` describes, and write it out.
+
+    A root's first version is stored even if it cannot be written out (`must_publish` is false),
+    since a run that starts meanwhile needs a version to pin.
+    """
     val_bin, described = outputs
     progress.begin(val_bin.name, len(plan))
     width, end, joined, rows, body = encoding.width, 0, [], [], []
@@ -62,14 +74,18 @@ def assemble(
         _cached.update(contents)
 
     whole = [encoding.header(end), *body]
-    published = [val_bin.publish(whole)]
+    published = []
+    write_errors = () if must_publish else (OSError,)
+    with suppress(*write_errors):
+        published.append(val_bin.publish(whole))
     digest = hashlib.sha256()
     for part in whole:
         digest.update(part)
     sources = list(map(Source._make, rows))
     dumped = Manifest(encoding, digest.hexdigest(), sources).dump()
     key = store.put("val", dumped)
-    published.append(described.publish([val_json(version_of(key), dumped)]))
+    if published:
+        published.append(described.publish([val_json(version_of(key), dumped)]))
     documents = sum([source.documents for source in sources])
     return Assembled(ValVersion(key, tuple(joined), len(sources), documents, end), published)
 

@@ -82,7 +82,8 @@ class ValJob(OutputJob):
         outputs, encoding = self.outputs(config), _encoding(config)
         self._update_plan()
         if self._plan:
-            task = Task(assemble, store, outputs, encoding, self._plan)
+            has_version = self._val.last_good(SOLE) is not None
+            task = Task(assemble, store, outputs, encoding, self._plan, has_version)
             fingerprint = _fingerprint(config)
             yield from self.build(
                 self._val, SOLE, fingerprint, task, outputs[0].path, self._assembled
@@ -167,7 +168,8 @@ class ValJob(OutputJob):
             self._val.invalidate(SOLE)
 
     def _assembled(self, assembled: Assembled) -> ValVersion:
-        self.wrote_outputs(assembled.version.key, assembled.published)
+        if assembled.published:  # otherwise `keep_outputs` tries again, and reports the cause
+            self.wrote_outputs(assembled.version.key, assembled.published)
         return assembled.version
 
 

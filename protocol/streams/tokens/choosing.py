@@ -24,8 +24,10 @@ from shardfeed.protocol.streams.tokens.ledger import Ledger
 from shardfeed.protocol.streams.tokens.mix import sources_of
 from shardfeed.protocol.streams.tokens.mixture_plan import plan_round
 from shardfeed.protocol.streams.tokens.objections import (
+    if_mostly_held_out,
     names_by_position,
     names_read,
+    objection_to_names,
     objections_to_stream,
     reserved_among,
     shards_read,
@@ -51,11 +53,20 @@ def choose_snapshot(settings: TokenSettings, wanted: SnapshotWanted, host: Host)
     return Pin(snapshot)
 
 
-def check_start(settings: TokenSettings, snapshot: str, host: Host) -> None:
-    """Refuse a new stream if its pins, or its own snapshot, have a shard that is reserved today."""
-    host.catch_up()
+def check_start(settings: TokenSettings, snapshot: str, is_pinned: bool, host: Host) -> None:
+    """Refuse a new stream if its pins, or its own snapshot, have a shard that is reserved today.
+
+    Other objections were for the rank that made the pin to raise. Nobody has yet raised them for a
+    snapshot that the user gives, and the one to a shard's name holds for any snapshot.
+    """
+    host.follow_config()
     facts: CorpusFacts = host.facts()
-    for one in dict.fromkeys([snapshot, *host.pinned_snapshots()]) if facts.reserved else ():
+    if facts.named_as_validation and not is_pinned:
+        read = shards_read(settings, read_corpus(host, snapshot))
+        if objection := objection_to_names(read, facts):
+            raise RejectedInputError(objection.refusal)
+    pinned = host.pinned_snapshots() if facts.reserved and is_pinned else []
+    for one in dict.fromkeys([snapshot, *pinned]) if facts.reserved else ():
         with suppress(SnapshotGoneError):  # no round can read it
             if reserved := reserved_among(settings, read_corpus(host, one), facts):
                 raise RejectedInputError(
@@ -94,6 +105,8 @@ def _serving_corpus(
     if validation and digest_of(validation.attachment) != snapshot:
         held_out = _held_out_by(validation, shards, host)
         shards = tuple(with_holdouts_of(held_out, shards, FileGrowth(settings, host)))
+        if wanted.is_first:
+            _require_most_to_train_on(settings, shards, newest, facts)
     if shards != newest:
         snapshot = host.store(pack_corpus(shards))
     ledger, _ = joined_ledger(settings, wanted.cursor, before, snapshot, host)
@@ -112,6 +125,18 @@ def _serving_corpus(
             "[shards] or [val] was just changed, put it back, and the stream goes on."
         )
     return snapshot
+
+
+def _require_most_to_train_on(
+    settings: TokenSettings, shards: Sequence[Shard], newest: Sequence[Shard], facts: CorpusFacts
+) -> None:
+    """A run that has validated keeps that version, so lowering `[val]` afterwards frees nothing."""
+    losers = if_mostly_held_out(shards_read(settings, shards), facts)
+    if losers and not if_mostly_held_out(shards_read(settings, newest), facts):
+        raise RejectedInputError(
+            "This run has pinned an earlier validation version, which holds out more than half of "
+            f"the tokens, most of all in {listed(losers)}. Give it a new run name."
+        )
 
 
 def _await_sources(settings: TokenSettings, corpus: Sequence[Shard], facts: CorpusFacts) -> None:
@@ -143,11 +168,13 @@ def _named_as_validation(
         named -= {
             shard.name for shard, live in zip(before.shards, before.live, strict=True) if live
         }
-    others = (shard for shard in shards_read(settings, corpus) if shard.name not in named)
-    if not any(shard.windows(settings.seq_len) for shard in others):
-        # The stream has trained on nothing else, so these names do not mean what they seem to.
-        named -= {shard.name for shard in (*before.shards, *before.earlier)}
-    return named
+    # A source that has never had anything else keeps them: such names cannot mean what they seem to.
+    usable = tuple([shard.name for shard in corpus if shard.windows(settings.seq_len)])
+    sources = sources_of(usable, settings.sources).tolist() if settings.mix else [0] * len(usable)
+    source_of = dict(zip(usable, sources, strict=True))
+    have_others = {source for name, source in source_of.items() if name not in named}
+    known = {shard.name for shard in (*before.shards, *before.earlier)}
+    return {name for name in named if name not in known or source_of.get(name) in have_others}
 
 
 def _with_other_position(

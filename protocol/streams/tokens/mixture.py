@@ -221,10 +221,14 @@ def with_counts_of(
     old, count = Mixture(settings, before), len(fresh.shards)
     taken, passes, given = [0] * count, [0] * count, [0] * count
     retired, first_names, kept = [0] * len(before.shards), {}, {}
+    rewritten: dict[int, int] = {}
     place_of = {name: place for place, name in enumerate(fresh.table.names)}
-    for at, now in enumerate(successors(before.shards, fresh.shards, growth)):
+    found = successors(before.shards, fresh.shards, growth)
+    for at, now in enumerate(found):
         if now is None:
             retired[at] = old.record.given[at]
+            if (name := before.shards[at].name) in place_of and before.taken[at]:
+                rewritten[place_of[name]] = at
             continue
         shard, place = before.shards[at], place_of[now.name]
         passes[place], given[place] = before.passes[at], old.record.given[at]
@@ -234,6 +238,10 @@ def with_counts_of(
             taken[place], kept[at] = before.taken[at], place
         elif before.taken[at]:  # its windows are others now, so it waits for the next pass
             taken[place] = now.windows(settings.seq_len)
+    followed = {place_of[now.name] for now in found if now}
+    for place in rewritten.keys() - followed:  # it may hold windows that this pass has served
+        taken[place] = fresh.shards[place].windows(settings.seq_len)
+        passes[place] = before.passes[rewritten[place]]
     ledger = replace(
         fresh,
         taken=taken,

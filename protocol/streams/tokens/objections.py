@@ -13,11 +13,13 @@ from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import Shard
 from shardfeed.protocol.text import listed
 
+_RELOAD = "A daemon that you started yourself must then be reloaded"
+
 
 class Objection(NamedTuple):
     cause: str
     remedy: str
-    meanwhile: str
+    meanwhile: str = "This stream is under way, and goes on"
     """What a stream that is under way does about it."""
 
     @property
@@ -26,7 +28,7 @@ class Objection(NamedTuple):
 
     @property
     def warning(self) -> str:
-        return f"This stream {self.meanwhile}, although {self.cause}. {self.remedy}."
+        return f"{self.refusal} {self.meanwhile}."
 
 
 def objections_to_stream(
@@ -36,8 +38,9 @@ def objections_to_stream(
     if rejected := _problems_among_read(settings, facts.rejected):
         yield Objection(
             f"shards that it would read are rejected: {listed(rejected)}",
-            f"{next(iter(rejected.values()))} To train without a shard, list it in shards.exclude",
-            "goes on with the shards that can be read",
+            f"{next(iter(rejected.values()))} To train without a shard, list it in shards.exclude. "
+            + _RELOAD,
+            "This stream goes on with the shards that can be read",
         )
     read = shards_read(settings, corpus)
     if settings.documents and all(by_position := names_by_position(read, facts)):
@@ -47,7 +50,7 @@ def objections_to_stream(
             f"and they come after them in {after} but before them in {before}",
             "Read the two kinds in separate streams, with mix=, or set shards.separator_position if "
             "they are all alike",
-            "goes on, and takes no new shard of the other kind",
+            "This stream goes on, and takes no new shard of the other kind",
         )
     yield from objections_to_settings(read, facts)
 
@@ -64,25 +67,31 @@ def objections_to_settings(shards: Sequence[Shard], facts: CorpusFacts) -> Itera
     if facts.missing_reserved:
         yield Objection(
             f"val.reserved names {listed(facts.missing_reserved)}, and there is no such shard",
-            "Correct the name, or land the shard. A glob may wait for a shard that comes later",
-            "goes on",
+            "Land the shard, or correct the name. A glob may wait for a shard that comes later. "
+            + _RELOAD,
         )
-    if named := [shard.name for shard in shards if shard.name in facts.named_as_validation]:
-        yield Objection(
-            f"{listed(named)} may be meant for validation, going by the name, and val.reserved is "
-            "not set",
-            "List such shards in val.reserved in shardfeed.toml, or set val.reserved = [] to train "
-            "on them",
-            "goes on, and takes no such shard into a new epoch or as it lands",
-        )
-    if facts.default_documents and (losers := _if_mostly_held_out(shards, facts)):
+    if objection := objection_to_names(shards, facts):
+        yield objection
+    if facts.default_documents and (losers := if_mostly_held_out(shards, facts)):
         yield Objection(
             f"the default val.docs_per_source = {facts.default_documents} holds out more than half "
             f"of the tokens, most of all in {listed(losers)}",
-            "Set val.docs_per_source in shardfeed.toml, lower or as it is, or list such shards in "
-            "val.exclude to train on them whole",
-            "goes on with the rest",
+            "Set val.docs_per_source in shardfeed.toml to a lower number, or to "
+            f"{facts.default_documents} if this is meant. Shards in val.exclude are trained on whole. "
+            + _RELOAD,
         )
+
+
+def objection_to_names(shards: Sequence[Shard], facts: CorpusFacts) -> Objection | None:
+    if not (named := [shard.name for shard in shards if shard.name in facts.named_as_validation]):
+        return None
+    return Objection(
+        f"{listed(named)} may be meant for validation, going by the name, and val.reserved is not set",
+        "List such shards in val.reserved in shardfeed.toml, or set val.reserved = [] to train on "
+        f"them. {_RELOAD}",
+        "This stream goes on. It reads such a shard only to finish an epoch that has begun it, to "
+        "follow a snapshot that was chosen earlier, or if its source has nothing else",
+    )
 
 
 def shard_warnings(settings: TokenSettings, facts: CorpusFacts) -> list[str]:
@@ -140,7 +149,7 @@ def _problems_among_read(settings: TokenSettings, problems: Mapping[str, str]) -
     return {name: problems[name] for name in sorted(problems) if name in read or name.endswith("/")}
 
 
-def _if_mostly_held_out(shards: Sequence[Shard], facts: CorpusFacts) -> list[str]:
+def if_mostly_held_out(shards: Sequence[Shard], facts: CorpusFacts) -> list[str]:
     """If over half of the tokens are held out: the shards that lose any, those that lose most first."""
     if 2 * sum([shard.held_out for shard in shards]) <= sum([shard.tokens for shard in shards]):
         return []  # reserved shards are held out whole, so the share is no larger without them
