@@ -97,7 +97,7 @@ def _many_end_in_pads(block: Block, pad: int) -> bool:
     """Whether the lines were padded a batch at a time. Few texts end in two of any one id."""
     stops = np.cumsum(block.lengths)[block.lengths > 1]
     padded = np.count_nonzero((block.ids[stops - 1] == pad) & (block.ids[stops - 2] == pad))
-    return padded >= max(ENOUGH_LINES, len(stops) // 5)
+    return int(padded) >= max(ENOUGH_LINES, len(stops) // 5)
 
 
 def _as_matrix(block: Block) -> NDArray[np.int32]:
