@@ -129,15 +129,26 @@ def test_a_key_whose_shards_have_gone_is_told_the_names_that_are_there(job):
         one.take(1)
 
 
-@pytest.mark.parametrize(("steps", "before"), [(9, {"a*": 1, "b*": 1}), (70, None)])
-def test_validation_that_grows_into_a_source_of_an_earlier_mix_is_told(job, steps, before):
-    one = job({"a0": 30, "b0": 30}, settings_of(before, refresh=8))
-    one.take(steps, epochs=2)
-    one.windows["z0"] = 9
+def test_validation_that_grows_into_a_source_of_an_earlier_mix_is_told(job):
+    one = job({"a0": 30, "b0": 30, "z0": 30}, settings_of(EVEN, refresh=8))
+    one.take(9)
     one.resume(settings_of({"a*": 1}, refresh=8))
-    one.take(8, epochs=2)
-    one.held_out.update(b0=40, z0=8)
-    one.take(8, epochs=2)
+    one.take(8)
+    one.held_out.update(b0=40, z0=40)
+    one.take(8)
     assert [warning.split(" than ")[0] for warning in one.warnings] == [
         "[val] now asks for more of b0"
+    ]
+
+
+def test_it_is_told_of_a_shard_that_was_read_with_no_mix_under_another_name(job):
+    one = job({"a0": 30, "b0": 30}, settings_of(None, refresh=8))
+    one.take()
+    one.windows, one.digests = {"a0": 30, "z0": 30}, {"z0": "b0"}
+    one.resume(settings_of({"a*": 1}, refresh=8))
+    one.take(8, epochs=2)
+    one.held_out["z0"] = 40
+    one.take(8, epochs=2)
+    assert [warning.split(" than ")[0] for warning in one.warnings] == [
+        "[val] now asks for more of z0"
     ]

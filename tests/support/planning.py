@@ -61,6 +61,8 @@ class PlannedJob:
     def __init__(self, folder, windows, settings, world_size=1):
         self.windows, self.settings, self.world_size = dict(windows), settings, world_size
         self.cursor, self.rows, self.warnings = Cursor(), [], []
+        self.digests = {}
+        """A shard's digest is its name, unless this gives the name that it was renamed from."""
         self.held_out = Counter()
         """By name, the tokens at a shard's head that validation takes."""
         self.epoch_of_last_step = None
@@ -96,7 +98,14 @@ class PlannedJob:
     def _open(self):
         if self._reader is None:
             shards = [
-                Shard(name, "<u2", 0, windows * SEQ_LEN + 1, name, self.held_out[name])
+                Shard(
+                    name,
+                    "<u2",
+                    0,
+                    windows * SEQ_LEN + 1,
+                    self.digests.get(name, name),
+                    self.held_out[name],
+                )
                 for name, windows in self.windows.items()
             ]
             snapshot = self.cursor.snapshot or self._host.store(pack_corpus(shards))

@@ -31,13 +31,15 @@ class Changes:
     def among(self, keep: Callable[[list[str]], set[str]], ledger: Ledger) -> "Changes":
         """Only the names that `keep` gives back.
 
-        That validation has reached into a shard is also told if `ledger` has dealt rows of it, as
-        under an earlier mix or name.
+        That validation has reached into a shard is also told if the job may have read it under an
+        earlier mix or name. The history goes by names, so its rows may be of any shard.
         """
         kept = keep([name for names in vars(self).values() for name in names])
         told = Changes(*([name for name in names if name in kept] for names in vars(self).values()))
-        if not kept.issuperset([*self.exposed, *self.copies]):
-            kept = kept.union(compress(ledger.table.names, ledger.dealt()), ledger.history.rows())
+        if ledger.history.paged:
+            told.exposed, told.copies = self.exposed, self.copies
+        elif self.exposed or self.copies:
+            kept = kept.union(compress(ledger.table.names, ledger.dealt()))
             told.exposed = [name for name in self.exposed if name in kept]
             told.copies = [name for name in self.copies if name in kept]
         return told
