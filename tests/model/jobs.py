@@ -268,7 +268,11 @@ class Job:
         self._taken = [taken - 1 for taken in self._taken]
         for warning, known_files in step.warnings:
             self._judge.hear(warning, known_files)
-        self._judge.judge(step)
+        try:
+            self._judge.judge(step)
+        except AssertionError as error:
+            error.add_note(f"At {step.info}, under {step.settings}, in {step.files}")
+            raise
         self._state = step.state
         self._read.append(step)
 

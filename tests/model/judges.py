@@ -73,11 +73,15 @@ class TokenJudge:
             if not step.is_pinned:
                 assert _names(step.files) == _names(step.newest), "the epoch reads older shards"
         rule, spans = Rule.of(step.settings), list(map(span_of, step.column("tokens")))
-        self._passes.begin_step(rule, self._epoch, len(spans), _extents(step, rule))
+        extents = _extents(step, rule)
+        self._passes.begin_step(rule, self._epoch, len(spans), extents)
         for span in spans:
             self._judge_row(span, step.files, rule)
             self._passes.judge(span.origin, span.start)
         if rule.stages:
+            for name, shard in step.files.shards.items():  # a rewritten one too
+                is_due = rule.reads(name) and not step.past.was_copied(shard.origin)
+                assert shard.origin in extents or not is_due, f"a shard is in no pass: {name}"
             self._judge_sources(step, rule, spans)
         self._rows.update(span.origin for span in spans)
 

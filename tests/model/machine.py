@@ -266,6 +266,14 @@ class Machine:
                 job.change_settings(variant)
             self._train(pace)
 
+    @step(repeating=st.sampled_from([0, 2]), then=st.sampled_from([1, 3, 4]))
+    def forbid_repeats(self, repeating, then, pace):
+        """One job repeats for long enough that a small source may be in its second pass, and then may not."""
+        job = self._jobs[JOBS.index(("tokens", _RULES))]
+        for variant, steps in ((repeating, 13 + max(pace)), (then, 8)):
+            job.change_settings(variant)
+            job.take_steps([steps] * MOST_RANKS)
+
     @step(variant=variants)
     def change_between_epochs(self, variant, pace):
         for job in self._jobs:
