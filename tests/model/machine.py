@@ -268,7 +268,7 @@ class Machine:
 
     @step(repeating=st.sampled_from([0, 2]), then=st.sampled_from([1, 3, 4]))
     def forbid_repeats(self, repeating, then, pace):
-        """One job repeats for long enough that a small source may be in its second pass, and then may not."""
+        """One job repeats until a small source is likely in its second pass, and then it may not."""
         job = self._jobs[JOBS.index(("tokens", _RULES))]
         for variant, steps in ((repeating, 13 + max(pace)), (then, 8)):
             job.change_settings(variant)
