@@ -152,3 +152,13 @@ def test_it_is_told_of_a_shard_that_was_read_with_no_mix_under_another_name(job)
     assert [warning.split(" than ")[0] for warning in one.warnings] == [
         "[val] now asks for more of z0"
     ]
+
+
+def test_it_is_told_of_an_unread_copy_of_a_shard_that_has_gone(job):
+    one = job({"a0": 30, "a1": 30, "z0": 30}, settings_of({"a*": 1}, refresh=8))
+    one.digests = {"z0": "a1"}
+    one.take(8)
+    del one.windows["a1"]
+    one.held_out["z0"] = 40
+    one.take(8)
+    assert one.warnings[-1].startswith("[val] now asks for more of z0 ")

@@ -32,17 +32,21 @@ class Changes:
         """Only the names that `keep` gives back.
 
         That validation has reached into a shard is also told if the job may have read it under an
-        earlier mix or name. The history goes by names, so its rows may be of any shard.
+        earlier mix or name. Rows in the history, or from a shard that has gone, may be of any shard:
+        it may have been renamed or copied.
         """
         kept = keep([name for names in vars(self).values() for name in names])
         told = Changes(*([name for name in names if name in kept] for names in vars(self).values()))
-        if ledger.history.paged:
-            told.exposed, told.copies = self.exposed, self.copies
-        elif self.exposed or self.copies:
-            kept = kept.union(compress(ledger.table.names, ledger.dealt()))
-            told.exposed = [name for name in self.exposed if name in kept]
-            told.copies = [name for name in self.copies if name in kept]
-        return told
+        if kept.issuperset([*self.exposed, *self.copies]):
+            return told
+        has_given = ledger.dealt() > 0
+        if ledger.history.paged or not all(compress(ledger.live, has_given)):
+            return replace(told, exposed=self.exposed, copies=self.copies)
+        kept = kept.union(compress(ledger.table.names, has_given))
+        exposed, copies = (
+            [name for name in one if name in kept] for one in (self.exposed, self.copies)
+        )
+        return replace(told, exposed=exposed, copies=copies)
 
     def warnings(self, epoch: int, *, is_mixture: bool = False) -> list[str]:
         warnings = []
