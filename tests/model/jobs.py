@@ -159,9 +159,7 @@ class Job:
 
     def _steps_on_one_snapshot(self):
         """A job with no run and no `snapshot=` has no record but the snapshot that its state names."""
-        steps = list(
-            itertools.dropwhile(lambda step: not step.state["cursor"]["snapshot"], self._read)
-        )
+        steps = list(self._read)
         return list(
             itertools.takewhile(lambda step: step.info.snapshot == steps[0].info.snapshot, steps)
         )
