@@ -17,7 +17,7 @@ from shardfeed.clients._training.factory import (
     checked_names,
 )
 from shardfeed.clients._training.feed import Feed, Position
-from shardfeed.clients._training.lasting_info import LastingInfoLoader
+from shardfeed.clients._training.lasting_info import LastingInfo, LastingInfoLoader
 from shardfeed.clients.torch import Loader
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.resuming import Allow, checked_allow
@@ -79,9 +79,15 @@ class StreamDataModule(LightningDataModule):
 
     def _val_dataloader(self) -> Loader | dict[str, Loader]:
         assert self._val is not None
+        wrap = functools.partial(LastingInfoLoader, self._val_info)
         if isinstance(self._val, Factory):
-            return self._val.loader(self._share, LastingInfoLoader)
-        return {name: one.loader(self._share, LastingInfoLoader) for name, one in self._val.items()}
+            return self._val.loader(self._share, wrap)
+        return {name: one.loader(self._share, wrap) for name, one in self._val.items()}
+
+    @functools.cached_property
+    def _val_info(self) -> LastingInfo:
+        """Lightning reads one batch ahead in some validations, and does not say in which."""
+        return LastingInfo(at_once=2)
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._position.state is None else {"stream": self._position.state}

@@ -12,10 +12,11 @@ Invariants:
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from shardfeed.clients.batch import Batch, BatchInfo, Place
+from shardfeed.clients.callers import USE_DATA_MODULE, is_called_by_fit, refusal
 from shardfeed.clients.feeds import Feed, local_feed, socket_feed
 from shardfeed.clients.opening import Opener
 from shardfeed.clients.pins import RunPins
@@ -40,6 +41,11 @@ T = TypeVar("T")
 _SHORTCUT_FAULTS = OSError, UnicodeError, ShardfeedError
 _MOST_STEPS_A_SKIP = 1 << 16
 """So that each request is answered well within the timeout."""
+
+
+class _WeighedPlace(Place):
+    weight: float
+    """As the stream gave it. Accumulating gradients changes the one in the batch's `info`."""
 
 
 class Stream:
@@ -126,7 +132,7 @@ class Stream:
         place = self._place_of(batch, "step_rows")
         if place.settings.is_validation:
             raise UsageError("step_rows takes a batch for training, and not one for validation.")
-        if weight := batch.info.weight:
+        if weight := place.weight:
             return round(len(next(iter(batch.values()))) * self.options.share.world_size / weight)
         # A weight of 0 tells nothing of the other ranks, so the daemon counts the step's samples.
         start = place.segment._replace(block=place.before.block, offset=place.before.offset)
@@ -168,9 +174,9 @@ class Stream:
     def _guarded(self, work: Callable[[], T]) -> T:
         return self._channel.guard.run(work, self._release)
 
-    def _place_of(self, batch: Batch, taker: str) -> Place:
+    def _place_of(self, batch: Batch, taker: str) -> _WeighedPlace:
         place = batch.place if isinstance(batch, Batch) else None
-        if place is None or place.stream is not self._identity:
+        if not isinstance(place, _WeighedPlace) or place.stream is not self._identity:
             raise UsageError(
                 f"{taker} takes a batch as this stream or its Loader gave it: not a copy, and not "
                 "one of another stream. Keep the batch from before it is moved or rebuilt."
@@ -216,7 +222,13 @@ class Stream:
     def __reduce__(self) -> Any:
         raise UsageError("A stream cannot be copied or pickled. Save its state_dict() instead.")
 
-    def __iter__(self) -> Self:
+    def __iter__(self) -> Iterator[Batch]:
+        if is_called_by_fit():
+            return refusal(
+                "Lightning's fit cannot read a bare stream. It reads ahead, so a resume would skip a "
+                "batch, and a validation would miss the batches of the sanity check. "
+                f"{USE_DATA_MODULE}"
+            )
         if self._exhausted:
             raise StreamExhaustedError(
                 f"This stream has ended: it was opened with epochs={self.options.epochs}. Loop over "
@@ -254,7 +266,10 @@ class Stream:
         before, after = position.cursor, position.after(feed.opened, step)
         self._reporter.took(step, after, feed, asked_at)
         info = BatchInfo(after.epoch, before.step, str(after.snapshot), step.weight, feed.sources)
-        place = Place(self._identity, self.settings, feed.opened, before, step.following or after)
+        place = _WeighedPlace(
+            self._identity, self.settings, feed.opened, before, step.following or after
+        )
+        place.weight = step.weight
         batch = Batch.of(step.arrays, info, place)
         if step.warnings:
             self._opener.warn_once(step.warnings)

@@ -1,9 +1,7 @@
 """torch: any stream as tensors. Needs the `torch` extra."""
 
 import functools
-import inspect
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardfeed.clients.accumulation import weigh_step
 from shardfeed.clients.batch import Batch
+from shardfeed.clients.callers import LIGHTNING_READER, USE_DATA_MODULE, callers, refusal
 from shardfeed.clients.stream import Stream
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.resuming import Allow, checked_allow
@@ -23,15 +22,8 @@ _NO_WORKERS = (
     "A StreamDataset cannot go to worker processes: each would repeat the same batches. "
     "Use num_workers=0; the daemon already does the workers' job."
 )
-_LIGHTNING_PACKAGE = re.compile(
-    r"^(lightning\.(pytorch|fabric)|pytorch_lightning|lightning_fabric)\."
-)
 _ACCELERATE_READER, _FABRIC_READER = "accelerate.data_loader", "lightning.wrappers"
-_LIGHTNING_READER, _LIGHTNING_FIT = (
-    "lightning.utilities.combined_loader",
-    "lightning.loops.fit_loop",
-)
-_USE_DATA_MODULE = "Use StreamDataModule(train, val), from shardfeed.clients.lightning."
+_LIGHTNING_FIT = "lightning.loops.fit_loop"
 _NO_ACCELERATE = (
     "accelerate cannot read a StreamDataset. It reads ahead, so a resume would skip a batch, and it "
     "splits each rank's batches again. In place of the DataLoader, write Loader(stream), from "
@@ -39,7 +31,7 @@ _NO_ACCELERATE = (
 )
 _NO_LIGHTNING = (
     "Lightning cannot read a StreamDataset. It reads ahead, so a resume would skip a batch, and a "
-    f"validation would miss the batches of the sanity check. {_USE_DATA_MODULE}"
+    f"validation would miss the batches of the sanity check. {USE_DATA_MODULE}"
 )
 _NO_FABRIC = (
     "Lightning Fabric cannot read a StreamDataset: it drops batch.info, and a validation that is cut "
@@ -71,10 +63,10 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         if self.starts_again:
             self.stream.start_again()
-        elif {_LIGHTNING_READER, _LIGHTNING_FIT} <= _callers():
-            return _refusal(
+        elif {LIGHTNING_READER, _LIGHTNING_FIT} <= callers():
+            return refusal(
                 "Lightning's fit cannot read this Loader. It reads ahead, so a resume would skip a "
-                f"batch. {_USE_DATA_MODULE}"
+                f"batch. {USE_DATA_MODULE}"
             )
         return map(self.convert, self.stream)
 
@@ -147,12 +139,12 @@ class StreamDataset(IterableDataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         if get_worker_info() is not None:
             raise UsageError(_NO_WORKERS)
-        callers = _callers()
-        if _ACCELERATE_READER in callers:  # at once, since only its first process asks for a batch
+        modules = callers()
+        if _ACCELERATE_READER in modules:  # at once, since only its first process asks for a batch
             raise UsageError(_NO_ACCELERATE)
-        if _LIGHTNING_READER in callers:
-            return _refusal(_NO_LIGHTNING)
-        if _FABRIC_READER in callers:
+        if LIGHTNING_READER in modules:
+            return refusal(_NO_LIGHTNING)
+        if _FABRIC_READER in modules:
             raise UsageError(_NO_FABRIC)
         stream = self.stream
         if isinstance(stream, Stream) and stream.settings.is_validation and stream.has_ended:
@@ -167,24 +159,6 @@ class StreamDataset(IterableDataset[Batch]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.stream.load_state_dict(state)
-
-
-def _callers() -> set[str]:
-    """The modules on the call stack, with Lightning's packages under one name.
-
-    No framework tells a dataset that it has wrapped it.
-    """
-    modules, frame = set(), inspect.currentframe()
-    while frame := frame and frame.f_back:
-        module = str(frame.f_globals.get("__name__"))
-        modules.add(_LIGHTNING_PACKAGE.sub("lightning.", module))
-    return modules
-
-
-def _refusal(message: str) -> Iterator[Batch]:
-    """Raises at the first batch. Lightning hides an error from `iter` behind one of its own."""
-    yield from ()
-    raise UsageError(message)
 
 
 def _checked_device(device: Any) -> torch.device | None:

@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 
-from shardfeed.clients._training.lasting_info import make_info_last
+from shardfeed.clients._training.lasting_info import LastingInfo
 from shardfeed.clients.accumulation import weigh_step
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.log import warn
@@ -48,6 +48,7 @@ class Feed(Callback):
         self._trainer: Trainer | None = None
         """The one that trains, between the start and the end of a training."""
         self._ahead: deque[_Held] = deque()
+        self._lasting = LastingInfo(at_once=1)
         self._has_stopped = False
         self._val_every_n_epoch: int | None = None
         self._ended = self._accumulated = self._global_step = 0
@@ -61,7 +62,7 @@ class Feed(Callback):
             if self._trainer and self._ahead:
                 if not self._accumulated:
                     self._prepare_step(self._trainer)
-                make_info_last(self._ahead[0].batch)
+                self._lasting.keep(self._ahead[0].batch)
             if place == len(self._ahead):
                 return
             yield self._ahead[place].batch

@@ -220,9 +220,15 @@ def test_what_lightning_would_read_ahead_of_its_state_is_refused(streams):
     options = {"max_steps": 1, "enable_checkpointing": False, **QUIET}
     with pytest.raises(UsageError, match="Use StreamDataModule"):
         Trainer(**options).validate(Module(), DataLoader(StreamDataset(streams.val()), None))
-    for train in (DataLoader(StreamDataset(streams.train()), None), Loader(streams.train())):
+    for train in (
+        DataLoader(StreamDataset(streams.train()), None),
+        Loader(streams.train()),
+        streams.train(),
+    ):
         with pytest.raises(UsageError, match="Use StreamDataModule"):
             Trainer(**options).fit(Module(), train)
+    with pytest.raises(UsageError, match="cannot read a bare stream"):
+        Trainer(**options).fit(Module(), [next(iter(Loader(streams.train())))], streams.val())
     (metrics,) = Trainer(**options).validate(Module(), Loader(streams.val()), verbose=False)
     assert metrics["val_loss"] == pytest.approx(validation_loss(Module().net, streams.val()))
     fabric = Fabric(accelerator="cpu")
@@ -250,6 +256,42 @@ def test_steps_get_each_batchs_info_whatever_rebuilds_the_batch(fit, streams, pr
     fit(module=Noting(), max_steps=3, **options)
     assert infos["train"] == [batch.info for batch in itertools.islice(streams.train(), 3)]
     assert infos["val"] == [batch.info for batch in streams.val()]
+
+
+@pytest.mark.parametrize("limit", [None, 3], ids=["read ahead", "not read ahead"])
+def test_a_kept_batch_keeps_its_info(fit, streams, limit):
+    kept = {"train": [], "val": []}
+
+    class Keeping(Module):
+        def training_step(self, batch):
+            kept["train"].append(batch)
+            return super().training_step(batch)
+
+        def validation_step(self, batch):
+            kept["val"].append(batch)
+
+    fit(module=Keeping(), max_steps=4, val_check_interval=4, limit_val_batches=limit)
+    val = [batch.info for batch in streams.val()]
+    assert [batch.info.step for batch in kept["train"]] == [0, 1, 2, 3]
+    assert [batch.info for batch in kept["val"]] == val[:2] + val[:limit]
+    assert len(set(map(type, kept["val"]))) == 2
+
+
+def test_a_compiled_step_is_compiled_once(streams):
+    graphs = []
+
+    class Plain(Module):
+        def training_step(self, batch):
+            return self.net.table(batch["tokens"]).mean() * batch["weight"]
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    module = torch.compile(Plain(), backend=backend, fullgraph=True)
+    trainer = Trainer(max_steps=12, enable_checkpointing=False, **QUIET)
+    trainer.fit(module, StreamDataModule(streams.train))
+    assert (trainer.global_step, len(graphs)) == (12, 1)
 
 
 def test_overfit_batches_is_refused_with_a_remedy_that_works(fit, streams):
