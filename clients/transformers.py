@@ -7,12 +7,20 @@ divided by it is such a mean too.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import DataCollatorWithPadding, default_data_collator
+import torch
+from transformers import (
+    DataCollatorForLanguageModeling,
+    DataCollatorForSeq2Seq,
+    DataCollatorForTokenClassification,
+    DataCollatorWithPadding,
+    DefaultDataCollator,
+    default_data_collator,
+)
 from transformers.trainer_utils import get_last_checkpoint
 
 from shardfeed.clients._training.checkpoints import state_in, write_state
@@ -33,6 +41,13 @@ from shardfeed.clients.torch import Loader
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.resuming import Allow, checked_allow
 from shardfeed.protocol.settings import Share
+
+_PADDING_COLLATORS = (
+    DefaultDataCollator,
+    DataCollatorWithPadding,
+    DataCollatorForSeq2Seq,
+    DataCollatorForTokenClassification,
+)
 
 
 class StreamTrainer(StreamEvaluator):
@@ -74,6 +89,10 @@ class StreamTrainer(StreamEvaluator):
         self._progress = Progress()
         self.callback_handler.callbacks.insert(0, self._progress)
         self._resumed_state: dict[str, Any] | None = None
+        self._step_length = 1
+        """How many batches the optimizer step that runs has."""
+        self._samples: int | None = None
+        """How many samples the batch in training has, if it is a calibration batch."""
         self._adapt_to(self.model)
         self._unweighted_loss = self.compute_loss
         # Around the bound method, so that a subclass's own loss is weighted too.
@@ -112,8 +131,7 @@ class StreamTrainer(StreamEvaluator):
     def get_train_dataloader(self) -> Loader:
         if self._train_stream is None:
             raise UsageError("To train, write: StreamTrainer(..., train_stream=train)")
-        if self.args.eval_strategy != "no":
-            self._open_eval_streams()
+        self._open_eval_streams()
         loader = self._loader_from(self._train_stream)
         if self._resumed_state is not None:
             loader.load_state_dict(self._resumed_state, self._allow)
@@ -137,13 +155,21 @@ class StreamTrainer(StreamEvaluator):
         weigh_step(batches, rows, len(batches) * stream.options.share.world_size)
         self._progress.begin_step(batches[-1].info, rows)
         self.loss_is_scaled_for_ga = bool(self.loss_is_scaled_for_ga)
+        self._step_length = len(batches)
+        self._check_packing(batches[0])
         return batches, self._prepare_targets(batches) if "shift_labels" in batches[0] else None
+
+    def _check_packing(self, batch: Batch) -> None:
+        """The evaluations are checked too, so that none is refused when steps would be lost."""
+        has_own_loss = type(self).compute_loss is not StreamTrainer.compute_loss
+        own_loss = self._unweighted_loss if has_own_loss else None
+        self._packing.check_for_training(self.model_wrapped, batch, own_loss)
+        for packed in self._packed_batches:
+            self._packing.check_for_evaluation(self.model_wrapped, packed)
+        self._packing.steps += any(group["lr"] != 0 for group in self.optimizer.param_groups)
 
     def _prepare_targets(self, batches: list[Batch]) -> Any:
         """Returns what a sum over one batch's targets is divided by. Each batch has equally many."""
-        has_own_loss = type(self).compute_loss is not StreamTrainer.compute_loss
-        own_loss = self._unweighted_loss if has_own_loss else None
-        self._packing.check_once(self.model_wrapped, batches[0], own_loss)
         targets = batches[0]["shift_labels"]
         for batch in batches:
             if self.compute_loss_func:
@@ -168,20 +194,32 @@ class StreamTrainer(StreamEvaluator):
                     loss.device
                 )
             return (loss, outputs) if return_outputs else loss
+        share = 1.0
+        if self._samples is not None and num_items_in_batch is not None:
+            share, num_items_in_batch = self._samples / float(num_items_in_batch), None
         if self.args.remove_unused_columns and "labels" not in inputs:
             inputs = {name: value for name, value in inputs.items() if self._takes(name)}
+        loss, outputs = self._loss_of_function(model, inputs, num_items_in_batch)
+        return (loss * share, outputs) if return_outputs else loss * share
+
+    def _loss_of_function(self, model: Any, inputs: dict[str, Any], items: Any) -> Any:
+        """The loss and the outputs, by `compute_loss_func` if there is one."""
         if not self.compute_loss_func:
-            return super().compute_loss(model, inputs, return_outputs)
+            return super().compute_loss(model, inputs, return_outputs=True)
         labels = inputs.pop("labels", None)
         outputs = model(**inputs)
-        loss = self.compute_loss_func(outputs, labels, num_items_in_batch=num_items_in_batch)
-        return (loss, outputs) if return_outputs else loss
+        return self.compute_loss_func(outputs, labels, num_items_in_batch=items), outputs
 
     def _weighted_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         if not (isinstance(inputs, Batch) and "weight" in inputs):
             return self._unweighted_loss(model, inputs, *arguments, **keywords)
         inputs = inputs.holding(inputs)
         weight = inputs.pop("weight")
+        self._samples = None if "input_ids" in inputs else len(next(iter(inputs.values())))
+        if self.loss_is_scaled_for_ga and self._samples:
+            # The weight makes up for the other batches' sizes, so each counts here as this one does.
+            samples = self._samples * self._step_length
+            keywords["num_items_in_batch"] = torch.tensor(samples, device=weight.device)
         # A subclass reads this to learn whether `num_items_in_batch` counts the other ranks too.
         counted_all = self.args.average_tokens_across_devices
         self.args.average_tokens_across_devices = False
@@ -217,12 +255,15 @@ class StreamTrainer(StreamEvaluator):
         return Share(self.args.process_index // alike, self.args.world_size // alike)
 
 
-def _require_plain_collator(collator: Callable[..., Any]) -> None:
-    """A collator that only pads, or copies the inputs to `labels`, has nothing to do on a stream."""
+def _require_plain_collator(collator: Any) -> None:
+    """A collator that only pads, or copies the inputs to `labels`, has nothing to do on a stream.
+
+    A subclass of one may do anything, such as masking prompts.
+    """
     if not (
         collator is default_data_collator
-        or isinstance(collator, DataCollatorWithPadding)
-        or getattr(collator, "mlm", None) is False
+        or type(collator) in _PADDING_COLLATORS
+        or (type(collator) is DataCollatorForLanguageModeling and not collator.mlm)
     ):
         raise UsageError(
             "A stream gives whole batches, so StreamTrainer would never call data_collator. Leave it "

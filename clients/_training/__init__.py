@@ -6,6 +6,7 @@ step as its weight. Both keep the stream's position as of the last optimizer ste
 checkpoint holds.
 
 For transformers, `inputs` turns a batch into a model's keywords, `packing` keeps documents apart,
-`losses` scores the targets, `evaluation` and `scores` run an evaluation, and `progress` follows the
-stream. For Lightning, `feed` hands out the batches and follows the stream.
+`tracing` looks into a subclass's loss for it, `losses` scores the targets, `evaluation` and `scores` run
+an evaluation, and `progress` follows the stream. For Lightning, `feed` hands out the batches and follows
+the stream, and `lasting_info` gives their copies the `info`.
 """

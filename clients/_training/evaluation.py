@@ -27,6 +27,8 @@ class StreamEvaluator(Trainer):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._eval_factories: list[tuple[Any, Factory]] = []
+        self._packed_batches: list[Batch] = []
+        """A batch in the shape of each evaluation stream that has `documents=True`."""
         self._pass: _Pass | None = None
         """The evaluation of a stream that runs, or that has run and whose rates are yet to be set."""
 
@@ -48,10 +50,20 @@ class StreamEvaluator(Trainer):  # type: ignore[misc]
 
     def _open_eval_streams(self) -> None:
         """Opening connects to nothing, and refuses a wrong stream before the first step."""
-        given = self.eval_dataset
+        given, self._packed_batches = self.eval_dataset, []
         for one in given.values() if isinstance(given, Mapping) else [given]:
-            if not _is_dataset(one):
-                self.get_eval_dataloader(one)
+            if _is_dataset(one):
+                continue
+            try:
+                settings = self.get_eval_dataloader(one).stream.settings.to_plain()
+            except UsageError:
+                if self.args.eval_strategy != "no":
+                    raise
+                continue
+            if settings.get("documents"):
+                shape = settings["batch_size"], settings["seq_len"]
+                positions = torch.zeros(shape, dtype=torch.long, device=self.args.device)
+                self._packed_batches.append(Batch(position_ids=positions))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -107,7 +119,8 @@ class StreamEvaluator(Trainer):  # type: ignore[misc]
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         scores = self._pass.scores if self._pass else Scores()
         rows = len(next(iter(inputs.values()))) if inputs.pop("weight") else 0
-        self._packing.check_once(model, inputs)
+        if not self._pass or self._pass.steps == 1:
+            self._packing.check_for_evaluation(model, inputs)
         with torch.no_grad(), self.compute_loss_context_manager():
             if (targets := inputs.get("shift_labels")) is None:
                 loss = self.compute_loss(model, self._prepare_inputs(inputs)).mean()

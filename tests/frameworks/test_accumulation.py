@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import chain, repeat
+from pathlib import Path
 
 import pytest
 
@@ -12,18 +13,22 @@ pytest.importorskip("accelerate")
 pytest.importorskip("lightning")
 
 import torch
+from lightning import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
+from shardfeed.clients.lightning import StreamDataModule
 from shardfeed.clients.torch import Loader
 from shardfeed.clients.transformers import StreamTrainer
 from tests.frameworks.accumulating import (
     ACCUMULATED,
     ROWS_A_STEP,
     WITH_A_TERM,
+    TallyModule,
     tally_of_lightning,
     trained,
     worked_out,
 )
+from tests.frameworks.lit import QUIET
 from tests.frameworks.models import SAMPLES, Tally, equal_counts, llama, rows_of
 
 same = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
@@ -90,6 +95,52 @@ def test_the_trainer_counts_calibration_samples_equally(sets, tmp_path, function
     kind = partial(StreamTrainer, compute_loss_func=function)
     model = trained(Tally(), sets, tmp_path, kind, rate=1.0, max_steps=1000).model
     same(model.counts.detach(), equal_counts(sets, 1, repeat(ACCUMULATED)))
+
+
+class Scales(StreamTrainer):
+    loss_is_scaled_for_ga = True
+
+
+class DividesASum(Scales):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(inputs["idx"])["loss"] * len(inputs["idx"]) / num_items_in_batch
+
+
+class DividesAMean(Scales):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(inputs["idx"])["loss"] / self.current_gradient_accumulation_steps
+
+
+@pytest.mark.parametrize("kind", [Scales, DividesASum, DividesAMean])
+def test_a_subclass_that_scales_counts_calibration_samples_equally(sets, tmp_path, kind):
+    model = trained(Tally(), sets, tmp_path, kind, rate=1.0, max_steps=1000).model
+    same(model.counts.detach(), equal_counts(sets, 1, repeat(ACCUMULATED)))
+
+
+def test_step_rows_is_the_same_for_a_batch_that_was_weighed(sets):
+    ranks = [list(sets(rank=rank, world_size=2)) for rank in range(2)]
+    expected = [
+        sum(len(one["idx"]) for one in step if one.info.weight) for step in zip(*ranks, strict=True)
+    ]
+    loader = Loader(sets(rank=1, world_size=2))
+    assert list(map(loader.stream.step_rows, chain(*loader.steps(ACCUMULATED)))) == expected
+
+
+def test_the_manuals_step_for_manual_optimization_counts_samples_equally(sets):
+    manual, names = (Path(__file__).parents[2] / "docs/frameworks.md").read_text(), {}
+    start = manual.index("def training_step(self, batch, batch_idx)")
+    exec(manual[start : manual.index("```", start)], names)
+
+    class Manual(TallyModule):
+        training_step, samples = names["training_step"], 0
+
+        def mean_loss(self, batch):
+            return self.net(batch["idx"])["loss"]
+
+    module = Manual()
+    module.automatic_optimization = False
+    Trainer(max_epochs=1, enable_checkpointing=False, **QUIET).fit(module, StreamDataModule(sets))
+    same(module.net.counts.detach(), equal_counts(sets, 1, repeat(3)))
 
 
 @pytest.mark.parametrize("kind", WITH_A_TERM)

@@ -424,3 +424,21 @@ def test_an_option_that_cannot_work_is_refused_by_name(trainer_of, streams):
         with pytest.raises(UsageError, match=name):
             trainer_of(model, **wrong).train()
         assert not model.rows
+
+
+def test_only_a_collator_that_changes_nothing_is_taken(trainer_of):
+    class MasksPrompts(transformers.DataCollatorForLanguageModeling):
+        pass
+
+    for collator in (
+        transformers.DefaultDataCollator(),
+        transformers.DataCollatorWithPadding(None),
+        transformers.DataCollatorForSeq2Seq(None),
+        transformers.DataCollatorForTokenClassification(None),
+        transformers.DataCollatorForLanguageModeling(None, mlm=False),
+    ):
+        trainer = trainer_of(Bigram(), kind=partial(StreamTrainer, data_collator=collator))
+        assert trainer.train().global_step == trainer.args.max_steps
+    for collator in (MasksPrompts(None, mlm=False), transformers.DataCollatorWithFlattening()):
+        with pytest.raises(UsageError, match="data_collator"):
+            trainer_of(Bigram(), kind=partial(StreamTrainer, data_collator=collator))
