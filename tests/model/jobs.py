@@ -369,6 +369,10 @@ class Job:
             assert re.search(rf"The names are .*{BASE}.* Give one of those", message), message
             other_key = BASE
         mix = Rule.of(self._settings).with_weight_moved(key, other_key)
+        # A stage that is left with no weight is refused, with the remedy to give one source a weight.
+        mix = [
+            (at, weights if any(weights.values()) else {**weights, BASE: 1}) for at, weights in mix
+        ]
         self._settings = {**self._settings, "mix": mix}
 
     def _start_epoch_again(self, epoch):
