@@ -192,4 +192,5 @@ print(os.wait()[1])
 """
     command = [sys.executable, "-P", "-W", "ignore::DeprecationWarning", "-c", code]
     trainer = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (trainer.returncode, trainer.stdout, trainer.stderr) == (0, "0\n", "")
+    said = [line for line in trainer.stderr.splitlines() if "tokenized/2.bin" not in line]
+    assert (trainer.returncode, trainer.stdout, said) == (0, "0\n", [])

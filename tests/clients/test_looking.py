@@ -41,7 +41,10 @@ def test_a_skip_ends_where_reading_would(open_stream):
         next(stream)
         stream.skip(steps)
         assert stream.state_dict() == states[min(1 + steps, len(batches))]
-        assert digests(stream) == digests(batches[1 + steps :])
+        if rest := batches[1 + steps :]:
+            assert digests(stream) == digests(rest)
+        else:
+            assert stream.has_ended
 
 
 def test_steps_left_counts_to_each_epochs_end(open_stream):
@@ -122,7 +125,7 @@ def test_looking_makes_no_pin_and_a_replay_follows_those_that_there_are(root, se
     start = stream.state_dict()
     assert (stream.steps_left(), stream.progress()["*"]["tokens"]) == (20, 0)
     assert len(list(islice(daemon.client.replay(start), 9))) == 9
-    assert not (root / ".shardfeed" / "pins").exists()
+    assert not root.pin_files()
 
     trained = digests(islice(stream, 6))
     root.numbered_shard("b.bin", 1, 8 * 10 + 1)

@@ -53,7 +53,7 @@ def test_a_rejected_shard_refuses_the_streams_that_would_read_it(served):
     for settings in (WHOLE_EPOCH, mixture([(0, {"web*": 1}), (10**9, {"books*": 1})])):
         with pytest.raises(RejectedInputError, match=r"books\.bin.*never occurs.*shards\.exclude"):
             served.round(settings, run="job")
-    assert not (served.root / ".shardfeed/pins").exists()
+    assert not served.root.pin_files()
     assert served.round(mixture({"web*": 1, "books*": 0}))[:2] == ({"web.bin"}, "")
 
 

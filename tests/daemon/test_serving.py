@@ -82,21 +82,26 @@ def stocked(root, start_jobs):
 
 
 @pytest.mark.parametrize(
-    ("settings", "owner", "work"),
+    ("settings", "owner", "work", "times"),
     [
-        (TOKENS, beginning, "join"),
-        (TOKENS, RoundPlan, "__init__"),
-        (TOKENS, RoundPlan, "_block"),
-        (CALIBRATION, EpochPlan, "_window"),
+        (TOKENS, beginning, "join", 1),
+        (TOKENS, RoundPlan, "__init__", 2),  # once to see that the snapshot can serve, once to read
+        (TOKENS, RoundPlan, "_block", 1),
+        (CALIBRATION, EpochPlan, "_window", 1),
     ],
 )
-def test_a_segment_is_planned_once_for_all_ranks(stocked, monkeypatch, settings, owner, work):
+def test_all_ranks_share_a_segments_planning(stocked, monkeypatch, settings, owner, work, times):
     calls, real = [], getattr(owner, work)
-    monkeypatch.setattr(owner, work, lambda *given: calls.append(work) or real(*given))
+
+    def counted(*given, **named):
+        calls.append(work)
+        return real(*given, **named)
+
+    monkeypatch.setattr(owner, work, counted)
     feeder = Subscriptions(stocked)
     ranks = [feeder.open(settings, Share(rank, 16)) for rank in range(16)]
     assert [len(batches_of(rank)) for rank in ranks] == [1] * 16
-    assert calls == [work]
+    assert calls == [work] * times
 
 
 def test_ranks_share_the_supervisors_answers_for_a_second(stocked):

@@ -138,7 +138,7 @@ def test_an_id_past_int32_is_never_wrapped(daemon):
 
 
 def test_many_huge_shards_within_the_usual_limit_on_files(root, serve):
-    root.configure(val={"sources": "0.bin", "docs_per_source": 1})
+    root.configure(shards={"separator": 4}, val={"sources": "0.bin", "docs_per_source": 1})
     ends = np.array([300, 301, 4, *range(400, 500)], "<u2").tobytes()
     for number in range(1500):
         with open(root / "tokenized" / f"{number}.bin", "wb") as file:

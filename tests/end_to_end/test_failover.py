@@ -39,7 +39,10 @@ def test_streams_go_on_after_kill_9(stocked, tcp, serve, caplog, way):
         daemon.kill()
         daemon.launch()
         assert start + digests(stream) == wanted
-        assert ["waiting" in record.message for record in caplog.records] == [True]
+        # A validation pass that reads by the shortcut has no more need of the daemon.
+        waits = way != "shortcut" or stream.settings.kind != "validation"
+        assert caplog.text.count("No daemon answers") == waits
+        assert all("waiting" in record.message for record in caplog.records)
 
 
 def test_batches_that_were_queued_when_the_daemon_died_are_read_whole(stocked, tcp, serve):
@@ -79,7 +82,7 @@ def test_only_the_first_endpoint_pins(stocked, tcp, serve):
         next(stream)
     daemon.start()
     assert seen + digests(stream) == expected
-    assert not (stocked.path.with_name("replica") / ".shardfeed" / "pins").exists()
+    assert not list(stocked.path.with_name("replica").glob(".shardfeed/pins/*"))
 
 
 def test_events_begin_again_after_a_restart(stocked, serve):

@@ -115,14 +115,15 @@ def test_a_shard_that_is_reserved_leaves_a_running_stream_for_good(daemon):
 
 
 def test_warnings_lead_to_val_reserved(root):
-    root.configure(val={"docs_per_source": 3, "reserved": "typo*"})
+    root.configure(val={"docs_per_source": 3})
     for seed, name in enumerate(["web_val_000.bin", "Test/a.bin", "interval.bin", "contest.bin"]):
         root.shard(name, documents(seed))
     root.shard("short.bin", documents(9, 2))
     said = shardfeed("build", root).stderr
-    assert mentions(said, "warning", "Test/a.bin, web_val_000.bin may be", "val.reserved")
+    assert mentions(said, "warning", "Test/a.bin, web_val_000.bin", "val.reserved")
     assert mentions(said, "warning", "in short.bin:", "held out whole", "val.reserved")
-    assert mentions(said, "warning", "val.reserved", "matches typo*")
-    assert len(said.splitlines()) == 3
+    assert len(said.splitlines()) == 2
+    root.configure(val={"reserved": "typo*"})
+    assert mentions(shardfeed("build", root).stderr, "warning", "val.reserved", "matches typo*")
     root.configure(val={"reserved": ["*_val_*", "Test/*", "short.bin"]})
     assert shardfeed("build", root).stderr == ""

@@ -3,6 +3,7 @@
 import random
 import sys
 from collections import Counter
+from unittest.mock import ANY
 
 import msgpack
 import numpy as np
@@ -34,7 +35,7 @@ def test_a_client_written_from_the_spec_gets_only_its_credit(daemon, tcp):
     with Wire(tcp) as wire:
         snapshot = wire.resolve()["snapshot"]
         wire.subscribe(snapshot, credit=2, unknown_field="ignored")
-        assert wire.receive()[0]["cursor"] == {**START, "snapshot": snapshot}
+        assert wire.receive()[0]["cursor"] == {**START, "snapshot": snapshot, "ledger": ANY}
         for seq in range(3):
             header, frames = wire.receive()
             assert (header["type"], header["seq"], header["offset"]) == ("batch", seq, seq + 1)

@@ -217,7 +217,7 @@ def test_a_request_that_fails_pins_nothing(root, serve):
     for stream, remedy in ((too_large, "Add shards"), (unequal, "lower calibration.dim")):
         with pytest.raises(UsageError, match=remedy):
             next(stream)
-    assert not (root / ".shardfeed/pins").exists()
+    assert not root.pin_files()
     root.numbered_shard("1.bin", 1, 900)
     reload(daemon, calibration={"dim": 4})
     until(lambda: daemon.corpus()["shards"] == 2)

@@ -40,10 +40,10 @@ def test_show_prints_each_ranks_rows_and_makes_no_pin(served, tmp_path, way, enc
     options = {"refresh_windows": 8, "world_size": 2, "run": way}
     ranks = [served.daemon.client.tokens(24, 4, rank=rank, **options) for rank in range(2)]
     state = saved(tmp_path, ranks[0].state_dict(), encoding)
-    pins = sorted(served.root.path.glob(".shardfeed/pins/*"))
+    pins = served.root.pin_files()
     result = shardfeed("show", getattr(served, way), state, "--skip", 3, "--world-size", 2)
     assert (result.returncode, result.stderr) == (0, "")
-    assert sorted(served.root.path.glob(".shardfeed/pins/*")) == pins
+    assert served.root.pin_files() == pins
     expected = []
     for rank, stream in enumerate(ranks):
         stream.skip(3)

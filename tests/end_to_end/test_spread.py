@@ -46,7 +46,7 @@ def test_the_second_rank_reads_from_the_second_replica_and_pins_at_the_first(hos
     spread = [list(second_rank(hosts, kind)) for kind in KINDS]
     until(lambda: served(replica) == sum(map(rows, spread)))
     assert served(first) == 0
-    assert not (replica.root / ".shardfeed" / "pins").exists()
+    assert not replica.root.pin_files()
     plain = [digests(second_rank(hosts, kind, spread=False)) for kind in KINDS]
     assert list(map(digests, spread)) == plain
     until(lambda: served(first) == served(replica))

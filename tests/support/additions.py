@@ -130,7 +130,7 @@ class LetterReader:
 
 LATER_KINDS = {
     "tokens": replace(tokens.KIND, settings=ShiftedSettings, open_reader=open_shifted),
-    "letters": StreamKind(LetterSettings, "notes", start_letters, LetterReader, has_shortcut=True),
+    "letters": StreamKind(LetterSettings, "notes", start_letters, LetterReader),
 }
 
 

@@ -114,5 +114,8 @@ class Root:
     def manifest(self):
         return json.loads((self.path / "val.json").read_bytes())
 
+    def pin_files(self):
+        return sorted(self.path.glob(".shardfeed/pins/*"))
+
     def stored(self, kind):
         return sorted((self.path / ".shardfeed" / "store" / kind).glob("*"))

@@ -111,13 +111,10 @@ def _serving_corpus(
         snapshot = host.store(pack_corpus(shards))
     ledger, _ = joined_ledger(settings, wanted.cursor, before, snapshot, host)
     if wanted.cursor.step == 0:
-        plan = plan_round(settings, wanted.cursor.epoch, wanted.cursor.round, ledger)
-        stride = settings.batch_size * wanted.world_size
-        if not (plan.has_slots(stride) or plan.epoch_may_be_short):
-            has_own_holdouts = ledger.shards != newest
-            raise too_few_windows(
-                settings, plan.slots_to_epochs_end(), stride, may_be_pinned=has_own_holdouts
-            )
+        host.shared(
+            ("first step", wanted.cursor.segment_key, snapshot, wanted.world_size),
+            lambda: _require_a_step(settings, wanted, ledger, newest),
+        )
     elif not (settings.mix or any(shard.windows(settings.seq_len) for shard in shards)):
         # To take it would end the epoch, and hold every shard out of this stream for good.
         raise NotReadyError(
@@ -125,6 +122,18 @@ def _serving_corpus(
             "[shards] or [val] was just changed, put it back, and the stream goes on."
         )
     return snapshot
+
+
+def _require_a_step(
+    settings: TokenSettings, wanted: SnapshotWanted, ledger: Ledger, newest: Sequence[Shard]
+) -> None:
+    plan = plan_round(settings, wanted.cursor.epoch, wanted.cursor.round, ledger)
+    stride = settings.batch_size * wanted.world_size
+    if not (plan.has_slots(stride) or plan.epoch_may_be_short):
+        has_own_holdouts = ledger.shards != newest
+        raise too_few_windows(
+            settings, plan.slots_to_epochs_end(), stride, may_be_pinned=has_own_holdouts
+        )
 
 
 def _require_most_to_train_on(
