@@ -92,9 +92,10 @@ def test_an_unused_setting_changes_no_batch_state_or_pin(later, present, upgrade
     upgrade_client()
     for daemon in (later, present):
         assert trace(open_stream(daemon, ShiftedSettings(**TOKENS), shortcut, run)) == expected
-    journals = pin_files(later).keys() - known
+    made = pin_files(later).keys() - known
+    assert pin_files(present).keys() - known == made
+    journals = [name for name in made if "." not in name]
     assert len(journals) == 2, "one is the stream's, and one has the run's validation version"
-    assert pin_files(present).keys() - known == journals
     for name in journals:
         # Less the line with the journal's identity, which is random.
         pins = [re.findall(rb"(?m)^\d+ \d+ \w+", pin_files(one)[name]) for one in (later, present)]
