@@ -27,6 +27,8 @@ class Place(NamedTuple):
     """As it was opened."""
     before: Cursor
     after: Cursor
+    weight: float
+    """As the stream gave it. Accumulating gradients changes the one in the batch's `info`."""
 
 
 class Batch(dict[str, Any]):

@@ -43,11 +43,6 @@ _MOST_STEPS_A_SKIP = 1 << 16
 """So that each request is answered well within the timeout."""
 
 
-class _WeighedPlace(Place):
-    weight: float
-    """As the stream gave it. Accumulating gradients changes the one in the batch's `info`."""
-
-
 class Stream:
     """One pass over `epochs` epochs. Use it from one thread at a time."""
 
@@ -174,9 +169,9 @@ class Stream:
     def _guarded(self, work: Callable[[], T]) -> T:
         return self._channel.guard.run(work, self._release)
 
-    def _place_of(self, batch: Batch, taker: str) -> _WeighedPlace:
+    def _place_of(self, batch: Batch, taker: str) -> Place:
         place = batch.place if isinstance(batch, Batch) else None
-        if not isinstance(place, _WeighedPlace) or place.stream is not self._identity:
+        if not isinstance(place, Place) or place.stream is not self._identity:
             raise UsageError(
                 f"{taker} takes a batch as this stream or its Loader gave it: not a copy, and not "
                 "one of another stream. Keep the batch from before it is moved or rebuilt."
@@ -266,10 +261,9 @@ class Stream:
         before, after = position.cursor, position.after(feed.opened, step)
         self._reporter.took(step, after, feed, asked_at)
         info = BatchInfo(after.epoch, before.step, str(after.snapshot), step.weight, feed.sources)
-        place = _WeighedPlace(
-            self._identity, self.settings, feed.opened, before, step.following or after
+        place = Place(
+            self._identity, self.settings, feed.opened, before, step.following or after, step.weight
         )
-        place.weight = step.weight
         batch = Batch.of(step.arrays, info, place)
         if step.warnings:
             self._opener.warn_once(step.warnings)

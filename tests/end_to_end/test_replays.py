@@ -44,9 +44,9 @@ def test_an_open_stream_keeps_a_dropped_set_and_its_later_pins(root, serve):
         root.calibration(name, seed=seed)
         next(client.calibration(name))
 
-    with client.calibration(["kept", "dropped"], 500) as both:
+    with client.calibration({"kept": 1, "dropped": 1}, 500) as both:
         seen, state = [next(both)], both.state_dict()
-    changed = client.calibration("kept", 500)
+    changed = client.calibration({"kept": 1}, 500)
     changed.load_state_dict(state, allow=["mix"])
     seen.append(next(changed))
 

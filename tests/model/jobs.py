@@ -206,7 +206,9 @@ class Job:
 
     def _take_step(self, rank):
         first = self._hosts.first
-        newest = first.files if first.is_up else None
+        # With snapshot=, nothing takes a stream back to the first daemon after a failover.
+        may_be_behind = self._snapshot and self._hosts.replica.files != first.files
+        newest = first.files if first.is_up and not may_be_behind else None
         with _warnings() as warnings:
             try:
                 batch = self._next(rank)

@@ -7,7 +7,8 @@ import pytest
 
 from shardfeed import Client
 from tests.stored.archives import releases_with, unpack
-from tests.stored.results import batches, fetched, in_service, outputs
+from tests.stored.results import batches, fetched, in_service, open_stream, outputs
+from tests.support.batches import digests
 from tests.support.daemon import serving, shardfeed, until
 from tests.support.metrics import metrics, with_metrics
 from tests.support.root import Root, documents
@@ -22,7 +23,23 @@ def assert_as_recorded(daemon, expected):
     assert not list(daemon.root.path.glob("*.bak"))
     for shortcut in (True, False):
         with Client(daemon.root, shortcut=shortcut) as client:
-            assert batches(client, expected["streams"]) == expected["batches"]
+            assert_same_batches(client, expected["streams"], expected["batches"])
+
+
+def assert_same_batches(client, streams, recorded):
+    """Under `exhausted="stop"`, 4330472 began each later epoch with windows that it had served.
+
+    So such a stream is held only to the rest of the epoch in which it was saved.
+    """
+    stopping = [name for name, stream in streams.items() if stream.get("exhausted") == "stop"]
+    others = [name for name in streams if name not in stopping]
+    given = batches(client, {name: streams[name] for name in others})
+    assert given == {name: recorded[name] for name in others}
+    for name in stopping:
+        read = list(open_stream(client, **streams[name]))
+        rest = digests(batch for batch in read if batch.info.epoch == read[0].info.epoch)
+        assert rest == recorded[name][: len(rest)]
+        assert [read[0].info.epoch, read[-1].info.epoch] == [0, 1]
 
 
 def archives_of(*names):
