@@ -18,6 +18,8 @@ from tests.support.daemon import notable, shardfeed
 from tests.support.root import documents
 
 REPOSITORY = Path(__file__).parents[2]
+# Checking a real tokenizer's encoder file takes most of a build, and tests/encoder covers that.
+TABLE_ONLY = {"encoder_path": False}
 GPT2_SHA256 = "3b78ec12c6347767645ea440eb41b129f277743d69506a32c8d533cfc67b4151"
 
 
@@ -51,7 +53,7 @@ def exported(tokenizer, entries):
 def test_gpt_neox_from_the_hub(root, entries, size, sha256):
     tokenizers.require_hub("EleutherAI/pythia-70m")
     example = tomllib.loads((REPOSITORY / "systemd" / "shardfeed.toml").read_text())["bpe"]
-    same_tokenizer = {"source": "hf:EleutherAI/pythia-70m", "entries": entries}
+    same_tokenizer = {"source": "hf:EleutherAI/pythia-70m", "entries": entries} | TABLE_ONLY
     assert build(root.configure(bpe=example | same_tokenizer)) == ""
     data = (root / "tokenizer.bpe.bin").read_bytes()
     assert (len(data), hashlib.sha256(data).hexdigest()) == (size, sha256)
@@ -62,7 +64,7 @@ def test_gpt_neox_from_the_hub(root, entries, size, sha256):
 
 def test_gpt2_from_the_hub(root):
     tokenizers.require_hub("openai-community/gpt2")
-    build(root.configure(bpe={"source": "hf:openai-community/gpt2"}))
+    build(root.configure(bpe={"source": "hf:openai-community/gpt2"} | TABLE_ONLY))
     data = (root / "tokenizer.bpe.bin").read_bytes()
     _, entries, merges = read_table(data)
     assert (len(entries), len(merges)) == (50_257, 50_000)
