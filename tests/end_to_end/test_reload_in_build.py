@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from shardfeed import RejectedInputError
 from tests.support.batches import digests
 from tests.support.daemon import until
 
@@ -14,7 +15,9 @@ pytestmark = pytest.mark.slow
 def test_a_wrong_folder_leaves_the_corpus_in_service(root, serve):
     root.numbered_shard("a.bin", 0, 900)
     daemon = serve(root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 2}))
-    expected = digests(daemon.client.tokens(10, 1))
+    stream = daemon.client.tokens(10, 1, refresh_windows=8)
+    next(stream)
+    state, expected = stream.state_dict(), digests(stream)
     (builder,) = daemon.workers("builder")
     os.kill(builder, signal.SIGSTOP)
     try:
@@ -26,5 +29,8 @@ def test_a_wrong_folder_leaves_the_corpus_in_service(root, serve):
     finally:
         os.kill(builder, signal.SIGCONT)
     daemon.settle()
-    assert digests(daemon.client.tokens(10, 1)) == expected
+    stream.load_state_dict(state)
+    assert digests(stream) == expected
+    with pytest.raises(RejectedInputError, match=r"No new token stream.*shards\.dir"):
+        next(daemon.client.tokens(10, 1))
     assert "shards.dir" in daemon.problems()

@@ -11,6 +11,17 @@ from tests.support.root import Root
 RECORDED = json.loads((RELEASES / "4330472/interface.json").read_text())
 
 CHANGES = {
+    "shardfeed": {"Stream.step_rows": "(self, batch)"},
+    "shardfeed.clients.torch": {"Loader.steps": "(self, accumulation)"},
+    "shardfeed.clients.transformers": {
+        # It is still a Trainer, and these members override the Trainer's own.
+        "StreamTrainer": "class(StreamEvaluator)",
+        "StreamTrainer.call_model_init": "(self, *arguments, **keywords)",
+        "StreamTrainer.get_batch_samples": "(self, epoch_iterator, num_batches, *_)",
+        "StreamTrainer.log": "(self, logs, *arguments, **keywords)",
+        "StreamTrainer.loss_is_scaled_for_ga": "attribute",
+        "StreamTrainer.predict": "(self, *arguments, **keywords)",
+    },
     "configuration": {
         "server.curve_on_loopback": None,
         "bpe.special_tokens": 'default [], takes ["text", ["text"]]',
