@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple, Self
 
-from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.settings import Settings
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.settings import Settings
 
 
 class BatchInfo(NamedTuple):
     epoch: int
     step: int
-    """Counts from 0 in each epoch, and is the same on every rank."""
+    """The step counts from 0 in each epoch, and is the same on every rank."""
     snapshot: str
     weight: float
     """Multiply this batch's mean loss by it, and the average over ranks is the step's true mean."""
@@ -17,38 +17,40 @@ class BatchInfo(NamedTuple):
     """The names that the batch's `source` column indexes, if it has one."""
 
 
-class Place(NamedTuple):
+class BatchPosition(NamedTuple):
     """Where in which stream a batch was taken."""
 
     stream: object
-    """Stands for the stream, and keeps nothing of it alive."""
+    """A token that identifies the stream, without keeping the stream alive."""
     settings: Settings
     segment: Cursor
-    """As it was opened."""
+    """The cursor with which the batch's segment was opened."""
     before: Cursor
     after: Cursor
     weight: float
-    """As the stream gave it. Accumulating gradients changes the one in the batch's `info`."""
+    """The weight as the stream gave it. Accumulating gradients changes the one in `info`."""
 
 
 class Batch(dict[str, Any]):
     """A dict of arrays that are the trainer's to keep and to change."""
 
     info: BatchInfo
-    place: Place | None = None
+    position: BatchPosition | None = None
 
     @classmethod
-    def of(cls, arrays: dict[str, Any], info: BatchInfo, place: Place | None = None) -> Self:
+    def of(
+        cls, arrays: dict[str, Any], info: BatchInfo, position: BatchPosition | None = None
+    ) -> Self:
         batch = cls(arrays)
-        batch.info, batch.place = info, place
+        batch.info, batch.position = info, position
         return batch
 
     def holding(self, arrays: dict[str, Any]) -> "Batch":
-        """The same batch in another form."""
+        """Return a batch with these arrays, such as tensors on a device, and this batch's attributes."""
         batch = Batch(arrays)
         vars(batch).update(vars(self))
         return batch
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle leaves the place out, which may hold megabytes."""
-        return {name: value for name, value in vars(self).items() if name != "place"}
+        """Leave the position out of a pickle, since its ledger may hold megabytes."""
+        return {name: value for name, value in vars(self).items() if name != "position"}

@@ -1,4 +1,4 @@
-"""The trainer's way in."""
+"""`Client`, which opens streams and asks the daemon for status, events and files."""
 
 import math
 import os
@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from shardfeed.clients.events import Event, Events
 from shardfeed.clients.fetch import fetch
-from shardfeed.clients.launch import share_of
+from shardfeed.clients.launch import world_of
 from shardfeed.clients.position import StreamOptions
 from shardfeed.clients.stream import Stream
 from shardfeed.clients.transport.channel import Channel
@@ -22,23 +22,17 @@ from shardfeed.clients.transport.endpoints import (
     checked_path,
     parse_target,
 )
+from shardfeed.protocol.checks import is_number, one_of, short_name, whole_number
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.messages import MAX_CREDIT, Header, field
-from shardfeed.protocol.settings import (
-    MAX_EPOCHS,
-    MAX_SNAPSHOT_LENGTH,
-    Settings,
-    Share,
-    is_number,
-    one_of,
-    short_name,
-    whole_number,
-)
-from shardfeed.protocol.state import read_state
+from shardfeed.protocol.records import required
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.kinds import settings_from_plain
+from shardfeed.protocol.streams.settings import MAX_EPOCHS, MAX_SNAPSHOT_LENGTH, Settings
+from shardfeed.protocol.streams.state import read_state
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.validation.settings import ValidationSettings
+from shardfeed.protocol.streams.world import World
+from shardfeed.protocol.wire.messages import MAX_CREDIT, Header
 
 T = TypeVar("T")
 Mix = Mapping[str, float] | Sequence[tuple[float, Mapping[str, float]]]
@@ -84,9 +78,9 @@ class Client:
             endpoints, keys, float(timeout), spread, _autostart(autostart, endpoints)
         )
         self._shortcut = bool(shortcut)
-        self._validation_marks: dict[str, str] = {}
+        self._validation_receipts: dict[str, str] = {}
         self._closers: set[weakref.WeakMethod[Callable[[], None]]] = set()
-        """Not a WeakSet, which cannot be copied while another thread adds to it."""
+        """What `close` calls. A WeakSet would fail if another thread added to it during a copy."""
 
     def calibration(
         self,
@@ -110,7 +104,7 @@ class Client:
         holdout: float = 0.0,
         split: str = "train",
     ) -> Stream:
-        """Batches of `tokenized`, `embedding`, `eos_pos`, `idx` and `is_query`.
+        """Open a stream of batches of `tokenized`, `embedding`, `eos_pos`, `idx` and `is_query`.
 
         A dict of sets gives their shares of the samples, and adds `source`.
         """
@@ -152,10 +146,10 @@ class Client:
         exhausted: str = "repeat",
         documents: bool = False,
     ) -> Stream:
-        """Batches of `tokens`, shaped (batch_size, seq_len + 1), with no validation token in them.
+        """Open a stream of batches of `tokens`, shaped (batch_size, seq_len + 1).
 
-        `mix` gives weights by name or glob, or stages of them, and adds `source`. `documents` adds
-        `position_ids`.
+        No validation token is in them. `mix` gives weights by name or glob, or stages of them, and
+        adds `source`. `documents` adds `position_ids`.
         """
         given: Any = mix
         settings = TokenSettings(
@@ -175,23 +169,22 @@ class Client:
         prefetch: int = _PREFETCH,
         documents: bool = False,
     ) -> Stream:
-        """One pass over a version of val.bin, in batches of `tokens`, `mask` and `source`."""
+        """Open one pass over a version of val.bin, in batches of `tokens`, `mask` and `source`."""
         settings = ValidationSettings(seq_len, batch_size, documents=documents)
-        marks = self._validation_marks
-        return self._stream(settings, 1, rank, world_size, run, version, prefetch, "version", marks)
+        return self._stream(settings, 1, rank, world_size, run, version, prefetch, "version")
 
     def replay(self, state: Mapping[str, Any], *, rank: int = 0, world_size: int = 1) -> Stream:
-        """A stream with a state's settings and position, to look at what follows it.
+        """Open a stream with a state's settings and position, to look at what follows it.
 
         It reads the snapshot that the state's stream was held to, or else follows the pins of the
         state's run as far as they go. It makes no pin.
         """
         saved = read_state(state)
         settings = settings_from_plain(saved.settings)
-        share = Share.checked(rank, world_size, settings)
+        world = World.checked(rank, world_size, settings)
         epochs = 1 if isinstance(settings, ValidationSettings) else None
         options = StreamOptions(
-            share, epochs, saved.run, saved.snapshot, 1, self._shortcut, makes_pins=False
+            world, epochs, saved.run, saved.snapshot, 1, self._shortcut, makes_pins=False
         )
         stream = Stream(self._route, settings, options)
         stream.load_state_dict(state)
@@ -199,7 +192,7 @@ class Client:
         return stream
 
     def events(self) -> Iterator[Event]:
-        """What is current, then each change. After a reconnection, what is current comes again."""
+        """Yield an event for all that is current, then for each change. A reconnection starts over."""
         events = Events(self._route)
         self._on_close(events.disconnect)
         return events
@@ -208,7 +201,7 @@ class Client:
         def ask(channel: Channel) -> Header:
             return channel.retry(lambda: channel.request("status", {}, "status"))[0]
 
-        return field(self._call(ask), "status", dict)
+        return required(self._call(ask), "status", dict)
 
     def fetch(
         self,
@@ -229,7 +222,7 @@ class Client:
         return self._call(lambda channel: fetch(channel, name, destination, version, progress))
 
     def close(self) -> None:
-        """Release every connection. A call that waits, on any thread, raises. All can be used again."""
+        """Release every connection. Any call that is waiting raises. The streams can be used again."""
         for reference in self._closers.copy():
             if close := reference():
                 close()
@@ -241,7 +234,7 @@ class Client:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has nothing open."""
+        """Leave out what is open, so that a client can be pickled or copied."""
         return {**vars(self), "_closers": set()}
 
     def _on_close(self, method: Callable[[], None]) -> None:
@@ -262,16 +255,15 @@ class Client:
         snapshot: str | None,
         prefetch: int,
         snapshot_keyword: str = "snapshot",
-        shared_marks: dict[str, str] | None = None,
     ) -> Stream:
-        share = share_of(rank, world_size, settings)
-        if share.world_size > 1 and run is None and snapshot is None:
+        world = world_of(rank, world_size, settings)
+        if world.size > 1 and run is None and snapshot is None:
             raise UsageError(
                 f'With world_size > 1, pass run="a name for this job" or {snapshot_keyword}=, so that '
                 "all ranks agree on when new data joins."
             )
         options = StreamOptions(
-            share,
+            world,
             None if epochs is None else whole_number("epochs", epochs, 1, MAX_EPOCHS),
             None if run is None else short_name("run", run),
             None
@@ -279,9 +271,9 @@ class Client:
             else short_name(snapshot_keyword, snapshot, MAX_SNAPSHOT_LENGTH),
             whole_number("prefetch", prefetch, 1, MAX_CREDIT),
             self._shortcut,
-            shared_marks,
         )
-        stream = Stream(self._route, settings, options)
+        receipts = self._validation_receipts if isinstance(settings, ValidationSettings) else None
+        stream = Stream(self._route, settings, options, receipts)
         self._on_close(stream.close)
         return stream
 

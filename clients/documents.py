@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardfeed.protocol.checks import whole_number
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.settings import MAX_BATCH_TOKENS, whole_number
+from shardfeed.protocol.streams.settings import MAX_BATCH_TOKENS
 
 
 def cu_seqlens(batch: Mapping[str, Any], pad_to: int | None = None) -> NDArray[np.int32]:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.clients.transport.connection import ConnectionLostError
 from shardfeed.clients.transport.endpoints import Route
-from shardfeed.protocol.messages import Header, field, optional
+from shardfeed.protocol.records import optional, required
+from shardfeed.protocol.wire.messages import Header
 
 
 class Event(NamedTuple):
@@ -50,7 +51,7 @@ class Events(Iterator[Event]):
         if self._has_ended:
             raise StopIteration
         while not self._new:
-            current = [_event(plain) for plain in field(self._next_message(), "events", list)]
+            current = [_event(plain) for plain in required(self._next_message(), "events", list)]
             self._new.extend(event for event in current if event not in self._known)
             self._known = set(current)
         return self._new.popleft()
@@ -74,5 +75,9 @@ class Events(Iterator[Event]):
 
 
 def _event(plain: Header) -> Event:
-    required = field(plain, "type", str), field(plain, "name", str), field(plain, "version", str)
+    required = (
+        required(plain, "type", str),
+        required(plain, "name", str),
+        required(plain, "version", str),
+    )
     return Event(*required, optional(plain, "level", str), optional(plain, "message", str))

@@ -4,30 +4,32 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardfeed.clients.transport.channel import Channel
-from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import ProtocolError
-from shardfeed.protocol.requests import Opened
-from shardfeed.protocol.settings import Settings, Share
-from shardfeed.protocol.streams.interface import Location, Reader, unshared
+from shardfeed.protocol.streams.cursor import Cursor, Step
+from shardfeed.protocol.streams.interface import Location, SegmentReader, uncached
 from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.settings import Settings
+from shardfeed.protocol.streams.world import World
+from shardfeed.protocol.wire.pages import pages_of
+from shardfeed.protocol.wire.requests import Opened, read_step
 
 FIRST_CREDIT = 1
-"""More is granted once the size of a batch is known."""
+"""A subscription begins with credit for one batch. More is granted once a batch's size is known."""
 _PREFETCH_BYTES = 32 << 20
 
 
 class Feed(NamedTuple):
-    """The rest of one segment."""
+    """The source of the rest of one segment's steps."""
 
     steps: Iterator[Step]
     opened: Cursor
     sources: tuple[str, ...]
-    reader: Reader | None
-    """None if the steps come over the socket."""
+    reader: SegmentReader | None
+    """The shortcut's reader, or None if the steps come over the socket."""
 
 
 def socket_feed(channel: Channel, opened: Opened, prefetch: int) -> Feed:
-    """The batches that the daemon publishes. libzmq's own thread receives them ahead of time."""
+    """Return a feed of the batches that the daemon sends. libzmq's thread receives them ahead of time."""
     return Feed(
         _published_steps(channel, opened.cursor, prefetch),
         opened.cursor,
@@ -36,21 +38,21 @@ def socket_feed(channel: Channel, opened: Opened, prefetch: int) -> Feed:
     )
 
 
-def local_feed(settings: Settings, share: Share, cursor: Cursor, location: Location) -> Feed:
-    """The shortcut: this process reads the daemon's files, with the code that a feeder would run."""
-    reader = KINDS[settings.kind].open_reader(settings, cursor, location, unshared)
-    return Feed(reader.steps(cursor, share), cursor, reader.sources, reader)
+def local_feed(settings: Settings, world: World, cursor: Cursor, location: Location) -> Feed:
+    """Return the shortcut: this process reads the daemon's files, with the code that a feeder runs."""
+    reader = KINDS[settings.kind].open_reader(settings, cursor, location, uncached)
+    return Feed(reader.steps(cursor, world), cursor, reader.sources, reader)
 
 
 def _published_steps(channel: Channel, opened: Cursor, prefetch: int) -> Iterator[Step]:
-    pages = opened.pages
+    pages = pages_of(opened)
     taken, granted, largest = 0, FIRST_CREDIT, 1
     while True:
         header, arrays = channel.receive("batch")
         if header.get("seq") != taken:
             raise ProtocolError(f"Batch {header.get('seq')} arrived in the place of batch {taken}.")
         taken += 1
-        step = Step.from_message(header, arrays, pages)
+        step = read_step(header, arrays, pages)
         largest = max(largest, step.nbytes)
         ahead = min(prefetch, max(2, _PREFETCH_BYTES // largest))
         if granted - taken <= 0.75 * ahead:

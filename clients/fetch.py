@@ -7,10 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shardfeed.clients.transport.channel import Channel
-from shardfeed.protocol.atomic import written_whole
-from shardfeed.protocol.audience import EVERYONE, audience_of
 from shardfeed.protocol.errors import ProtocolError, ShardfeedError, UsageError
-from shardfeed.protocol.messages import count, field
+from shardfeed.protocol.files import EVERYONE, audience_of, written_whole
+from shardfeed.protocol.records import count, required
 
 
 def fetch(
@@ -34,14 +33,14 @@ def fetch(
                 reply, arrays = channel.retry(
                     functools.partial(channel.request, "fetch", request, "chunk")
                 )
-                version, size = field(reply, "version", str), count(reply, "size")
+                version, size = required(reply, "version", str), count(reply, "size")
                 if not (data := arrays["data"].data if "data" in arrays else b""):
                     raise ProtocolError(f"The daemon's {name} ends at byte {offset:,} of {size:,}.")
                 digest.update(data)
                 offset += file.write(data)
                 if progress:
                     progress(offset, size)
-            if digest.hexdigest() != field(reply, "sha256", str):
+            if digest.hexdigest() != required(reply, "sha256", str):
                 raise ProtocolError(
                     f"The copy of {name} does not match its digest. Fetch it again."
                 )

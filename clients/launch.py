@@ -1,4 +1,4 @@
-"""A trainer's share of the job, and the refusal of a launch of several processes that gives none.
+"""A trainer's rank, and the refusal of a launch of several processes that gives none.
 
 A launcher is recognised by the variables that it sets, or by the state of a framework that the
 trainer has already imported. Nothing here imports a framework or starts one.
@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.settings import Settings, Share
+from shardfeed.protocol.streams.settings import Settings
+from shardfeed.protocol.streams.world import World
 
 _SIZE_VARIABLES = (
     "WORLD_SIZE",  # torchrun, accelerate and DeepSpeed
@@ -30,17 +31,17 @@ _LAST_SRUN_STEP = 0xFFFFFFF0
 """Slurm's higher step ids stand for a batch script, an interactive shell and the like."""
 
 
-def share_of(rank: int | None, world_size: int | None, settings: Settings) -> Share:
+def world_of(rank: int | None, world_size: int | None, settings: Settings) -> World:
     if (rank is None) != (world_size is None):
         raise UsageError("Pass both rank and world_size, or neither.")
     if rank is not None:
-        return Share.checked(rank, world_size, settings)
+        return World.checked(rank, world_size, settings)
     if sign := next(_signs_of_other_ranks(), None):
         raise UsageError(
             f"{sign}, but no rank was given, so every rank would get the same data. Pass rank, "
             "world_size and run; or rank=0, world_size=1 if this process is to read the whole stream."
         )
-    return Share()
+    return World()
 
 
 def _signs_of_other_ranks() -> Iterator[str]:

@@ -20,8 +20,8 @@ from shardfeed.clients._training.feed import Feed, Position
 from shardfeed.clients._training.lasting_info import LastingInfo, LastingInfoLoader
 from shardfeed.clients.torch import Loader
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.resuming import Allow, checked_allow
-from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.state import Allow, checked_allow
+from shardfeed.protocol.streams.world import World
 
 
 class StreamDataModule(LightningDataModule):
@@ -56,7 +56,7 @@ class StreamDataModule(LightningDataModule):
         if self._train is None:
             raise UsageError("To train, write: StreamDataModule(train, val)")
         if self.trainer is None or self.trainer.state.status != "running":
-            return self._train.loader(self._share, self._wrap)
+            return self._train.loader(self._world, self._wrap)
         if self.trainer.overfit_batches:  # type: ignore[attr-defined]
             raise UsageError(
                 "overfit_batches needs the same batches in each epoch, and a stream goes on to new "
@@ -68,7 +68,7 @@ class StreamDataModule(LightningDataModule):
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         feeds = [one for one in callbacks if isinstance(one, Feed)]
         feed = next((one for one in feeds if one.position is self._position), None)
-        feed = feed or Feed(self._train.loader(self._share, self._wrap), self._position)
+        feed = feed or Feed(self._train.loader(self._world, self._wrap), self._position)
         # First, so that whatever saves a checkpoint finds the position up to date. But the search
         # for a learning rate looks for its own callback there.
         others = [one for one in callbacks if one not in feeds]
@@ -81,8 +81,8 @@ class StreamDataModule(LightningDataModule):
         assert self._val is not None
         wrap = functools.partial(LastingInfoLoader, self._val_info)
         if isinstance(self._val, Factory):
-            return self._val.loader(self._share, wrap)
-        return {name: one.loader(self._share, wrap) for name, one in self._val.items()}
+            return self._val.loader(self._world, wrap)
+        return {name: one.loader(self._world, wrap) for name, one in self._val.items()}
 
     @functools.cached_property
     def _val_info(self) -> LastingInfo:
@@ -100,6 +100,6 @@ class StreamDataModule(LightningDataModule):
             self._position.is_loaded = self._position.state is not None
 
     @property
-    def _share(self) -> Share:
+    def _world(self) -> World:
         ranks = self.trainer and self.trainer.distributed_sampler_kwargs
-        return Share(ranks["rank"], ranks["num_replicas"]) if ranks else Share()
+        return World(ranks["rank"], ranks["num_replicas"]) if ranks else World()

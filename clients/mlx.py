@@ -13,8 +13,7 @@ from shardfeed.clients.batch import Batch
 from shardfeed.clients.client import Client
 from shardfeed.clients.stream import Stream
 from shardfeed.protocol.errors import StreamExhaustedError, UsageError
-from shardfeed.protocol.resuming import Allow, checked_allow
-from shardfeed.protocol.state import read_state
+from shardfeed.protocol.streams.state import Allow, checked_allow, read_state
 
 _CLIENT_KEYWORDS = (
     "target",

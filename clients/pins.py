@@ -1,13 +1,15 @@
 """What one rank knows of its run's pins, and how it notices that they were lost.
 
-The daemon gives a rank a **mark**, which stands for the pins as they were then. If the state folder
-is wiped, a rank that starts afterwards pins other data, and the ranks have **parted**.
+With each pin the daemon gives the rank a **receipt**, by which it can later tell whether it still has
+those pins. They are lost if its state folder is wiped. A rank that starts afterwards may then pin
+other data than the rest are reading, and the ranks have **parted**.
 
-Invariants:
-- A rank with others beside it begins no segment once its mark has stopped holding.
+These rules always hold:
+
+- A rank of a job with several ranks begins no segment once the pins on its receipt are lost.
 - Within a segment it goes on until the ranks have parted. It asks about that after a lost
   connection, for as long as the answer is in doubt, and always before its last batch.
-- A loaded state has no mark, so ranks that all load one checkpoint can go on at a daemon that has
+- A loaded state has no receipt, so ranks that all load one checkpoint can go on at a daemon that has
   never heard of the run.
 """
 
@@ -15,12 +17,12 @@ import time
 
 from shardfeed.clients.log import warn
 from shardfeed.clients.position import StreamOptions
-from shardfeed.clients.queries import Queries
+from shardfeed.clients.requests import Queries
 from shardfeed.clients.transport.channel import Channel
-from shardfeed.protocol.cursor import Cursor
 from shardfeed.protocol.errors import StateError
-from shardfeed.protocol.requests import PINS_KEPT, RANKS_PARTED
-from shardfeed.protocol.settings import Settings
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.settings import Settings
+from shardfeed.protocol.wire.requests import PINS_KEPT, RANKS_PARTED
 
 _CHECK_SECONDS = 1.0
 _SHARE_OF_TIME = 0.01
@@ -28,10 +30,24 @@ _SHARE_OF_TIME = 0.01
 
 
 class RunPins:
-    def __init__(self, channel: Channel, queries: Queries, options: StreamOptions) -> None:
+    """One stream's view of its run's pins.
+
+    A job opens a new validation stream for each evaluation, and all of them read under one pin. So those
+    streams pass their receipts on through `handed_on`, which has the last receipt of each run.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        queries: Queries,
+        options: StreamOptions,
+        handed_on: dict[str, str] | None = None,
+    ) -> None:
         self._channel, self._queries, self._options = channel, queries, options
-        self.mark: str | None = None
+        self.receipt: str | None = None
+        self._handed_on = handed_on
         self._losses_when_sure = 0
+        """How many connections the channel had lost when the pins were last known to be there."""
         self._next_check = 0.0
 
     @property
@@ -40,29 +56,29 @@ class RunPins:
         return options.run is not None and options.snapshot is None and options.makes_pins
 
     def forget(self) -> None:
-        self.mark = None
+        self.receipt = None
 
-    def mark_for_new_segment(self) -> str | None:
-        """A client's validation streams follow one another under one pin, and so share their mark."""
-        if self.are_used and self._options.shared_marks:
-            self.mark = self.mark or self._options.shared_marks.get(str(self._options.run))
-        return self.mark
+    def receipt_for_new_segment(self) -> str | None:
+        """Return this stream's receipt, or else the one that an earlier stream handed on."""
+        if self.are_used and self._handed_on:
+            self.receipt = self.receipt or self._handed_on.get(str(self._options.run))
+        return self.receipt
 
-    def confirmed(self, mark: str | None) -> None:
-        """The daemon has given this mark just now, or none."""
-        if mark:
-            self.mark, self._losses_when_sure = mark, self._channel.losses
-            if self._options.shared_marks is not None:
-                self._options.shared_marks[str(self._options.run)] = mark
+    def confirmed(self, receipt: str | None) -> None:
+        """Take the receipt that the daemon has just given, if it gave one."""
+        if receipt:
+            self.receipt, self._losses_when_sure = receipt, self._channel.losses
+            if self._handed_on is not None:
+                self._handed_on[str(self._options.run)] = receipt
 
     def check(self, settings: Settings, cursor: Cursor, *, is_last: bool) -> None:
         """Raise if the ranks have parted in the segment that `cursor` stands in."""
         losses = self._channel.losses
-        if not self.mark or (losses == self._losses_when_sure and not is_last):
+        if not self.receipt or (losses == self._losses_when_sure and not is_last):
             return
         if (began := time.monotonic()) < self._next_check and not is_last:
             return
-        answer = self._queries.state_of_pins(settings, cursor, self.mark)
+        answer = self._queries.state_of_pins(settings, cursor, self.receipt)
         self._next_check = began + max(_CHECK_SECONDS, (time.monotonic() - began) / _SHARE_OF_TIME)
         if answer == PINS_KEPT:
             self._losses_when_sure = losses
@@ -71,11 +87,11 @@ class RunPins:
             self.were_lost()
 
     def were_lost(self) -> None:
-        """Raise, unless this rank is alone: it then has none to part from, and so goes on."""
+        """Raise, unless this is the job's only rank. A lone rank has none to part from, and only warns."""
         lost = f"The daemon has lost the pins of the run {self._options.run!r}."
-        if self._options.shared_marks:
-            self._options.shared_marks.pop(str(self._options.run), None)
-        if self._options.share.world_size > 1:
+        if self._handed_on:
+            self._handed_on.pop(str(self._options.run), None)
+        if self._options.world.size > 1:
             raise StateError(
                 f"{lost} Its ranks might now read different data. Stop the job, and have every rank "
                 "load the last checkpoint."

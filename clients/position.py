@@ -1,6 +1,7 @@
-"""A stream's state: where it stands, and every way in which that changes. No I/O.
+"""Where a stream stands, and every way in which that changes. There is no I/O here.
 
-Invariants:
+These rules always hold:
+
 - The cursor stands just after the last batch that was handed out. Whatever was read ahead, or
   failed halfway, leaves it alone. So every recovery is the same: ask again from the cursor.
 - A cursor with no snapshot stands at a segment's start. Only then is a snapshot chosen, and a
@@ -12,26 +13,24 @@ Invariants:
 
 from dataclasses import dataclass
 
-from shardfeed.protocol.cursor import Cursor, Step
-from shardfeed.protocol.pages import PagedLedger
-from shardfeed.protocol.settings import Share
-from shardfeed.protocol.state import SavedState
+from shardfeed.protocol.streams.cursor import Cursor, Step
+from shardfeed.protocol.streams.paged_ledger import PagedLedger
+from shardfeed.protocol.streams.state import SavedState
+from shardfeed.protocol.streams.world import World
 
 
 @dataclass(frozen=True)
 class StreamOptions:
-    """How one trainer reads a stream. A state need not match any of it."""
+    """How one trainer reads a stream. Unlike the settings, none of this need match a loaded state."""
 
-    share: Share
+    world: World
     epochs: int | None
     run: str | None
     snapshot: str | None
     prefetch: int
     shortcut: bool
-    shared_marks: dict[str, str] | None = None
-    """By run, for a kind whose streams follow one another under the same pins."""
     makes_pins: bool = True
-    """If not, it follows the run's pins as far as they go, and then takes the newest data."""
+    """False for a replay, which follows the run's pins as far as they go, and then the newest data."""
 
 
 class Position:
@@ -42,7 +41,7 @@ class Position:
         self.is_first = True
         """Whether the daemon has yet to let this stream begin. It may refuse only such a stream."""
         self.last_snapshot: str | None = None
-        """That of the last step, or of the state that was loaded."""
+        """The snapshot of the last step, or of the state that was loaded."""
         self._pinned: str | None = None
         self._first_snapshot: str | None = None
 
@@ -52,15 +51,16 @@ class Position:
 
     @property
     def snapshot(self) -> str | None:
-        """What the next step reads. None if the daemon must be asked."""
+        """The snapshot that the next step reads, or None if the daemon must be asked."""
         return self.cursor.snapshot or self._options.snapshot or self._pinned
 
     def ends_with(self, step: Step) -> bool:
+        """Return whether `step` is the stream's last."""
         following, epochs = step.following, self._options.epochs
         return following is not None and epochs is not None and following.epoch >= epochs
 
     def resolved(self, snapshot: str) -> None:
-        """Without a run nothing is kept, so that another replica can offer its own newest."""
+        """Keep a run's snapshot. With no run it is not kept, so any replica can offer its newest."""
         if self._options.run is not None:
             self._pinned, self.is_first = snapshot, False
 
@@ -83,7 +83,7 @@ class Position:
             self._move_to(Cursor(epoch=epoch, ledger=ledger))
 
     def after(self, opened: Cursor, step: Step) -> Cursor:
-        """The place just past `step`, within the segment that was opened at `opened`."""
+        """Return the cursor just past `step`, within the segment that was opened at `opened`."""
         return Cursor(
             opened.epoch,
             opened.round,
@@ -95,7 +95,7 @@ class Position:
         )
 
     def advance(self, step: Step, after: Cursor) -> None:
-        """`step` is being handed out."""
+        """Move past `step`, which is being handed to the trainer."""
         self.may_recover = self.is_first = False
         self.last_snapshot = after.snapshot
         if after.epoch == after.round == 0:

@@ -11,12 +11,12 @@ from contextlib import suppress
 from shardfeed.clients.feeds import Feed
 from shardfeed.clients.position import StreamOptions
 from shardfeed.clients.transport.channel import Channel
-from shardfeed.protocol.cursor import Cursor, Step
 from shardfeed.protocol.errors import ShardfeedError
 from shardfeed.protocol.objects import versions_in
-from shardfeed.protocol.requests import TrainerReport
-from shardfeed.protocol.settings import Settings
+from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.settings import Settings
+from shardfeed.protocol.wire.requests import TrainerReport
 
 _REPORT_SECONDS = 0.25
 
@@ -31,7 +31,7 @@ class Reporter:
         self._samples = self._shortcut_samples = self._shortcut_bytes = 0
 
     def needs(self, settings: Settings, cursor: Cursor) -> None:
-        """From now on, name what a stream at `cursor` needs besides the snapshot that it reads."""
+        """Have later reports name the snapshots that a stream at `cursor` needs besides its own."""
         snapshots = [*KINDS[self._kind].other_snapshots(settings, cursor), self._options.snapshot]
         versions = {version for one in snapshots if one for version in versions_in(one)}
         self._needs = sorted(versions - {"", *versions_in(cursor.snapshot or "")})
@@ -51,7 +51,7 @@ class Reporter:
             self.send(cursor, None)
 
     def send(self, cursor: Cursor, feed: Feed | None) -> None:
-        """A trainer counts as waiting if it has no feed, or spent over half its time in the stream."""
+        """Send a report. A trainer is waiting if it has no feed, or spent over half its time in `next`."""
         now = time.monotonic()
         elapsed = max(now - self._since, _REPORT_SECONDS)
         report = TrainerReport(
@@ -60,8 +60,8 @@ class Reporter:
             kind=self._kind,
             snapshot=cursor.snapshot,
             pid=os.getpid(),
-            rank=self._options.share.rank,
-            world_size=self._options.share.world_size,
+            rank=self._options.world.rank,
+            world_size=self._options.world.size,
             epoch=cursor.epoch,
             step=cursor.step,
             samples_per_second=self._samples / elapsed,
@@ -75,4 +75,4 @@ class Reporter:
         if report.shortcut and not self._channel.forked:
             self._channel.drain()
         with suppress(ShardfeedError):  # the next request will meet the same fault, and raise it
-            self._channel.tell("report", report.to_header() | read | {"needs": self._needs})
+            self._channel.tell("report", report._asdict() | read | {"needs": self._needs})

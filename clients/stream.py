@@ -1,6 +1,7 @@
 """A stream of batches. `Position` holds where it stands, and this opens the feeds that move it on.
 
-Invariants:
+These rules always hold:
+
 - `_feed`, if there is one, gives the step at the position next. It is taken out before a step is
   read, and put back only once the position has moved, so no error or Ctrl-C can skip a batch.
 - A snapshot is resolved only when the trainer asks for a segment's first batch, so reading ahead
@@ -15,47 +16,53 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
-from shardfeed.clients.batch import Batch, BatchInfo, Place
+from shardfeed.clients.batch import Batch, BatchInfo, BatchPosition
 from shardfeed.clients.callers import USE_DATA_MODULE, is_called_by_fit, refusal
 from shardfeed.clients.feeds import Feed, local_feed, socket_feed
-from shardfeed.clients.opening import Opener
 from shardfeed.clients.pins import RunPins
 from shardfeed.clients.position import Position, StreamOptions
-from shardfeed.clients.queries import Queries
 from shardfeed.clients.reports import Reporter
+from shardfeed.clients.requests import Queries
+from shardfeed.clients.subscription import Subscriber
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.clients.transport.endpoints import Route
-from shardfeed.protocol.cursor import Step
+from shardfeed.protocol.checks import whole_number
 from shardfeed.protocol.errors import (
     ShardfeedError,
     StreamExhaustedError,
     UsageError,
 )
-from shardfeed.protocol.resuming import Allow, resume
-from shardfeed.protocol.settings import MAX_EPOCHS, Settings, whole_number
-from shardfeed.protocol.state import StateWriter
-from shardfeed.protocol.streams.interface import Reader
+from shardfeed.protocol.streams.cursor import Step
+from shardfeed.protocol.streams.interface import SegmentReader
 from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.settings import MAX_EPOCHS, Settings
+from shardfeed.protocol.streams.state import Allow, StateWriter, resume
 
 T = TypeVar("T")
 _SHORTCUT_FAULTS = OSError, UnicodeError, ShardfeedError
 _MOST_STEPS_A_SKIP = 1 << 16
-"""So that each request is answered well within the timeout."""
+"""A long skip is split into several requests, so that each is answered well within the timeout."""
 
 
 class Stream:
     """One pass over `epochs` epochs. Use it from one thread at a time."""
 
-    def __init__(self, route: Route, settings: Settings, options: StreamOptions) -> None:
+    def __init__(
+        self,
+        route: Route,
+        settings: Settings,
+        options: StreamOptions,
+        receipts: dict[str, str] | None = None,
+    ) -> None:
         self.settings, self.options = settings, options
         self._identity = object()
         self._position = Position(options)
         self._states = self._state_writer(settings)
-        self._channel = Channel(route, options.share.rank)
+        self._channel = Channel(route, options.world.rank)
         self._reporter = Reporter(self._channel, settings.kind, options)
         self._queries = Queries(Channel(route, guard=self._channel.guard), options)
-        self._pins = RunPins(self._channel, self._queries, options)
-        self._opener = Opener(
+        self._pins = RunPins(self._channel, self._queries, options, receipts)
+        self._subscriber = Subscriber(
             self._channel,
             self._reporter,
             self._queries,
@@ -65,8 +72,9 @@ class Stream:
             self._position,
         )
         self._feed: Feed | None = None
-        self._last_reader: Reader | None = None
-        """Held until the next is open, so that a map or a table that stays is not made again."""
+        self._last_reader: SegmentReader | None = None
+        """The last segment's reader is held until the next is open, so that a memory map or a table
+        of shards that both need is not made again."""
         self._shortcut_failed = False
         self._exhausted = False
 
@@ -80,16 +88,16 @@ class Stream:
         return self._position.is_at_end
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
-        """The position after the batches handed out so far, or just after one of them.
+        """Return the position after the batches handed out so far, or just after one of them.
 
         It is the same on every rank.
         """
         if after is None:
             return self._states.dump(self._position.cursor, self._position.last_snapshot)
-        place = self._place_of(after, "after=")
-        is_current = place.settings is self.settings
-        states = self._states if is_current else self._state_writer(place.settings)
-        return states.dump(place.after, place.segment.snapshot)
+        position = self._position_of(after, "after=")
+        is_current = position.settings is self.settings
+        states = self._states if is_current else self._state_writer(position.settings)
+        return states.dump(position.after, position.segment.snapshot)
 
     def load_state_dict(self, state: Mapping[str, Any], allow: Allow = ()) -> None:
         """Continue from `state`, earlier or later. It may come from any rank of any `world_size`.
@@ -112,31 +120,35 @@ class Stream:
         self._guarded(functools.partial(self._skip, steps))
 
     def steps_left(self) -> int:
-        """To this epoch's end, on today's data. For a token mixture it is an estimate."""
+        """Return the steps to this epoch's end, on today's data. For a token mixture it is an estimate."""
         return 0 if self.has_ended else int(self._ask("steps_left"))
 
     def origins(self, batch: Batch) -> list[tuple[str, int]]:
-        """For each row, its shard and the tokens before it there; or its set and its row there."""
-        place = self._place_of(batch, "origins")
-        cursor = place.segment._replace(block=place.before.block, offset=place.before.offset)
-        ask = functools.partial(self._queries.ask, "origins", place.settings, cursor)
+        """Return each row's shard and token offset, or for a calibration batch each row's set and index."""
+        position = self._position_of(batch, "origins")
+        cursor = position.segment._replace(
+            block=position.before.block, offset=position.before.offset
+        )
+        ask = functools.partial(self._queries.ask, "origins", position.settings, cursor)
         return [(name, at) for name, at in self._guarded(ask)]
 
     def step_rows(self, batch: Batch) -> int:
-        """How many rows all ranks together have in the step of a batch for training, filler aside."""
-        place = self._place_of(batch, "step_rows")
-        if place.settings.is_validation:
+        """Return how many rows all ranks together have in this batch's step, not counting filler rows."""
+        position = self._position_of(batch, "step_rows")
+        if position.settings.is_validation:
             raise UsageError("step_rows takes a batch for training, and not one for validation.")
-        if weight := place.weight:
-            return round(len(next(iter(batch.values()))) * self.options.share.world_size / weight)
+        if weight := position.weight:
+            return round(len(next(iter(batch.values()))) * self.options.world.size / weight)
         # A weight of 0 tells nothing of the other ranks, so the daemon counts the step's samples.
-        start = place.segment._replace(block=place.before.block, offset=place.before.offset)
-        ask = functools.partial(self._queries.ask, "progress", place.settings)
-        before, after = self._guarded(lambda: (ask(start), ask(place.after)))
+        start = position.segment._replace(
+            block=position.before.block, offset=position.before.offset
+        )
+        ask = functools.partial(self._queries.ask, "progress", position.settings)
+        before, after = self._guarded(lambda: (ask(start), ask(position.after)))
         return int(sum(after[name]["samples"] - before[name]["samples"] for name in before))
 
     def progress(self) -> dict[str, dict[str, Any]]:
-        """For each source, the whole job's `tokens` or `samples`, and how many `passes` that makes."""
+        """Return the whole job's `tokens` or `samples` from each source, and how many `passes` that is."""
         return dict(self._ask("progress"))
 
     def skip_to_epoch(self, epoch: int) -> None:
@@ -153,7 +165,7 @@ class Stream:
             self._leave_segment()
             if settings and settings != self.settings:
                 self._states = self._state_writer(settings)
-                self.settings = self._opener.settings = settings
+                self.settings = self._subscriber.settings = settings
             move()
 
         self._guarded(leave_and_move)
@@ -169,14 +181,14 @@ class Stream:
     def _guarded(self, work: Callable[[], T]) -> T:
         return self._channel.guard.run(work, self._release)
 
-    def _place_of(self, batch: Batch, taker: str) -> Place:
-        place = batch.place if isinstance(batch, Batch) else None
-        if not isinstance(place, Place) or place.stream is not self._identity:
+    def _position_of(self, batch: Batch, taker: str) -> BatchPosition:
+        position = batch.position if isinstance(batch, Batch) else None
+        if not isinstance(position, BatchPosition) or position.stream is not self._identity:
             raise UsageError(
                 f"{taker} takes a batch as this stream or its Loader gave it: not a copy, and not "
                 "one of another stream. Keep the batch from before it is moved or rebuilt."
             )
-        return place
+        return position
 
     def close(self) -> None:
         """Release the connection and the maps. The position stays, and iterating opens them again.
@@ -206,7 +218,11 @@ class Stream:
             for name, value in self.settings.to_plain().items()
             if name not in ("kind", "changed_at")
         }
-        arguments |= {"epochs": options.epochs, **vars(options.share)}
+        arguments |= {
+            "epochs": options.epochs,
+            "rank": options.world.rank,
+            "world_size": options.world.size,
+        }
         arguments |= {
             name: value for name in ("run", "snapshot") if (value := getattr(options, name))
         }
@@ -261,16 +277,16 @@ class Stream:
         before, after = position.cursor, position.after(feed.opened, step)
         self._reporter.took(step, after, feed, asked_at)
         info = BatchInfo(after.epoch, before.step, str(after.snapshot), step.weight, feed.sources)
-        place = Place(
+        taken_at = BatchPosition(
             self._identity, self.settings, feed.opened, before, step.following or after, step.weight
         )
-        batch = Batch.of(step.arrays, info, place)
+        batch = Batch.of(step.arrays, info, taken_at)
         if step.warnings:
-            self._opener.warn_once(step.warnings)
+            self._subscriber.warn_once(step.warnings)
         is_last = position.ends_with(step)
         self._pins.check(self.settings, after, is_last=is_last)
         if is_last:
-            self._channel.try_once(functools.partial(self._opener.review, after))
+            self._channel.try_once(functools.partial(self._subscriber.ask_for_last_warnings, after))
         position.advance(step, after)
         if step.following or not step.arrays:
             self._leave_segment()
@@ -282,6 +298,7 @@ class Stream:
         self._feed, self._shortcut_failed = None, False
 
     def _step_by_shortcut(self) -> tuple[Feed, Step] | None:
+        """Read the next step from the files, or return None if the feed is no shortcut or it fails."""
         if (feed := self._feed) is None or feed.reader is None:
             return None
         self._feed = None
@@ -292,7 +309,7 @@ class Stream:
             return None
 
     def _step(self, skip: int = 0) -> tuple[Feed, Step]:
-        """One attempt, which subscribes first if need be."""
+        """Make one attempt to get the next step, subscribing first if there is no feed."""
         if self._channel.forked:
             self._feed = None
         while self._feed is None:
@@ -303,13 +320,13 @@ class Stream:
         return feed, next(feed.steps)
 
     def _open(self, skip: int) -> Feed | None:
-        """None if the shortcut was offered, and failed."""
+        """Open the current segment. Return None if the shortcut was offered and failed."""
         shortcut = self.options.shortcut and not (self._shortcut_failed or skip)
-        opened = self._opener.open(shortcut=shortcut, skip=skip)
+        opened = self._subscriber.open(shortcut=shortcut, skip=skip)
         if opened.shortcut is None:
             return socket_feed(self._channel, opened, self.options.prefetch)
         try:
-            feed = local_feed(self.settings, self.options.share, opened.cursor, opened.shortcut)
+            feed = local_feed(self.settings, self.options.world, opened.cursor, opened.shortcut)
         except _SHORTCUT_FAULTS:
             self._shortcut_failed = True
             return None

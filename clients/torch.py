@@ -12,9 +12,9 @@ from shardfeed.clients.accumulation import weigh_step
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.callers import LIGHTNING_READER, USE_DATA_MODULE, callers, refusal
 from shardfeed.clients.stream import Stream
+from shardfeed.protocol.checks import whole_number
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.resuming import Allow, checked_allow
-from shardfeed.protocol.settings import whole_number
+from shardfeed.protocol.streams.state import Allow, checked_allow
 
 _INT64_KEYS = "tokens", "tokenized", "position_ids"
 _MOST_ACCUMULATED = 1 << 20
@@ -92,7 +92,7 @@ class Loader:
             if batches:  # they were never handed out, so they must come again
                 self.stream.load_state_dict(start)
             raise
-        weigh_step(batches, rows, len(batches) * self.stream.options.share.world_size)
+        weigh_step(batches, rows, len(batches) * self.stream.options.world.size)
         return batches
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:

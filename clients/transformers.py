@@ -39,8 +39,8 @@ from shardfeed.clients.accumulation import weigh_step
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.torch import Loader
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.resuming import Allow, checked_allow
-from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.state import Allow, checked_allow
+from shardfeed.protocol.streams.world import World
 
 _PADDING_COLLATORS = (
     DefaultDataCollator,
@@ -152,7 +152,7 @@ class StreamTrainer(StreamEvaluator):
             return [], None
         stream = self._progress.stream
         rows = sum(map(stream.step_rows, batches))
-        weigh_step(batches, rows, len(batches) * stream.options.share.world_size)
+        weigh_step(batches, rows, len(batches) * stream.options.world.size)
         self._progress.begin_step(batches[-1].info, rows)
         self.loss_is_scaled_for_ga = bool(self.loss_is_scaled_for_ga)
         self._step_length = len(batches)
@@ -244,15 +244,15 @@ class StreamTrainer(StreamEvaluator):
     def _loader_from(self, factory: Factory) -> Loader:
         # The packing is looked up for each batch, since `model_init` may replace the model.
         wrap = partial(ModelLoader, self.args.device, lambda ids: self._packing.keywords(ids))
-        return factory.loader(self._share, wrap)
+        return factory.loader(self._world, wrap)
 
     @property
-    def _share(self) -> Share:
+    def _world(self) -> World:
         """Processes that read alike are next to each other."""
         if self.get_sp_size() > 1:
             raise UsageError("StreamTrainer cannot feed sequence parallelism. Use cp_size instead.")
         alike = self._readers_alike
-        return Share(self.args.process_index // alike, self.args.world_size // alike)
+        return World(self.args.process_index // alike, self.args.world_size // alike)
 
 
 def _require_plain_collator(collator: Any) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from shardfeed.daemon.problems import InputChangedError, PathLike
-from shardfeed.protocol.stamp import Stamp, stamp_at
+from shardfeed.protocol.files import Stamp, stamp_at
 
 _CHUNK = 1 << 18
 

@@ -2,7 +2,7 @@
 
 import os
 
-from shardfeed.protocol.atomic import sync_data
+from shardfeed.protocol.files import sync_data
 
 _HUGE_PAGE = 2 << 20
 

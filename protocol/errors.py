@@ -9,7 +9,7 @@ class ShardfeedError(Exception):
     code = "internal"
 
     def __str__(self) -> str:
-        """Messages hold users' names for things, and end up in terminals."""
+        """Escape control characters, since messages quote users' names and end up in terminals."""
         return printable(super().__str__())
 
 
@@ -90,5 +90,5 @@ _BY_CODE = {kind.code: kind for kind in _KINDS}
 
 
 def error_from_code(code: str, message: str) -> ShardfeedError:
-    """The error that a peer described. A code from a later release gives the base class."""
+    """Return the error that a peer described. An unknown code gives the base class."""
     return _BY_CODE.get(code, ShardfeedError)(message)

@@ -4,7 +4,7 @@ import struct
 
 HEADER_BYTES = 1024
 FIELDS = struct.Struct("<iii")
-"""The magic, the version, and the number of tokens."""
+"""The header begins with a magic number, a version, and the number of tokens."""
 MAGIC_AND_VERSION = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
 
 

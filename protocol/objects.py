@@ -1,17 +1,21 @@
-"""Reading the daemon's store. An object is an immutable file, and its key is `KIND/DIGEST`."""
+"""Reading the daemon's store.
+
+An object is an immutable file, and its key is `KIND/DIGEST`. Clients see the digest alone, and call
+it the object's version. A snapshot is one object or several, and is named by their versions.
+"""
 
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 from shardfeed.protocol.errors import NotReadyError
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp
 
 
 class StoredObject(NamedTuple):
     key: str
     stamp: Stamp
-    """As it was when the daemon last verified it."""
+    """The file's stamp when the daemon last verified its content."""
 
 
 class DamagedObjectError(NotReadyError):
@@ -26,12 +30,11 @@ def kind_of(key: str) -> str:
 
 
 def version_of(key: str) -> str:
-    """Clients see the digest alone, as a snapshot's name or a version."""
     return key.partition("/")[2]
 
 
 def snapshot_name(versions: Iterable[str]) -> str:
-    """A snapshot of several objects is named by their versions, joined by plus signs."""
+    """Return the name of a snapshot, which is its objects' versions joined by plus signs."""
     return "+".join(versions)
 
 
@@ -44,7 +47,7 @@ def keys_in(snapshot: str, kind: str) -> list[str]:
 
 
 def digest_of(*parts: bytes) -> str:
-    import xxhash  # here, since a trainer never needs it
+    import xxhash  # imported late, since most trainers never need it
 
     digest = xxhash.xxh3_128()
     for part in parts:
@@ -53,7 +56,7 @@ def digest_of(*parts: bytes) -> str:
 
 
 def read_object(store_dir: str, key: str) -> bytes:
-    """The object's bytes, checked against its digest."""
+    """Return the object's bytes, after checking them against its digest."""
     with suppress(FileNotFoundError), open(f"{store_dir}/{key}", "rb", buffering=0) as file:
         data = file.readall()
         if digest_of(data) == version_of(key):

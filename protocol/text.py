@@ -1,4 +1,4 @@
-"""Users' text on its way into a message, a terminal or a metric label."""
+"""Making users' text safe to show in a message, a terminal or a metric label."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -7,9 +7,9 @@ from urllib.parse import quote
 
 
 def printable(text: str) -> str:
-    """`text` with control characters, and bytes that were not UTF-8, written as escapes.
+    """Return `text` with escapes in place of control characters and of bytes that were not UTF-8.
 
-    Call it where text is shown, and not where a message is put together.
+    Call this where text is shown, and not where a message is put together.
     """
     if text.isprintable():
         return text
@@ -17,10 +17,10 @@ def printable(text: str) -> str:
 
 
 def distinct_labels(names: Collection[str]) -> dict[str, str]:
-    """A printable label for each of these file names, with no two alike.
+    """Return a printable label for each of these file names, with no two labels alike.
 
-    A tab is shown just as a backslash and a `t` are. Where two names meet so, the one that was
-    escaped is followed by a slash, which no file name has, and by its bytes as in a URL.
+    `printable` shows a tab just as it shows a backslash and a `t`. Where two names collide like that,
+    the one that was escaped is followed by a slash, which no file name has, and by its bytes as in a URL.
     """
     labels = {name: printable(name) for name in names}
     uses = Counter(labels.values())
@@ -31,7 +31,7 @@ def distinct_labels(names: Collection[str]) -> dict[str, str]:
 
 
 def listed(items: Collection[object], most: int = 5) -> str:
-    """The first few items, and how many were left out."""
+    """Join the first few items with commas, and say how many were left out."""
     names = [str(item) for item in islice(items, most)]
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(names) + more

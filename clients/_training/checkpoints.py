@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from shardfeed.protocol.atomic import written_whole
 from shardfeed.protocol.errors import StateError
+from shardfeed.protocol.files import written_whole
 
 STATE_FILE = "stream_state.json"
 

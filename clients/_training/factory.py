@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from shardfeed.clients.stream import Stream
 from shardfeed.clients.torch import Loader
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.world import World
 
 StreamFactory = Callable[..., Stream]
 EvaluationStreams = StreamFactory | Mapping[str, StreamFactory]
@@ -17,7 +17,7 @@ _VALIDATION = 'functools.partial(client.validation, 1024, 8, run="r1")'
 class Factory:
     def __init__(self, function: StreamFactory, argument: str, *, trains: bool) -> None:
         self._function, self._argument, self._trains = function, argument, trains
-        self._evaluations: dict[Share, Loader] = {}
+        self._evaluations: dict[World, Loader] = {}
         try:
             inspect.signature(function).bind_partial(rank=0, world_size=1)
         except (TypeError, ValueError):
@@ -26,22 +26,22 @@ class Factory:
                 f"world_size=, not {function!r:.80}"
             ) from None
 
-    def loader(self, share: Share, wrap: Callable[[Stream], Loader] = Loader) -> Loader:
+    def loader(self, world: World, wrap: Callable[[Stream], Loader] = Loader) -> Loader:
         """A new one to train on. One to evaluate on is kept, so that every pass is the same."""
         if self._trains:
-            return wrap(self._open(share))
-        if share not in self._evaluations:
-            self._evaluations[share] = loader = wrap(self._open(share))
+            return wrap(self._open(world))
+        if world not in self._evaluations:
+            self._evaluations[world] = loader = wrap(self._open(world))
             loader.starts_again = True
-        return self._evaluations[share]
+        return self._evaluations[world]
 
-    def _open(self, share: Share) -> Stream:
-        stream = self._function(rank=share.rank, world_size=share.world_size)
+    def _open(self, world: World) -> Stream:
+        stream = self._function(rank=world.rank, world_size=world.size)
         if not isinstance(stream, Stream):
             raise self._wrong(f"gave {stream!r:.80}, which is not a stream")
-        if stream.options.share != share:
+        if stream.options.world != world:
             raise self._wrong(
-                f"was called for rank {share.rank} of {share.world_size}, and gave {stream!r}"
+                f"was called for rank {world.rank} of {world.size}, and gave {stream!r}"
             )
         if self._trains and stream.settings.is_validation:
             raise self._wrong("gave a validation stream, which must not be trained on")

@@ -87,7 +87,7 @@ class Feed(Callback):
         while len(self._ahead) < length and (held := self._read()):
             self._ahead.append(held)
         step = list(itertools.islice(self._ahead, length))
-        parts = accumulation * self._loader.stream.options.share.world_size
+        parts = accumulation * self._loader.stream.options.world.size
         weigh_step([one.batch for one in step], sum(one.step_rows for one in step), parts)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

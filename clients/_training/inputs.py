@@ -32,6 +32,6 @@ class ModelLoader(Loader):
             inputs |= self._packing(tensors["position_ids"])
         if "mask" not in tensors:
             return tensors.holding(inputs)
-        validation = ValidationInputs.of(inputs, batch.info, batch.place)
+        validation = ValidationInputs.of(inputs, batch.info, batch.position)
         validation.row_sources = [batch.info.sources[source] for source in batch["source"].tolist()]
         return validation

@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from shardfeed.clients.transport.waiting import SLICE_SECONDS
+from shardfeed.protocol.endpoint import BAD_CONFIGURATION, FAILED, LOCKED, READY
 from shardfeed.protocol.errors import UnreachableError, UsageError
-from shardfeed.protocol.starting import BAD_CONFIGURATION, FAILED, LOCKED, READY
 
 IDLE_SECONDS = 60
 _PAUSE_SECONDS = 1.0

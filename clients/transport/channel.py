@@ -27,7 +27,8 @@ from shardfeed.clients.transport.guard import Guard
 from shardfeed.clients.transport.spread import Spread
 from shardfeed.clients.transport.waiting import SLICE_SECONDS, Transfer, WaitClock
 from shardfeed.protocol.errors import NotReadyError, ShardfeedError
-from shardfeed.protocol.messages import Arrays, Header, encode, error_in
+from shardfeed.protocol.streams.cursor import Arrays
+from shardfeed.protocol.wire.messages import Header, encode, error_in
 
 T = TypeVar("T")
 SILENCE_SECONDS = 2.5

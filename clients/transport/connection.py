@@ -17,7 +17,8 @@ from shardfeed.clients.transport.byte_counts import ByteCounts, byte_counts
 from shardfeed.clients.transport.endpoints import CurveKeys, Endpoint
 from shardfeed.clients.transport.waiting import Movement
 from shardfeed.protocol.errors import AccessError, ProtocolError, UsageError
-from shardfeed.protocol.messages import MAX_CREDIT, Arrays, Header, decode, described_arrays
+from shardfeed.protocol.streams.cursor import Arrays
+from shardfeed.protocol.wire.messages import MAX_CREDIT, Header, decode, described_arrays
 
 _DONTWAIT, _RCVMORE = int(zmq.DONTWAIT), zmq.RCVMORE
 # libzmq gives a large frame an allocation of its own, which can be used as it is. Small frames lie

@@ -6,11 +6,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardfeed.protocol.address import parse_tcp
+from shardfeed.protocol.checks import require_text
+from shardfeed.protocol.endpoint import (
+    follow_pointer,
+    parse_tcp,
+    read_key_pair,
+    read_public_key,
+    short_path,
+)
 from shardfeed.protocol.errors import AccessError, UsageError
-from shardfeed.protocol.keys import read_key_pair, read_public_key
-from shardfeed.protocol.local_socket import follow_pointer, short_path
-from shardfeed.protocol.settings import require_text
 
 PathLike = str | os.PathLike[str]
 Target = PathLike | Sequence[PathLike] | None

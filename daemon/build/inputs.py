@@ -6,7 +6,7 @@ import os
 from shardfeed.daemon.build.job import Job
 from shardfeed.daemon.watching.gates import audience_past
 from shardfeed.daemon.watching.listing import Listing
-from shardfeed.protocol.audience import EVERYONE, OWNER, Audience
+from shardfeed.protocol.files import EVERYONE, OWNER, Audience
 
 _DENIED = os.strerror(errno.EACCES)
 

@@ -27,8 +27,7 @@ from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.outputs import Output, Published
 from shardfeed.daemon.watching.listing import Listing
 from shardfeed.daemon.workers.heartbeat import Progress
-from shardfeed.protocol.audience import OWNER, Audience
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import OWNER, Audience, Stamp
 
 log = logging.getLogger(__name__)
 

@@ -38,8 +38,8 @@ from shardfeed.daemon.problems import (
     problem_of,
 )
 from shardfeed.daemon.timing import Clock, back_off
+from shardfeed.protocol.files import Stamp
 from shardfeed.protocol.objects import DamagedObjectError
-from shardfeed.protocol.stamp import Stamp
 
 T = TypeVar("T")
 MAX_CRASHES = 3

@@ -4,7 +4,7 @@ from importlib import resources
 from pathlib import Path
 
 from shardfeed.daemon.problems import InputError
-from shardfeed.protocol.atomic import written_whole
+from shardfeed.protocol.files import written_whole
 
 _NAMES = "shardfeed_bpe.h", "shardfeed_bpe.c"
 

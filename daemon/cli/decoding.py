@@ -16,7 +16,7 @@ from shardfeed.daemon.jobs.bpe.source import download, read_files
 from shardfeed.daemon.jobs.encoder.layout import TOKEN_IS_MISSING
 from shardfeed.daemon.jobs.encoder.reader import Reader
 from shardfeed.daemon.problems import InputError
-from shardfeed.protocol.local_socket import DEFAULT_STATE_DIR
+from shardfeed.protocol.endpoint import DEFAULT_STATE_DIR
 
 _SIGNS_OF_A_ROOT = CONFIG_NAME, DEFAULT_STATE_DIR, "tokenizer"
 

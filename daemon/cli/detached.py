@@ -9,7 +9,7 @@ from shardfeed.daemon.problems import ConfigError, ProblemError, problem_of
 from shardfeed.daemon.store.access import FILE_MODE
 from shardfeed.daemon.store.lock import RootInUseError
 from shardfeed.daemon.supervisor.lifetime import Lifetime
-from shardfeed.protocol.starting import BAD_CONFIGURATION, FAILED, LOCKED, READY
+from shardfeed.protocol.endpoint import BAD_CONFIGURATION, FAILED, LOCKED, READY
 
 LOG_NAME = "daemon.log"
 _LOG_BYTES = 10 << 20

@@ -23,7 +23,7 @@ from shardfeed.daemon.jobs.shards.position import shown_position
 from shardfeed.daemon.jobs.shards.separators import likely_separator
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.streams.tokens.names import is_shard_name
-from shardfeed.protocol.streams.validation.manifest import Manifest
+from shardfeed.protocol.streams.validation.format import Manifest
 
 _DOCUMENTS_SHOWN, _TOKENS_SHOWN, _TOKENS_DECODED = 3, 12, 200
 _MAX_JSON_BYTES = 1 << 28

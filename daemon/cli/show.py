@@ -12,7 +12,7 @@ from shardfeed.daemon.cli.terminal import echo
 from shardfeed.daemon.problems import InputError, ProblemError
 from shardfeed.daemon.reading import open_text
 from shardfeed.protocol.errors import ShardfeedError, StateError
-from shardfeed.protocol.state import read_state
+from shardfeed.protocol.streams.state import read_state
 
 MAX_STATE_BYTES = 1 << 29
 _HOW_TO_SAVE = "Write it with json.dump(stream.state_dict(), file)"

@@ -1,6 +1,6 @@
 """The addresses that the daemon listens on."""
 
-from shardfeed.protocol.address import Address, parse_tcp
+from shardfeed.protocol.endpoint import Address, parse_tcp
 
 
 def parse_bind(text: str) -> Address:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from shardfeed.daemon.config.addresses import parse_bind, parse_host_and_port
-from shardfeed.protocol.local_socket import DEFAULT_STATE_DIR, SOCKET_NAME
+from shardfeed.protocol.endpoint import DEFAULT_STATE_DIR, SOCKET_NAME
 
 CONFIG_NAME = "shardfeed.toml"
 ENCODER_NAME = "tokenizer.enc.bin"

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardfeed.daemon.store.chunks import ReadChunk
-from shardfeed.daemon.store.pins import Place
+from shardfeed.daemon.store.pins import Pin, SegmentId
 from shardfeed.protocol.errors import ShardfeedError
-from shardfeed.protocol.requests import TrainerReport
-from shardfeed.protocol.settings import Settings
-from shardfeed.protocol.streams.interface import Pin
+from shardfeed.protocol.streams.settings import Settings
+from shardfeed.protocol.wire.requests import TrainerReport
 
 
 class Listener(NamedTuple):
@@ -97,8 +96,8 @@ class JournalKey(NamedTuple):
 
 class FindPin(NamedTuple):
     journal: JournalKey
-    place: Place
-    mark: str | None = None
+    segment: SegmentId
+    receipt: str | None = None
     with_attachment: bool = False
 
 
@@ -106,11 +105,11 @@ class MakePin(NamedTuple):
     """Unless there is one by now."""
 
     journal: JournalKey
-    place: Place
+    segment: SegmentId
     pin: Pin
 
 
-class GetMark(NamedTuple):
+class GetReceipt(NamedTuple):
     journal: JournalKey
 
 
@@ -122,10 +121,10 @@ class ListPins(NamedTuple):
 
 class FoundPin(NamedTuple):
     pin: Pin | None
-    mark: str | None
+    receipt: str | None
     """None without a pin."""
     pins_lost: bool = False
-    """Whether the mark in the question no longer holds."""
+    """Whether the receipt in the question no longer holds."""
 
 
 class LocateOutput(NamedTuple):
@@ -154,7 +153,7 @@ DataQuestion = (
     | Register
     | LocateOutput
 )
-PinQuestion = FindPin | MakePin | GetMark | ListPins
+PinQuestion = FindPin | MakePin | GetReceipt | ListPins
 Question = DataQuestion | PinQuestion | CatchUp | FollowConfig | GetStatus
 
 
@@ -182,11 +181,11 @@ class DamageFound(NamedTuple):
 
 
 class PinsInUse(NamedTuple):
-    """An open stream of a run, which will follow that run's pins from `place` on."""
+    """An open stream of a run, which will follow that run's pins from `segment` on."""
 
     run: str
     settings: Settings
-    place: Place
+    segment: SegmentId
 
 
 class Activity(NamedTuple):

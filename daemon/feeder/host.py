@@ -12,8 +12,8 @@ from shardfeed.daemon.feeder.control import (
     FollowConfig,
     FoundPin,
     GetFacts,
-    GetMark,
     GetProblems,
+    GetReceipt,
     JournalKey,
     ListPins,
     Locate,
@@ -26,11 +26,11 @@ from shardfeed.daemon.feeder.control import (
 )
 from shardfeed.daemon.feeder.sharing import RecentAnswers, Result, SharedWork
 from shardfeed.daemon.store.objects import Store
-from shardfeed.daemon.store.pins import Place
+from shardfeed.daemon.store.pins import Pin, SegmentId
 from shardfeed.protocol.objects import StoredObject, version_of
-from shardfeed.protocol.settings import Settings
-from shardfeed.protocol.streams.interface import Pin, Plain
+from shardfeed.protocol.streams.interface import Plain
 from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.settings import Settings
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class DaemonHost:
     def shards_include(self) -> tuple[str, ...]:
         return self.config.shards_include
 
-    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         result = self._result(key, make)
         self._held.append(result)
         return result.value
@@ -105,7 +105,7 @@ class DaemonHost:
             self.ask(MakePin(journal, (0, 0), choose()))
         return found.pin is None
 
-    def agree(self, question: Plain, propose: Callable[[], str]) -> str:
+    def decide_once(self, question: Plain, propose: Callable[[], str]) -> str:
         if self.run is None:
             return propose()
         journal = JournalKey(self.run, self.settings.pin_key() | question)
@@ -130,23 +130,23 @@ class DaemonHost:
         return list(self.ask(GetProblems(self._objects(None))))
 
     def together(self, key: Hashable, make: Callable[[], T]) -> T:
-        """As `shared`, but only among those who ask at the same time."""
+        """As `cached`, but only among those who ask at the same time."""
         return self._result(key, make).value
 
     def recently(self, key: Hashable, world_size: int, ask: Callable[[], T]) -> T:
         """What `ask` gives, or gave another of this job's ranks within the second."""
         return self.answers((self.settings, self.run, key), ask) if world_size > 1 else ask()
 
-    def find_pin(self, place: Place, mark: str | None) -> FoundPin:
-        found: FoundPin = self.ask(FindPin(self._journal, place, mark))
+    def find_pin(self, segment: SegmentId, receipt: str | None) -> FoundPin:
+        found: FoundPin = self.ask(FindPin(self._journal, segment, receipt))
         return found
 
-    def make_pin(self, place: Place, pin: Pin) -> FoundPin:
-        found: FoundPin = self.ask(MakePin(self._journal, place, pin))
+    def make_pin(self, segment: SegmentId, pin: Pin) -> FoundPin:
+        found: FoundPin = self.ask(MakePin(self._journal, segment, pin))
         return found
 
-    def mark(self) -> str:
-        return str(self.ask(GetMark(self._journal)))
+    def receipt(self) -> str:
+        return str(self.ask(GetReceipt(self._journal)))
 
     def _result(self, key: Hashable, make: Callable[[], T]) -> Result[T]:
         # What was worked out with no pin has not been agreed on, so no rank may read by it.

@@ -23,18 +23,11 @@ from shardfeed.daemon.problems import log_traceback
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.daemon.workers.link import Link
 from shardfeed.protocol.errors import NotReadyError, ProtocolError, ShardfeedError
-from shardfeed.protocol.messages import (
-    MAX_REQUEST_BYTES,
-    Header,
-    count,
-    decode,
-    encode,
-    error_body,
-    texts,
-)
 from shardfeed.protocol.objects import DamagedObjectError
-from shardfeed.protocol.requests import TrainerReport
+from shardfeed.protocol.records import count, read_record, texts
 from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.wire.messages import MAX_REQUEST_BYTES, Header, decode, encode, error_body
+from shardfeed.protocol.wire.requests import TrainerReport
 
 MAX_BACKLOG_BYTES = 16 << 20
 _ALL_BACKLOGS_BYTES = 128 << 20
@@ -136,7 +129,7 @@ class Feeder:
             if not peer.is_trainer:
                 # A new trainer shows in `status` as soon as the supervisor may be told.
                 self._next_tick = min(self._next_tick, self._supervisor.activity_due)
-            peer.take_report(TrainerReport.from_header(message), texts(message, "needs"))
+            peer.take_report(read_record(TrainerReport, message), texts(message, "needs"))
             read = count(message, "shortcut_samples"), count(message, "shortcut_bytes")
             self._supervisor.count_served(*read)
         elif message["type"] == "events":

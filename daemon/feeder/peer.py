@@ -9,9 +9,9 @@ from shardfeed.daemon.feeder.control import PinsInUse
 from shardfeed.daemon.feeder.queries import Query
 from shardfeed.daemon.feeder.router import Outbox, Reply
 from shardfeed.daemon.feeder.subscription import Subscription
-from shardfeed.protocol.pages import Page
-from shardfeed.protocol.requests import TrainerReport
 from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.paged_ledger import Page
+from shardfeed.protocol.wire.requests import TrainerReport
 
 _REPORT_HOLDS_SECONDS = 5
 
@@ -84,8 +84,8 @@ class Peer:
             row = self._report or TrainerReport(
                 run=request.run,
                 kind=request.settings.kind,
-                rank=request.share.rank,
-                world_size=request.share.world_size,
+                rank=request.world.rank,
+                world_size=request.world.size,
                 epoch=request.cursor.epoch,
                 step=request.cursor.step,
             )

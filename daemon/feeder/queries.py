@@ -1,12 +1,14 @@
 """Answering a trainer's questions about its stream. This runs in the threads of its kind."""
 
 from shardfeed.daemon.feeder.host import DaemonHost
-from shardfeed.daemon.feeder.opening import open_reader, state_of_pins
-from shardfeed.protocol.cursor import Cursor
+from shardfeed.daemon.feeder.resolve import state_of_pins
+from shardfeed.daemon.feeder.segments.interface import SnapshotWanted
+from shardfeed.daemon.feeder.segments.kinds import segments_of
+from shardfeed.daemon.feeder.subscription import open_reader
 from shardfeed.protocol.errors import ProtocolError, VersionMismatchError
-from shardfeed.protocol.requests import QueryRequest
-from shardfeed.protocol.streams.interface import Reader, Segment, SegmentWanted, SnapshotWanted
-from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.interface import SegmentReader
+from shardfeed.protocol.wire.requests import QueryRequest
 
 _ALL_STEPS = 1 << 62
 
@@ -14,7 +16,7 @@ _ALL_STEPS = 1 << 62
 class Query:
     def __init__(self, request: QueryRequest, host: DaemonHost) -> None:
         self.request, self._host = request, host
-        self._settings, self._kind = request.settings, KINDS[request.settings.kind]
+        self._settings, self._segments = request.settings, segments_of(request.settings, host)
 
     def answer(self) -> object:
         match self.request.question:
@@ -22,41 +24,39 @@ class Query:
                 return self._snapshot()
             case "origins":
                 cursor, reader = self._open()
-                return reader.origins(cursor, self.request.share)
+                return reader.origins(cursor, self.request.world)
             case "progress":
                 cursor, reader = self._open()
                 return reader.progress(cursor)
             case "steps_left":
                 return self._steps_left()
             case "pins":
-                if not (self.request.run and self.request.mark):
-                    raise ProtocolError("The question 'pins' needs a run and a mark.")
-                return state_of_pins(self.request.cursor, self.request.mark, self._host)
+                if not (self.request.run and self.request.receipt):
+                    raise ProtocolError("The question 'pins' needs a run and a receipt.")
+                return state_of_pins(self.request.cursor, self.request.receipt, self._host)
             case other:
                 raise VersionMismatchError(
                     f"This daemon cannot answer {other!r:.60}. Upgrade shardfeed on its host."
                 )
 
     def _steps_left(self) -> int:
-        """The segment's own, and then those of the epoch's later segments, on the newest data."""
-        (cursor, reader), world_size = self._open(), self.request.share.world_size
+        """Count the steps left in this segment, and in the epoch's later ones on the newest data."""
+        (cursor, reader), world_size = self._open(), self.request.world.size
         end = reader.skip(cursor, world_size, _ALL_STEPS)
         assert end.following is not None
         if end.following.epoch > cursor.epoch:
             return end.skipped
-        later = self._start(end.following, self.request.snapshot or self._newest(end.following))
-        return end.skipped + self._kind.steps_in_rounds(self._settings, later.cursor, world_size)
+        later = self._segments.start(
+            end.following, self.request.snapshot or self._newest(end.following)
+        )
+        return end.skipped + self._segments.steps_to_epochs_end(later.cursor, world_size)
 
-    def _open(self) -> tuple[Cursor, Reader]:
-        segment = self._start(self.request.cursor, self._snapshot())
-        return segment.cursor, open_reader(self._settings, self.request.share, segment, self._host)
-
-    def _start(self, cursor: Cursor, snapshot: str) -> Segment:
-        wanted = SegmentWanted(cursor, snapshot, recover=False)
-        return self._kind.start_segment(self._settings, wanted, self._host)
+    def _open(self) -> tuple[Cursor, SegmentReader]:
+        segment = self._segments.start(self.request.cursor, self._snapshot())
+        return segment.cursor, open_reader(self._settings, self.request.world, segment, self._host)
 
     def _snapshot(self) -> str:
-        """The one that the stream would read next."""
+        """Return the snapshot that the stream would read next."""
         cursor = self.request.cursor
         if known := cursor.snapshot or self.request.snapshot:
             return known
@@ -66,5 +66,5 @@ class Query:
     def _newest(self, cursor: Cursor) -> str:
         if cursor == Cursor():  # the answer must hold for the stream's first batch
             self._host.catch_up()
-        wanted = SnapshotWanted(cursor, self.request.share.world_size)
-        return self._kind.choose_snapshot(self._settings, wanted, self._host).snapshot
+        wanted = SnapshotWanted(cursor, self.request.world.size)
+        return self._segments.choose_snapshot(wanted).snapshot

@@ -8,25 +8,28 @@ import numpy as np
 
 from shardfeed.daemon.feeder.control import FeederConfig, GetStatus, LocateOutput, Question
 from shardfeed.daemon.feeder.host import DaemonHost
-from shardfeed.daemon.feeder.opening import resolve
 from shardfeed.daemon.feeder.peer import Peer, StreamWork, lane_of
 from shardfeed.daemon.feeder.queries import Query
+from shardfeed.daemon.feeder.resolve import resolve
 from shardfeed.daemon.feeder.router import Reply, reply
 from shardfeed.daemon.feeder.sharing import RecentAnswers, SharedWork
 from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.daemon.store.objects import Store
-from shardfeed.protocol.cursor import Cursor
+from shardfeed.protocol.checks import short_name
 from shardfeed.protocol.errors import ProtocolError, SnapshotGoneError
-from shardfeed.protocol.messages import Header, count
 from shardfeed.protocol.objects import version_of
-from shardfeed.protocol.pages import Page, PagesMissingError
-from shardfeed.protocol.requests import (
+from shardfeed.protocol.records import count
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.paged_ledger import Page
+from shardfeed.protocol.wire.messages import Header
+from shardfeed.protocol.wire.pages import PagesMissingError, with_pages_from
+from shardfeed.protocol.wire.requests import (
     QueryRequest,
     ResolveRequest,
     StreamRequest,
     SubscribeRequest,
+    read_request,
 )
-from shardfeed.protocol.settings import short_name
 
 
 class Requests:
@@ -57,16 +60,16 @@ class Requests:
 
     def _resolve(self, peer: Peer, header: Header) -> list[Reply]:
         try:
-            request = ResolveRequest.from_header(header, self._pages)
+            request = read_request(ResolveRequest, header, self._pages)
         except PagesMissingError as lack:
             return [reply("resolved", header["id"], self._ask_for_pages(peer, lack))]
-        request = request._replace(cursor=request.cursor.kept_in(self._pages))
+        request = request._replace(cursor=with_pages_from(self._pages, request.cursor))
         host = self._host_for(request)
 
         def answer() -> list[Reply]:
             resolved = resolve(request, host)
             peer.last_resolve, peer.pages = (request, host), []
-            return [reply("resolved", header["id"], resolved.to_header())]
+            return [reply("resolved", header["id"], resolved._asdict())]
 
         lane = lane_of(request.settings.kind, is_first=request.is_first)
         peer.stream_work = StreamWork(lane, header["id"], answer)
@@ -76,7 +79,7 @@ class Requests:
         if peer.subscription:
             peer.subscription.end()
         try:
-            request = SubscribeRequest.from_header(header, self._pages)
+            request = read_request(SubscribeRequest, header, self._pages)
         except PagesMissingError as lack:
             return [reply("opened", header["id"], self._ask_for_pages(peer, lack))]
         host = self._host_for(request)
@@ -88,10 +91,10 @@ class Requests:
 
     def _query(self, peer: Peer, header: Header) -> list[Reply]:
         try:
-            request = QueryRequest.from_header(header, self._pages)
+            request = read_request(QueryRequest, header, self._pages)
         except PagesMissingError as lack:
             return [reply("answer", header["id"], self._ask_for_pages(peer, lack))]
-        request = request._replace(cursor=request.cursor.kept_in(self._pages))
+        request = request._replace(cursor=with_pages_from(self._pages, request.cursor))
         query = Query(request, self._host_for(request))
 
         def answer() -> list[Reply]:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import zmq
 
 from shardfeed.daemon.feeder.control import FeederConfig, Keys
-from shardfeed.protocol.messages import MAX_REQUEST_BYTES, Arrays, Header, encode
+from shardfeed.protocol.streams.cursor import Arrays
+from shardfeed.protocol.wire.messages import MAX_REQUEST_BYTES, Header, encode
 
 MAX_TURN_BYTES = 2 << 20
 _DOMAIN = "shardfeed"

@@ -2,22 +2,32 @@
 
 import time
 from collections.abc import Container, Iterator, MutableMapping
+from contextlib import suppress
+from typing import Any
 
 from shardfeed.daemon.feeder.host import DaemonHost
-from shardfeed.daemon.feeder.opening import check_pins, open_reader, start_segment
+from shardfeed.daemon.feeder.resolve import check_pins
 from shardfeed.daemon.feeder.router import Reply, reply
-from shardfeed.protocol.cursor import Cursor, Step
-from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.messages import MAX_CREDIT, MAX_REQUEST_BYTES, MAX_WHOLE_LEDGER_BYTES
-from shardfeed.protocol.pages import Page
-from shardfeed.protocol.requests import Opened, SubscribeRequest
-from shardfeed.protocol.streams.interface import Reader
+from shardfeed.daemon.feeder.segments.interface import Segment, Segments
+from shardfeed.daemon.feeder.segments.kinds import segments_of
+from shardfeed.daemon.feeder.sharing import RecentWork
+from shardfeed.protocol.errors import ShardfeedError, SnapshotGoneError, UsageError
+from shardfeed.protocol.streams.cursor import Cursor, Step
+from shardfeed.protocol.streams.interface import SegmentReader
+from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.paged_ledger import Page
+from shardfeed.protocol.streams.settings import Settings
+from shardfeed.protocol.streams.world import World
+from shardfeed.protocol.wire.messages import MAX_CREDIT, MAX_REQUEST_BYTES, MAX_WHOLE_LEDGER_BYTES
+from shardfeed.protocol.wire.pages import pages_of, with_pages_from
+from shardfeed.protocol.wire.requests import Opened, SubscribeRequest, write_opened, write_step
 
 _QUICK_TURN_SECONDS = 0.02
+_CACHED_PLAN_BYTES = 128 << 20
 
 
 class Subscription:
-    """Its first turn opens the segment, and each later one gives a few batches."""
+    """A subscriber is served in turns. The first opens the segment, and each later one gives batches."""
 
     def __init__(
         self,
@@ -29,13 +39,15 @@ class Subscription:
     ) -> None:
         self.id, self._host, self._pages = request_id, host, pages
         self._cursors: list[Cursor] = []
-        """The request's, and each that was sent since. The client has the last one's pages."""
+        """Cursors that are held so that their pages stay in the feeder's weak pool. The client has
+        the pages of the last one."""
         self.request = request._replace(cursor=self._kept(request.cursor))
         self.is_quick = False
         """Whether its next turn will take only milliseconds."""
         self._previous: Subscription | None = replaces and (replaces._previous or replaces)
-        """Held until this one is open, so that a map or a table that stays is not made again."""
-        self._reader: Reader | None = None
+        """The subscription that this one replaces. It is held until this one is open, so that a memory
+        map or a table of shards that both need is not made again."""
+        self._reader: SegmentReader | None = None
         self._steps: Iterator[Step] | None = None
         self._sent = self._credit = 0
         self._finished = False
@@ -64,32 +76,32 @@ class Subscription:
 
     def _open(self) -> Reply:
         request, settings = self.request, self.request.settings
-        segment = start_segment(request, self._host)
-        mark, pins_lost = check_pins(request, self._host)
+        segment = _start_segment(request, self._host)
+        receipt, pins_lost = check_pins(request, self._host)
         shortcut, reader = None, None
         if request.has_ended:
             self._finished = True
         elif segment.skip_to:
             self._steps = iter([Step({}, 0.0, 0, segment.cursor.offset, segment.skip_to)])
         elif request.skip:
-            reader = open_reader(settings, request.share, segment, self._host)
+            reader = open_reader(settings, request.world, segment, self._host)
             self._steps = _skipping(reader, segment.cursor, request)
         elif request.shortcut:
             shortcut, self._finished = segment.location, True
         else:
-            reader = open_reader(settings, request.share, segment, self._host)
-            self._steps = reader.steps(segment.cursor, request.share)
+            reader = open_reader(settings, request.world, segment, self._host)
+            self._steps = reader.steps(segment.cursor, request.world)
         self._reader, self._previous = reader, None
         opened = Opened(
             segment.cursor,
             list(segment.warnings),
             list(reader.sources) if reader else [],
             shortcut,
-            mark=mark,
+            receipt=receipt,
             pins_lost=pins_lost,
             ends_early=segment.skip_to is not None,
         )
-        return reply("opened", self.id, opened.to_header(self._left_out_of(segment.cursor)))
+        return reply("opened", self.id, write_opened(opened, self._left_out_of(segment.cursor)))
 
     def _batches(self, steps: Iterator[Step], most_bytes: int) -> list[Reply]:
         replies: list[Reply] = []
@@ -97,7 +109,7 @@ class Subscription:
         while self.has_work and size < most_bytes:
             step = next(steps)
             left_out = self._left_out_of(step.following) if step.following else None
-            header = {"seq": self._sent, **step.to_header(left_out)}
+            header = {"seq": self._sent, **write_step(step, left_out)}
             message = reply("batch", self.id, header, step.arrays, compact=self.request.compact)
             replies.append(Reply(message.frames, step.rows, step.nbytes))
             size += replies[-1].bytes
@@ -108,8 +120,8 @@ class Subscription:
         return replies
 
     def _left_out_of(self, cursor: Cursor) -> Container[str] | None:
-        """The pages that the client has, as `cursor` is sent. None if it takes only whole ledgers."""
-        known = self._cursors[-1].pages
+        """Return the pages to leave out when `cursor` is sent, or None if the client needs it whole."""
+        known = pages_of(self._cursors[-1])
         self._kept(cursor)
         if self.request.compact:
             return known
@@ -121,10 +133,65 @@ class Subscription:
         return None
 
     def _kept(self, cursor: Cursor) -> Cursor:
-        self._cursors.append(cursor.kept_in(self._pages))
+        self._cursors.append(with_pages_from(self._pages, cursor))
         return self._cursors[-1]
 
 
-def _skipping(reader: Reader, cursor: Cursor, request: SubscribeRequest) -> Iterator[Step]:
-    """A generator, so that the work is done after `opened` has been sent."""
-    yield reader.skip(cursor, request.share.world_size, request.skip)
+def _skipping(reader: SegmentReader, cursor: Cursor, request: SubscribeRequest) -> Iterator[Step]:
+    """Yield the step that answers a skip. As a generator, this runs only after `opened` has been sent."""
+    yield reader.skip(cursor, request.world.size, request.skip)
+
+
+def open_reader(
+    settings: Settings, world: World, segment: Segment, host: DaemonHost
+) -> SegmentReader:
+    """Return the segment's reader, which all the ranks that read this segment share."""
+    cursor, location = segment.cursor, segment.location
+    plan_bytes = _CACHED_PLAN_BYTES if world.size > 1 else 0
+    return host.cached(
+        ("reader", cursor.segment_key, repr(location), plan_bytes),
+        lambda: KINDS[settings.kind].open_reader(
+            settings, cursor, location, RecentWork(plan_bytes)
+        ),
+    )
+
+
+def _start_segment(request: SubscribeRequest, host: DaemonHost) -> Segment:
+    """Return the request's segment, with the warnings about the newest data added to its own."""
+    segments, segment = segments_of(request.settings, host), Segment(request.cursor, {})
+    if not request.has_ended:
+        try:
+            segment = segments.start(
+                request.cursor, request.snapshot, may_end_early=request.recover
+            )
+        except SnapshotGoneError as gone:
+            raise SnapshotGoneError(
+                f"{gone} {_remedy_for_loss(segments, request.cursor)}"
+            ) from None
+
+    def find_warnings() -> list[str]:
+        warnings = host.problems()
+        # The segment does not depend on the newest data, so a failure here must not stop it.
+        with suppress(ShardfeedError):
+            warnings += segments.warnings_about_newest_data(segment.cursor)
+        return warnings
+
+    if request.has_ended:  # no later segment would make up for an answer that is a second old
+        warnings = find_warnings()
+    else:
+        key = "warnings", segment.cursor.segment_key
+        warnings = host.recently(key, request.world.size, find_warnings)
+    return segment._replace(warnings=(*segment.warnings, *warnings))
+
+
+def _remedy_for_loss(segments: Segments[Any], cursor: Cursor) -> str:
+    """Return the remedy for a snapshot that is gone. It is the one that loses the least training."""
+    if not segments.needs_its_snapshot(cursor):
+        return (
+            "To go on from the newest data, load the stream's state under a new run name (or none), "
+            "and pass no snapshot= or version=."
+        )
+    return (
+        "To start this epoch again on the newest data, open the stream under a new run name (or "
+        f"none), and call skip_to_epoch({cursor.epoch}) in place of loading its state."
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 from shardfeed.daemon.problems import ProblemError
 from shardfeed.daemon.store.access import close_to_others
 from shardfeed.daemon.store.lock import Lock
-from shardfeed.protocol.atomic import written_whole
+from shardfeed.protocol.files import written_whole
 
 STATE_FORMAT = 2
 """Format 1 differs only in the catalog, which `format_1.py` converts as it is read."""

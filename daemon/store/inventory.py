@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.timing import Clock
-from shardfeed.protocol.stamp import Stamp, stamp_at
+from shardfeed.protocol.files import Stamp, stamp_at
 
 _USE_PRECISION_SECONDS = 2
 

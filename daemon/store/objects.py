@@ -15,9 +15,8 @@ from pathlib import Path
 
 from shardfeed.daemon.reading import digest_of_file
 from shardfeed.daemon.store.access import FOLDER_MODE
-from shardfeed.protocol.atomic import sync_folder, written_whole
+from shardfeed.protocol.files import Stamp, stamp_at, sync_folder, written_whole
 from shardfeed.protocol.objects import digest_of, read_object, version_of
-from shardfeed.protocol.stamp import Stamp, stamp_at
 
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 _serial = itertools.count()

@@ -20,10 +20,18 @@ from shardfeed.daemon.reading import digest_of_file
 from shardfeed.daemon.store.access import FOLDER_MODE
 from shardfeed.daemon.store.chunks import ReadChunk
 from shardfeed.daemon.writing import AlignedWriter
-from shardfeed.protocol.atomic import sync_folder, temporary_beside, written_whole
-from shardfeed.protocol.audience import EVERYONE, Audience, audience_of
+from shardfeed.protocol.files import (
+    EVERYONE,
+    Audience,
+    Stamp,
+    audience_of,
+    stamp_at,
+    stamp_of,
+    sync_folder,
+    temporary_beside,
+    written_whole,
+)
 from shardfeed.protocol.objects import digest_of
-from shardfeed.protocol.stamp import Stamp, stamp_at, stamp_of
 
 BACKUP_SUFFIX = ".bak"
 _RECORD_BYTES = 96

@@ -8,7 +8,7 @@ A pin may have an attachment, in a file beside the journal: a line with its form
 its bytes.
 
 A journal has a random identity. A rank carries it, with the number of pins that it has seen there,
-as its **mark**. So a rank can tell when the pins that its job was following have been lost.
+as its **receipt**. So a rank can tell when the pins that its job was following have been lost.
 """
 
 import functools
@@ -19,22 +19,28 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardfeed.daemon.store.access import FOLDER_MODE
 from shardfeed.daemon.writing import write_at
-from shardfeed.protocol.atomic import sync_folder, sync_to_disk, written_whole
 from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
+from shardfeed.protocol.files import sync_folder, sync_to_disk, written_whole
 from shardfeed.protocol.objects import digest_of
 
 _OPEN_JOURNALS = 1024  # each open stream's is looked at every second
 # A journal is padded with zeros. A pin then seldom changes its size, and so its sync need not
 # wait for the file system's own journal, which a large build keeps busy.
 _ROOM_BYTES = 1 << 14
-Place = tuple[int, int]
+SegmentId = tuple[int, int]
 """An epoch and a round."""
-_IDENTITY: Place = -1, 0  # the identity is kept as a pin at a place that no segment has
+_IDENTITY: SegmentId = -1, 0  # the identity is kept as a pin at a segment that no segment has
 _ATTACHMENT_FORMAT = b"1"
+
+
+class Pin(NamedTuple):
+    snapshot: str
+    attachment: bytes = b""
+    """Any other data from that moment that must be kept for as long as the pin is."""
 
 
 class Pins:
@@ -52,7 +58,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._pins: dict[Place, str] = {}
+        self._pins: dict[SegmentId, str] = {}
         try:
             data = path.read_bytes()
         except FileNotFoundError:
@@ -66,45 +72,47 @@ class Journal:
                 self._pins[int(epoch), int(round_)] = snapshot
             else:
                 self._damaged = True
-        self._last_places: dict[str, Place] = {}
-        """For each snapshot, the last place at which it is pinned."""
-        self._note_places(self._pins)
+        self._last_segments: dict[str, SegmentId] = {}
+        """For each snapshot, the last segment at which it is pinned."""
+        self._note_segments(self._pins)
 
-    def get(self, place: Place) -> str | None:
-        if self._damaged and place not in self._pins:
+    def get(self, segment: SegmentId) -> str | None:
+        if self._damaged and segment not in self._pins:
             raise self._damage()
-        return self._pins.get(place)
+        return self._pins.get(segment)
 
-    def snapshots(self, since: Place = (0, 0)) -> list[str]:
-        """Each snapshot that a pin names at that place or a later one, once."""
-        return [name for name, place in self._last_places.items() if place >= since]
+    def snapshots(self, since: SegmentId = (0, 0)) -> list[str]:
+        """Each snapshot that a pin names at that segment or a later one, once."""
+        return [name for name, segment in self._last_segments.items() if segment >= since]
 
-    def attachment(self, place: Place) -> bytes:
+    def attachment(self, segment: SegmentId) -> bytes:
         try:
-            header, newline, attachment = self._attachment_path(place).read_bytes().partition(b"\n")
+            header, newline, attachment = (
+                self._attachment_path(segment).read_bytes().partition(b"\n")
+            )
         except FileNotFoundError:
             return b""
         if header + newline != _attachment_header(attachment):
             raise self._damage()
         return attachment
 
-    def pin(self, place: Place, snapshot: str, attachment: bytes = b"") -> None:
+    def pin(self, segment: SegmentId, snapshot: str, attachment: bytes = b"") -> None:
         """It is on disk when this returns."""
         with self._writing():
             if attachment:
-                with written_whole(self._attachment_path(place), durable=True) as file:
+                with written_whole(self._attachment_path(segment), durable=True) as file:
                     file.write(_attachment_header(attachment) + attachment)
-            self._append({place: snapshot})
+            self._append({segment: snapshot})
 
-    def mark(self) -> str:
+    def receipt(self) -> str:
         if _IDENTITY not in self._pins:
             with self._writing():
                 self._append({})
         return f"{self._pins[_IDENTITY]}:{len(self._pins)}"
 
-    def holds(self, mark: str) -> bool:
-        """Whether every pin that was here when `mark` was given still is."""
-        identity, _, count = mark.partition(":")
+    def holds(self, receipt: str) -> bool:
+        """Whether every pin that was here when `receipt` was given still is."""
+        identity, _, count = receipt.partition(":")
         is_same = identity == self._pins.get(_IDENTITY)
         return is_same and count.isdecimal() and int(count) <= len(self._pins)
 
@@ -119,7 +127,7 @@ class Journal:
                 "Check the disk that holds its state folder."
             ) from None
 
-    def _append(self, new: dict[Place, str]) -> None:
+    def _append(self, new: dict[SegmentId, str]) -> None:
         if _IDENTITY not in self._pins:
             new = {_IDENTITY: secrets.token_hex(8), **new}
         descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
@@ -138,14 +146,14 @@ class Journal:
             sync_folder(self._path.parent.parent)
         self._end = end
         self._pins |= new
-        self._note_places(new)
+        self._note_segments(new)
 
-    def _note_places(self, pins: dict[Place, str]) -> None:
-        for place, name in pins.items():
-            self._last_places[name] = max(place, self._last_places.get(name, place))
+    def _note_segments(self, pins: dict[SegmentId, str]) -> None:
+        for segment, name in pins.items():
+            self._last_segments[name] = max(segment, self._last_segments.get(name, segment))
 
-    def _attachment_path(self, place: Place) -> Path:
-        epoch, round_ = place
+    def _attachment_path(self, segment: SegmentId) -> Path:
+        epoch, round_ = segment
         return Path(f"{self._path}.{epoch}.{round_}")
 
     def _damage(self) -> SnapshotGoneError:

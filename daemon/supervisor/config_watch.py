@@ -10,7 +10,7 @@ from pathlib import Path
 from shardfeed.daemon.config.schema import CONFIG_NAME
 from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.watching.listing import Listing, ListingUpdate, WatchSpec
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp
 
 
 class ConfigWatch:

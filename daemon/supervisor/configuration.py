@@ -9,9 +9,9 @@ from shardfeed.daemon.config.schema import CONFIG_NAME, Config
 from shardfeed.daemon.feeder.control import Keys
 from shardfeed.daemon.jobs.registry import JOBS
 from shardfeed.daemon.problems import ConfigError
+from shardfeed.protocol.endpoint import read_key_pair, read_public_key
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.keys import read_key_pair, read_public_key
-from shardfeed.protocol.stamp import Stamp, stamp_at
+from shardfeed.protocol.files import Stamp, stamp_at
 
 
 class ConfigAndKeys(NamedTuple):

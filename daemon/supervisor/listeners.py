@@ -12,9 +12,8 @@ from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.feeder.control import Listener
 from shardfeed.daemon.problems import ConfigError, ProblemError
 from shardfeed.daemon.store.access import share_with_socket
-from shardfeed.protocol.address import Address
-from shardfeed.protocol.atomic import written_whole
-from shardfeed.protocol.local_socket import POINTER_NAME, pointer_text, short_path
+from shardfeed.protocol.endpoint import POINTER_NAME, Address, pointer_text, short_path
+from shardfeed.protocol.files import written_whole
 
 _BACKLOG = 4096
 

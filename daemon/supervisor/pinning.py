@@ -6,16 +6,15 @@ from contextlib import suppress
 from shardfeed.daemon.feeder.control import (
     FindPin,
     FoundPin,
-    GetMark,
+    GetReceipt,
     ListPins,
     MakePin,
     PinQuestion,
     PinsInUse,
 )
-from shardfeed.daemon.store.pins import Journal, Pins
+from shardfeed.daemon.store.pins import Journal, Pin, Pins
 from shardfeed.protocol.errors import SnapshotGoneError
 from shardfeed.protocol.objects import keys_in
-from shardfeed.protocol.streams.interface import Pin
 from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY
 
@@ -23,14 +22,14 @@ from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY
 def answer_about_pins(pins: Pins, question: PinQuestion) -> FoundPin | str | list[str]:
     journal = pins.of(*question.journal)
     match question:
-        case GetMark():
-            return journal.mark()
+        case GetReceipt():
+            return journal.receipt()
         case ListPins():
             return journal.snapshots()
-        case MakePin(_, place, pin):
-            if journal.get(place) is None:
-                journal.pin(place, pin.snapshot, pin.attachment)
-            return _find(journal, FindPin(question.journal, place))
+        case MakePin(_, segment, pin):
+            if journal.get(segment) is None:
+                journal.pin(segment, pin.snapshot, pin.attachment)
+            return _find(journal, FindPin(question.journal, segment))
         case FindPin():
             return _find(journal, question)
 
@@ -47,16 +46,16 @@ def pinned_objects(
         with suppress(OSError, SnapshotGoneError):
             if version := pins.of(run, RUNS_PIN_KEY).get((0, 0)):
                 yield f"val/{version}"
-    for run, settings, place in in_use:
+    for run, settings, segment in in_use:
         with suppress(OSError):
-            for snapshot in pins.of(run, settings.pin_key()).snapshots(since=place):
+            for snapshot in pins.of(run, settings.pin_key()).snapshots(since=segment):
                 yield from keys_in(snapshot, KINDS[settings.kind].reads)
 
 
 def _find(journal: Journal, question: FindPin) -> FoundPin:
-    snapshot = journal.get(question.place)
-    pins_lost = question.mark is not None and not journal.holds(question.mark)
+    snapshot = journal.get(question.segment)
+    pins_lost = question.receipt is not None and not journal.holds(question.receipt)
     if snapshot is None:
         return FoundPin(None, None, pins_lost)
-    attachment = journal.attachment(question.place) if question.with_attachment else b""
-    return FoundPin(Pin(snapshot, attachment), journal.mark(), pins_lost)
+    attachment = journal.attachment(question.segment) if question.with_attachment else b""
+    return FoundPin(Pin(snapshot, attachment), journal.receipt(), pins_lost)

@@ -14,9 +14,9 @@ from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.workers.pool import Pool
 from shardfeed.protocol.objects import digest_of, keys_in
 from shardfeed.protocol.release import RELEASE
-from shardfeed.protocol.requests import TrainerReport
 from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.text import printable
+from shardfeed.protocol.wire.requests import TrainerReport
 
 
 @dataclass
@@ -72,7 +72,7 @@ def status_of(scheduler: Scheduler, health: Health, traffic: Traffic, pool: Pool
     for job in scheduler.context.jobs:
         status |= job.status_sections()
     return status | {
-        "subscribers": [trainer.to_header() for trainer in traffic.trainers()],
+        "subscribers": [trainer._asdict() for trainer in traffic.trainers()],
         "served": {"samples": traffic.samples, "bytes": traffic.bytes},
         "workers": [{"role": slot.role.name, "pid": one.pid} for slot, one in pool.running()],
         "problems": [_problem(one) for one in health.problems],

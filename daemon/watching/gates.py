@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from shardfeed.protocol.audience import EVERYONE, Audience, audience_of
+from shardfeed.protocol.files import EVERYONE, Audience, audience_of
 
 
 class Gate(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardfeed.daemon.watching.gates import Gate
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp
 
 _NAMES_IN_A_TALLY = 20
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardfeed.daemon.watching.gates import GateFinder
 from shardfeed.daemon.watching.listing import Listing, Tally, WatchSpec
-from shardfeed.protocol.stamp import stamp_at, stamp_of
+from shardfeed.protocol.files import stamp_at, stamp_of
 
 Visit = Callable[[str], None]
 """Is told each path before it is examined, so that one that hangs can be named."""

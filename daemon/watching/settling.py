@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from shardfeed.daemon.timing import Clock
 from shardfeed.daemon.watching.listing import Listing
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp
 
 
 class Settling:

@@ -1,12 +1,16 @@
-"""The kinds of stream. A batch is a pure function of snapshot, settings and cursor.
+"""The kinds of stream: which rows make each batch, and how they are read.
 
-Feeders run this code, and so does a trainer on the daemon's host, so both give the same bytes.
-The order is part of the contract: a checkpoint from one release must resume in the next.
+A batch is a pure function of a snapshot, the stream's settings, a cursor and the rank. Feeders run
+this code, and so does a trainer on the daemon's host, so both get the same bytes. The order of
+batches must never change, because a checkpoint from one release must resume in the next.
 
-Each kind is a package with the same four modules, whatever else it needs, and a line in `kinds.py`:
+Each kind is a package with at least these four modules, and has a line in `kinds.py`:
 
-    settings   what decides the batches
+    settings   the arguments that decide the batches
     plan       which rows make each step, with no I/O
     reader     the steps of one segment, read by that plan
-    kind       how a segment starts and is opened, and the `KIND` that ties these together
+    kind       the `KIND` that ties these together, and what a client does to the kind's cursors
+
+Choosing a segment's snapshot and starting the segment need the daemon. That half of each kind is in
+`daemon/feeder/segments`.
 """

@@ -9,20 +9,21 @@ from numpy.typing import NDArray
 class Separator(NamedTuple):
     token: int
     is_before: bool
-    """Whether it opens a document, and does not close one."""
+    """Whether the separator comes before each document. Otherwise it comes after."""
 
 
 def position_ids(tokens: NDArray[np.integer], separator: Separator) -> NDArray[np.integer]:
-    """Each input's place in its document, which a row's start cuts. A row's last token is no input.
+    """Return each input token's position in its document. A row's start also starts a document.
 
-    The result has the narrowest type that holds them, since the time goes with its bytes.
+    A row's last token is only a target, so it has no position. The result has the narrowest integer type
+    that fits, because the time taken grows with its size in bytes.
     """
     inputs = tokens[:, :-1]
     seq_len = inputs.shape[1]
     begins = np.empty(inputs.shape, bool)
     begins[:, 0] = True
-    marks = inputs[:, 1:] if separator.is_before else inputs[:, :-1]
-    np.equal(marks, separator.token, out=begins[:, 1:])
+    candidates = inputs[:, 1:] if separator.is_before else inputs[:, :-1]
+    np.equal(candidates, separator.token, out=begins[:, 1:])
     starts = np.flatnonzero(begins)
     columns = np.arange(seq_len, dtype=np.min_scalar_type(seq_len))
     first_columns = columns[starts % seq_len].repeat(np.diff(starts, append=begins.size))

@@ -22,7 +22,7 @@ _SLOW_READ_SECONDS = 0.01
 
 
 def one_ahead(groups: Iterable[T], announce: Callable[[T], None]) -> Iterator[T]:
-    """The groups, each announced before the one ahead of it is given."""
+    """Yield the groups, and call `announce` on each before the previous one is yielded."""
     waiting: list[T] = []
     for group in groups:
         announce(group)
@@ -39,7 +39,11 @@ class ColdProbe:
         self._blocks = 0
 
     def is_cold(self, read: Callable[[T], object], samples: Sequence[T]) -> bool:
-        """The reads since the last group were a far larger sample, if this thread made them."""
+        """Return whether the next group is likely to be read from the disk.
+
+        If this thread read the last group, the kernel's count of its disk reads since then says more than
+        a few samples could. Otherwise all the samples are tried.
+        """
         if not _TAKES_HINTS:
             return False
         thread, blocks = threading.get_ident(), _blocks_read()
@@ -51,7 +55,7 @@ class ColdProbe:
 
 
 def is_cold(read: Callable[[T], object], samples: Iterable[T]) -> bool:
-    """Whether reading one of the samples goes to the disk. A failure is left for the real read."""
+    """Return whether reading any of the samples goes to the disk. Errors are left to the real read."""
     if not _TAKES_HINTS:
         return False
     blocks = _blocks_read()

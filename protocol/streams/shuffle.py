@@ -19,43 +19,43 @@ _PASS_STEP = 0xD1B54A32D192ED03
 
 
 def derive_key(*parts: int | str) -> int:
-    """64 bits from all of `parts` together: seed 1 in epoch 0 is unrelated to seed 0 in epoch 1."""
+    """Hash all of `parts` to 64 bits, so that seed 1 in epoch 0 is unrelated to seed 0 in epoch 1."""
     digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 
 
 def derive_keys(parts: tuple[int | str, ...], names: Iterable[str]) -> _Words:
-    """`derive_key(*parts, name)` for each name, several times as fast."""
+    """Return `derive_key(*parts, name)` for each name, several times as fast as a loop would."""
     start, blake2b = json.dumps(parts)[:-1], hashlib.blake2b
     texts = (f"{start}, {encode_basestring_ascii(name)}]".encode() for name in names)
     return np.frombuffer(b"".join([blake2b(text, digest_size=8).digest() for text in texts]), "<u8")
 
 
 def coin_flips(values: Ints, key: ArrayLike, chance: float = 0.5) -> NDArray[np.bool_]:
-    """A draw for each value."""
+    """Return a pseudo-random bool for each value, which is true with the given chance."""
     hashed = _hash(values.astype(np.uint64) ^ np.asarray(key, np.uint64))
     return hashed >= np.uint64((1 << 32) - round(chance * (1 << 32)))
 
 
 def fractions(count: int, bits: int, key: int) -> Ints:
-    """So many draws from range(2 ** bits)."""
+    """Return `count` pseudo-random numbers from range(2 ** bits)."""
     hashed = _hash(np.arange(count, dtype=np.uint64) ^ np.uint64(key))
     return (hashed >> np.uint64(32 - bits)).view(np.int64)
 
 
 def keys_of_passes(keys: ArrayLike, passes: Ints) -> _Words:
-    """A key for each pass over some data. The first pass keeps the key that was given."""
+    """Return a key for each pass over some data. Pass 0 keeps the key that was given."""
     return np.asarray(keys, np.uint64) + passes.astype(np.uint64) * np.uint64(_PASS_STEP)
 
 
-def permute(places: Ints, size: ArrayLike, key: ArrayLike) -> Ints:
-    """The elements at `places` of a keyed permutation of range(size).
+def permute(indexes: Ints, size: ArrayLike, key: ArrayLike) -> Ints:
+    """Return the elements at `indexes` of a keyed permutation of range(size).
 
-    `size` and `key` are scalars, or give each place its own permutation. This is a Feistel network
+    `size` and `key` are scalars, or give each index its own permutation. This is a Feistel network
     over a grid just larger than `size`; a result outside the range goes through it again.
     """
     sizes, keys = np.asarray(size, np.uint64), np.asarray(key, np.uint64)
-    result = _feistel(places.astype(np.uint64), sizes, keys)
+    result = _feistel(indexes.astype(np.uint64), sizes, keys)
     outside = np.flatnonzero(result >= sizes)
     while len(outside):
         own_sizes = sizes[outside] if sizes.ndim else sizes
@@ -77,8 +77,8 @@ def _feistel(values: _Words, sizes: _Words, keys: _Words) -> _Words:
     right = values - left * width
     # In one permutation `right` has few values, so each one's shift is worked out only once.
     by_table = not (sizes.ndim or keys.ndim) and width < len(values)
-    for index in range(_FEISTEL_ROUNDS):
-        round_keys = keys ^ np.uint64((index + 1) * _GOLDEN % (1 << 64))
+    for round_ in range(_FEISTEL_ROUNDS):
+        round_keys = keys ^ np.uint64((round_ + 1) * _GOLDEN % (1 << 64))
         hashed = np.arange(int(width), dtype=np.uint64) if by_table else right
         shift = _hash(hashed ^ round_keys)
         shift *= height
@@ -94,7 +94,7 @@ def _feistel(values: _Words, sizes: _Words, keys: _Words) -> _Words:
 
 
 def _hash(words: _Words) -> _Words:
-    """32 well-mixed bits for each word, in place, with SplitMix64's multipliers."""
+    """Overwrite each word with 32 well-mixed bits, using SplitMix64's multipliers."""
     words *= np.uint64(0xBF58476D1CE4E5B9)
     words ^= words >> np.uint64(29)
     words *= np.uint64(0x94D049BB133111EB)

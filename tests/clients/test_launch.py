@@ -26,7 +26,7 @@ def assert_refused_without_a_rank(sign):
     for stream in (client.tokens, client.validation, lambda **how: client.calibration("v6", **how)):
         with pytest.raises(UsageError, match=f"{sign}, but no rank .* rank=0, world_size=1"):
             stream()
-        assert stream(rank=0, world_size=1).options.share.world_size == 1
+        assert stream(rank=0, world_size=1).options.world.size == 1
 
 
 def printed_by(*command):
@@ -75,7 +75,7 @@ def test_a_launchers_variables(monkeypatch, variables, sign):
 def test_one_process_needs_no_rank(monkeypatch, caplog, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert Client("data").tokens().options.share.world_size == 1
+    assert Client("data").tokens().options.world.size == 1
     assert not caplog.records
 
 

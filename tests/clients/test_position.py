@@ -3,10 +3,10 @@
 import pytest
 
 from shardfeed.clients.position import Position, StreamOptions
-from shardfeed.protocol.cursor import Cursor, Step
-from shardfeed.protocol.pages import PagedLedger
-from shardfeed.protocol.settings import Share
-from shardfeed.protocol.state import SavedState
+from shardfeed.protocol.streams.cursor import Cursor, Step
+from shardfeed.protocol.streams.paged_ledger import PagedLedger
+from shardfeed.protocol.streams.state import SavedState
+from shardfeed.protocol.streams.world import World
 
 OPENED = Cursor(snapshot="old", ledger=PagedLedger.of({"taken": [3]}))
 BATCH = Step({"idx": [7]}, 1.0, 0, 1)
@@ -15,7 +15,7 @@ NO_BATCH = Step({}, 0.0, 0, 0, following=Cursor(round=1))
 
 
 def new_position(epochs=2, run=None, snapshot=None):
-    return Position(StreamOptions(Share(), epochs, run, snapshot, prefetch=2, shortcut=True))
+    return Position(StreamOptions(World(), epochs, run, snapshot, prefetch=2, shortcut=True))
 
 
 def take(position, step):

@@ -13,12 +13,14 @@ from shardfeed.clients.position import StreamOptions
 from shardfeed.clients.stream import Stream
 from shardfeed.clients.transport.endpoints import Route, parse_target
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
-from shardfeed.protocol.cursor import Cursor, Step
-from shardfeed.protocol.pages import PagedLedger
-from shardfeed.protocol.settings import Share
-from shardfeed.protocol.stamp import stamp_at
-from shardfeed.protocol.state import StateWriter
+from shardfeed.protocol.files import stamp_at
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.cursor import Cursor, Step
+from shardfeed.protocol.streams.paged_ledger import PagedLedger
+from shardfeed.protocol.streams.state import StateWriter
+from shardfeed.protocol.streams.world import World
+from shardfeed.protocol.wire.pages import write_cursor
+from shardfeed.protocol.wire.requests import write_step
 from tests.support.scripted import answer, refusal
 from tests.support.workers import Runners
 
@@ -43,12 +45,22 @@ class Epochs:
             return [answer(request, "resolved", snapshot=self.newest, **self.says or {})]
         cursor = Cursor.from_plain(request["cursor"])._replace(snapshot=request["snapshot"])
         shortcut = self.shortcut if request["shortcut"] else None
-        fields = {"cursor": cursor.to_plain(), "shortcut": shortcut, **(self.says or {})}
+        fields = {"cursor": write_cursor(cursor), "shortcut": shortcut, **(self.says or {})}
         messages = [answer(request, "opened", **fields)]
         for seq, offset in enumerate(() if shortcut else range(cursor.offset, 4)):
             arrays = {"idx": np.array([10 * cursor.epoch + offset])}
             step = Step(arrays, 1.0, 0, offset + 1, cursor.next_epoch() if offset == 3 else None)
-            messages.append(answer(request, "batch", arrays, seq=seq, **step.to_header()))
+            messages.append(
+                answer(
+                    request,
+                    "batch",
+                    arrays,
+                    seq=seq,
+                    **write_step(
+                        step,
+                    ),
+                )
+            )
         fault, self.fault = self.fault, None
         return fault(request, messages) if fault else messages
 
@@ -59,7 +71,7 @@ def open_stream(*daemons, **options):
 
 def stream_with(daemon, settings, snapshot=None):
     route = Route(parse_target(daemon.endpoint), None, 30)
-    return Stream(route, settings, StreamOptions(Share(), 1, None, snapshot, 2, False))
+    return Stream(route, settings, StreamOptions(World(), 1, None, snapshot, 2, False))
 
 
 def openings(daemon):

@@ -18,12 +18,12 @@ from shardfeed.daemon.jobs.calibration.text import MAX_LINE_CHARACTERS, read_blo
 from shardfeed.daemon.problems import InputError, TransientError
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
-from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.settings import Share
-from shardfeed.protocol.stamp import stamp_at
+from shardfeed.protocol.files import stamp_at
 from shardfeed.protocol.streams.calibration.reader import CalibrationReader
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.world import World
 from tests.support.batches import assert_rows
 from tests.support.root import BOS, EOS, SampleSet
 
@@ -44,7 +44,7 @@ def batches(root, result, multiple=1):
     path = Store(root.path).path(result.key)
     settings = CalibrationSettings(("v6",), 300, 0, 65_536, multiple)
     reader = CalibrationReader(settings, [CalibrationFile(path, stamp_at(path))])
-    return [step.arrays for step in reader.steps(Cursor(), Share())]
+    return [step.arrays for step in reader.steps(Cursor(), World())]
 
 
 def archive(save=np.savez, **arrays):

@@ -14,7 +14,7 @@ from shardfeed.daemon.cli.init.command import init
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.jobs.shards.selection import select
 from shardfeed.daemon.problems import ConfigError, InputError
-from shardfeed.protocol.streams.tokens.matching import NameMatcher
+from shardfeed.protocol.streams.tokens.names import NameMatcher
 from tests.support import shards, tokenizers
 from tests.support.building import build, mentions
 from tests.support.daemon import notable, shardfeed

@@ -11,7 +11,7 @@ from watchdog import events
 from shardfeed.daemon.store.pins import Pins
 from shardfeed.daemon.watching.events import FolderEvents
 from shardfeed.daemon.watching.listing import WatchSpec
-from shardfeed.protocol.atomic import written_whole
+from shardfeed.protocol.files import written_whole
 
 
 @pytest.fixture

@@ -89,12 +89,16 @@ def test_more_runs_than_open_journals_lose_no_pin(tmp_path):
 
 def test_a_mark_holds_until_pins_are_lost(tmp_path, file):
     backup, live = file.read_bytes(), journal(tmp_path)
-    early = live.mark()
+    early = live.receipt()
     live.pin((0, 2), "third")
-    late = live.mark()
-    assert [journal(tmp_path).holds(mark) for mark in (early, late, "junk")] == [True, True, False]
+    late = live.receipt()
+    assert [journal(tmp_path).holds(receipt) for receipt in (early, late, "junk")] == [
+        True,
+        True,
+        False,
+    ]
     file.write_bytes(backup)
-    assert [journal(tmp_path).holds(mark) for mark in (early, late)] == [True, False]
+    assert [journal(tmp_path).holds(receipt) for receipt in (early, late)] == [True, False]
     file.unlink()
     anew = journal(tmp_path)
     for round_ in range(4):

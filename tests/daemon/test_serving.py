@@ -6,6 +6,7 @@ from shardfeed import NotReadyError, RejectedInputError, UsageError
 from shardfeed.daemon import writing
 from shardfeed.daemon.feeder import subscription as subscription_module
 from shardfeed.daemon.feeder.control import FindNewest, FindPin, Objects
+from shardfeed.daemon.feeder.segments.tokens import join
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.retention.audit import AuditJob
@@ -14,13 +15,12 @@ from shardfeed.daemon.jobs.shards import job as shards_job
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.daemon.supervisor.resolver import Resolver
-from shardfeed.protocol.messages import MAX_CREDIT
-from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.calibration.plan import EpochPlan
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.tokens import beginning
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.world import World
+from shardfeed.protocol.wire.messages import MAX_CREDIT
 from tests.support.root import documents
 from tests.support.subscribing import Subscriptions, batches_of
 
@@ -84,7 +84,7 @@ def stocked(root, start_jobs):
 @pytest.mark.parametrize(
     ("settings", "owner", "work", "times"),
     [
-        (TOKENS, beginning, "join", 1),
+        (TOKENS, join, "join", 1),
         (TOKENS, RoundPlan, "__init__", 2),  # once to see that the snapshot can serve, once to read
         (TOKENS, RoundPlan, "_block", 1),
         (CALIBRATION, EpochPlan, "_window", 1),
@@ -99,7 +99,7 @@ def test_all_ranks_share_a_segments_planning(stocked, monkeypatch, settings, own
 
     monkeypatch.setattr(owner, work, counted)
     feeder = Subscriptions(stocked)
-    ranks = [feeder.open(settings, Share(rank, 16)) for rank in range(16)]
+    ranks = [feeder.open(settings, World(rank, 16)) for rank in range(16)]
     assert [len(batches_of(rank)) for rank in ranks] == [1] * 16
     assert calls == [work] * times
 
@@ -109,7 +109,7 @@ def test_ranks_share_the_supervisors_answers_for_a_second(stocked):
 
     def open_rank(rank):
         feeder.asked.clear()
-        subscription = feeder.open(TOKENS, Share(rank, 16), run="job")
+        subscription = feeder.open(TOKENS, World(rank, 16), run="job")
         assert batches_of(subscription)
         return subscription, [type(question) for question in feeder.asked]
 

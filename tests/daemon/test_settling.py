@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from shardfeed.daemon.watching.listing import Listing, ListingUpdate
 from shardfeed.daemon.watching.settling import Settling
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp
 
 WALL = 1_000_000
 

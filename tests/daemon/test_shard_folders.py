@@ -14,7 +14,8 @@ from shardfeed.daemon.jobs.shards.passed_over import as_status, passed_over
 from shardfeed.daemon.jobs.shards.selection import select
 from shardfeed.daemon.jobs.shards.validation_names import looks_like_validation
 from shardfeed.daemon.watching.scan import scan
-from shardfeed.protocol.state import read_state
+from shardfeed.protocol.streams.state import read_state
+from shardfeed.protocol.wire.pages import write_cursor
 from tests.support import shards
 from tests.support.batches import digests
 from tests.support.building import build, mentions
@@ -202,7 +203,7 @@ def test_a_ledger_leads_only_to_shards(root, serve, tcp):
     next(stream)
     settings, _, cursor, *_ = read_state(stream.state_dict())
     for name in ("notes.json", ".b.pt", "../c.pt", str(root / "c.pt")):
-        plain = cursor.to_plain()
+        plain = write_cursor(cursor)
         plain["ledger"]["name"] = [name]
         with Wire(tcp) as wire:
             wire.subscribe(None, 1, settings, plain)

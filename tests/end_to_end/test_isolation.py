@@ -12,7 +12,8 @@ import pytest
 import zmq
 
 from shardfeed import Client
-from shardfeed.protocol.state import read_state
+from shardfeed.protocol.streams.state import read_state
+from shardfeed.protocol.wire.pages import write_cursor
 from tests.support.batches import assert_rows, digests
 from tests.support.daemon import memory_of, until
 from tests.support.wire import START, Wire, calibration_settings
@@ -115,7 +116,7 @@ def test_a_ledger_cannot_name_a_path(daemon, tcp):
     stream = daemon.client.tokens(8, 1)
     next(stream)
     settings, _, cursor, *_ = read_state(stream.state_dict())
-    plain = cursor.to_plain()
+    plain = write_cursor(cursor)
     plain["ledger"]["name"] = ["../tokenized/a.bin"]
     with Wire(tcp) as wire:
         wire.subscribe(None, 1, settings, plain)
@@ -157,7 +158,7 @@ def test_no_value_in_any_field_is_an_internal_error(daemon, tcp):
             "run": None,
         }
         for place in (cursor, cursor._replace(snapshot=None)):
-            plain = {"cursor": place.to_plain(), "snapshot": cursor.snapshot}
+            plain = {"cursor": write_cursor(place), "snapshot": cursor.snapshot}
             requests.append(msgpack.packb({"settings": settings, **plain, **fields}))
     with Wire(tcp) as wire:
         for number in range(1, 900):

@@ -181,7 +181,7 @@ def test_calibration_batches_keep_their_keys_and_are_weighted(
     trainer = trainer_of(Student(), kind, sets, sets, max_steps=2, learning_rate=0)
     whole = torch.cat([torch.tensor(b["eos_pos"] + b["embedding"][:, 0]) for b in sets()])
     assert trainer.evaluate()["eval_loss"] == pytest.approx(whole.mean().item())
-    monkeypatch.setattr(StreamTrainer, "_share", sets(rank=1, world_size=2).options.share)
+    monkeypatch.setattr(StreamTrainer, "_world", sets(rank=1, world_size=2).options.world)
     trainer.train()
     batches = list(islice(sets(rank=1, world_size=2), 2))
     assert all(batch.info.weight != 1 for batch in batches)
@@ -202,7 +202,7 @@ def test_evaluations_of_calibration_are_equal_and_leave_filler_out(
     batches = list(stream)
     real = [torch.tensor(b["eos_pos"] + b["embedding"][:, 0]) for b in batches if b.info.weight]
     assert 0 < len(real) < len(batches)
-    monkeypatch.setattr(StreamTrainer, "_share", stream.options.share)
+    monkeypatch.setattr(StreamTrainer, "_world", stream.options.world)
     trainer = trainer_of(Student(), val=sets)
     first, second = (trainer.evaluate()["eval_loss"] for _ in range(2))
     assert first == second == pytest.approx(torch.cat(real).mean().item())

@@ -6,7 +6,7 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 
 from shardfeed import UnreachableError
-from shardfeed.protocol.streams.tokens.corpus import unpack_corpus
+from shardfeed.daemon.corpus.snapshot import unpack_corpus
 from tests.model.files import Files, Past, Span, sample_set, tokens_of
 from tests.support.daemon import Daemon, until
 from tests.support.root import Root

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.ledger import read_ledger
 from tests.model.files import SETS, Files, Past, places_in, prefix_and_sample, samples_in, span_of
 from tests.model.mixtures import Extent, PassJudge, ShareJudge
 from tests.model.rules import Rule
@@ -238,7 +238,8 @@ def _extents(step, rule):
 
     Where a shard's windows begin and end is the stream's own word, since hold-outs are judged apart.
     """
-    ledger = Ledger.read(step.batches[0].place.segment.ledger, rule.seq_len)
+    position = step.batches[0].position
+    ledger = read_ledger(position.settings, position.segment)
     return {
         origin: Extent(name, range(held_out, tokens - rule.seq_len, rule.seq_len))
         for name, _, _, tokens, _, held_out in itertools.compress(ledger.shards, ledger.live)

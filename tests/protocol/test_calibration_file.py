@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from shardfeed.protocol.stamp import stamp_at
+from shardfeed.protocol.files import stamp_at
 from shardfeed.protocol.streams.calibration.snapshot import open_calibration_file
 from tests.support.building import build
 

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
-from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.calibration.ledger import EarlierParts, EpochPart
 from shardfeed.protocol.streams.calibration.plan import EpochPlan
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.calibration.stretches import Replay, Stretch
+from shardfeed.protocol.streams.world import World
 
 sizes = st.fixed_dictionaries(dict.fromkeys("abc", st.integers(1, 40)))
 weighted = st.dictionaries(
@@ -35,11 +35,13 @@ class Epoch:
         weights = list(sets.values()) if isinstance(sets, dict) else None
         settings = CalibrationSettings(list(sets), budget, 0, self._sort_window, 1, weights)
         samples = self._samples(settings)
-        plan = EpochPlan(settings, Replay(0, self._ended).next_order(samples), samples.measure)
+        plan = EpochPlan(
+            settings, EarlierParts(0, self._ended).next_order(samples), samples.measure
+        )
         if not plan.order.windows:
             self.is_over = True
             return []
-        ranks = [islice(plan.deal(0, 0, Share(r, world_size)), steps) for r in range(world_size)]
+        ranks = [islice(plan.deal(0, 0, World(r, world_size)), steps) for r in range(world_size)]
         before = len(self.samples)
         dealt = [one for step in zip(*ranks, strict=True) for one in step]
         for (window, start, stop), weight, *_ in dealt:
@@ -48,7 +50,7 @@ class Epoch:
             self.batches += [[(settings.sets[at], row) for at, row in rows]] if weight else []
         if dealt:
             _, _, block, offset, self.is_over = dealt[-1]
-            self._ended.append((Stretch(settings, 0, "", block, offset), samples))
+            self._ended.append((EpochPart(settings, 0, "", block, offset), samples))
         return self.samples[before:]
 
     @property
@@ -56,7 +58,7 @@ class Epoch:
         return [sample for batch in self.batches for sample in batch]
 
     def counted(self):
-        return Replay(0, self._ended).dealt()
+        return EarlierParts(0, self._ended).dealt()
 
     def _samples(self, settings):
         own = [self._sizes[name] for name in settings.sets]

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardfeed import StateError
-from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.calibration.order import EpochOrder
 from shardfeed.protocol.streams.calibration.plan import EpochPlan, padded
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.world import World
 
 
 def plan_of(lengths, batch_tokens=100, seed=0, sort_window=65_536, multiple=1, epoch=0):
@@ -30,7 +30,7 @@ def samples(dealt):
 
 
 def steps_of(plan, world, block=0, offset=0):
-    ranks = [list(plan.deal(block, offset, Share(rank, world))) for rank in range(world)]
+    ranks = [list(plan.deal(block, offset, World(rank, world))) for rank in range(world)]
     return list(zip(*ranks, strict=True))
 
 
@@ -82,7 +82,7 @@ def test_resuming_at_every_step_in_any_world_loses_and_repeats_nothing(case, wor
         assert sorted(counted(steps[:taken] + steps_of(plan, worlds[1], *place))) == everything
     seen, place = [], (0, 0)
     for world in cycle(worlds):
-        step = [next(plan.deal(*place, Share(rank, world))) for rank in range(world)]
+        step = [next(plan.deal(*place, World(rank, world))) for rank in range(world)]
         seen, place = seen + counted([step]), step[0][2:4]
         if step[0].last:
             break
@@ -119,14 +119,14 @@ def test_a_resume_plans_only_its_own_window():
 
     chosen = CalibrationSettings(("s",), 100, 0, 1000, 1)
     plan = EpochPlan(chosen, EpochOrder(chosen, 0, [10**9]), measure)
-    next(plan.deal(999_999, 5, Share()))
+    next(plan.deal(999_999, 5, World()))
     assert measured == [1000]
 
 
 @pytest.mark.parametrize("place", [(1, 0), (0, 10_000)])
 def test_a_cursor_past_the_epoch_is_refused(place):
     with pytest.raises(StateError, match="past the end"):
-        next(plan_of([5] * 30).deal(*place, Share()))
+        next(plan_of([5] * 30).deal(*place, World()))
 
 
 def test_the_order_never_changes():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import shardfeed
 from shardfeed import ProtocolError, ShardfeedError, VersionMismatchError
-from shardfeed.protocol import messages
+from shardfeed.protocol.wire import messages
 
 
 def test_golden_request():

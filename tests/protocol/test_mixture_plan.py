@@ -12,8 +12,9 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from shardfeed import NotReadyError, UsageError
+from shardfeed.daemon.feeder.segments.tokens.rounds import TokenSegments
 from shardfeed.protocol.streams.tokens.kind import KIND
-from shardfeed.protocol.streams.tokens.mix import MAX_SOURCES, MAX_STAGES, sources_of
+from shardfeed.protocol.streams.tokens.settings import MAX_SOURCES, MAX_STAGES, sources_of
 from tests.support.planning import SEQ_LEN, PlannedJob, settings_of
 
 KEYS = "a*", "b*", "c*"
@@ -269,7 +270,7 @@ def test_a_mixture_that_turns_plain_between_epochs_takes_its_shards_afresh(job):
 def test_an_epoch_that_never_ends_has_a_length_all_the_same(job):
     one = job({"a0": 9, "b0": 9}, settings_of({"a*": 1e-30, "b*": 1}))
     one.take(1)
-    assert 1 << 40 < KIND.steps_in_rounds(one.settings, one.cursor, 1) < 1 << 62
+    assert 1 << 40 < TokenSegments(one.settings, None).steps_to_epochs_end(one.cursor, 1) < 1 << 62
 
 
 def test_stages_that_have_no_count_to_go_by_say_so(job):

@@ -4,11 +4,10 @@ from dataclasses import replace
 import pytest
 
 from shardfeed import StateError
-from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.pages import PagedLedger
-from shardfeed.protocol.resuming import resume
-from shardfeed.protocol.state import StateWriter
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.paged_ledger import PagedLedger
+from shardfeed.protocol.streams.state import StateWriter, resume
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 
 SETTINGS = CalibrationSettings(("v6",), 10_000, 3, 65_536, 1)

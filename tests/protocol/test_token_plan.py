@@ -9,12 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed.protocol.settings import Share
-from shardfeed.protocol.streams.tokens.joining import join
-from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.daemon.feeder.segments.tokens.join import join
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.tokens.ledger import Ledger, read_ledger
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import Shard
+from shardfeed.protocol.streams.world import World
 
 SEQ_LEN = 4
 
@@ -47,7 +48,7 @@ def test_each_window_comes_once_however_shards_land_and_rounds_end(sizes, refres
     ledger, seen = Ledger(), []
     for round_ in range(10_000):
         ledger, _ = joined(ledger, shards[: round_ + 1])
-        ledger = Ledger.read(ledger.paged(), SEQ_LEN)
+        ledger = read_ledger(TokenSettings(SEQ_LEN, 1, 0, 1), Cursor(ledger=ledger.paged()))
         plan = plan_of(ledger, refresh, round_)
         whole = slots(plan)
         assert len(whole) == plan.slots
@@ -56,7 +57,7 @@ def test_each_window_comes_once_however_shards_land_and_rounds_end(sizes, refres
             break
         stop = data.draw(st.integers(min(1, plan.slots), plan.slots))
         assert slots(plan, stop) == whole[stop:]
-        assert plan.wanted(stop) == sorted({place for place, _ in whole[stop:]})
+        assert plan.shards_still_read(stop) == sorted({place for place, _ in whole[stop:]})
         seen += whole[:stop]
         ledger = plan.cut_short(stop) if data.draw(st.booleans()) else plan.completed(stop)
     assert sorted(seen) == [
@@ -127,7 +128,7 @@ def test_a_rank_finds_its_own_slots_and_no_others(world_size, batch_size, offset
     whole = np.concatenate(list(plan.draws(offset)))
     owners = np.arange(len(whole)) // batch_size % world_size
     for rank in (0, 1, world_size - 1):
-        own = np.concatenate(list(plan.draws(offset, Share(rank, world_size))))
+        own = np.concatenate(list(plan.draws(offset, World(rank, world_size))))
         np.testing.assert_array_equal(own, whole[owners == rank])
 
 

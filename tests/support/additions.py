@@ -8,16 +8,18 @@ from shardfeed.daemon.build.job import SOLE, Version
 from shardfeed.daemon.build.output_job import OutputJob
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Task
+from shardfeed.daemon.feeder.segments.interface import Segment, Segments
+from shardfeed.daemon.feeder.segments.kinds import SEGMENTS
 from shardfeed.daemon.jobs.registry import JOBS
 from shardfeed.daemon.store.chunks import read_object_chunk
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
 from shardfeed.daemon.watching.listing import WatchSpec
-from shardfeed.protocol.cursor import Step
 from shardfeed.protocol.objects import read_object, version_of
-from shardfeed.protocol.settings import Settings, within
-from shardfeed.protocol.streams.interface import Segment, StreamKind
+from shardfeed.protocol.streams.cursor import Step
+from shardfeed.protocol.streams.interface import StreamKind
 from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.settings import Settings, within
 from shardfeed.protocol.streams.tokens import kind as tokens
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 
@@ -27,8 +29,8 @@ class ChangedReader:
         self._reader, self._change = reader, change
         self.sources, self.is_quick = reader.sources, reader.is_quick
 
-    def steps(self, cursor, share):
-        for step in self._reader.steps(cursor, share):
+    def steps(self, cursor, world):
+        for step in self._reader.steps(cursor, world):
             yield step._replace(arrays={k: self._change(v) for k, v in step.arrays.items()})
 
 
@@ -40,8 +42,8 @@ class ShiftedSettings(TokenSettings):
     shift: int = within(0, 100, default=0)
 
 
-def open_shifted(settings, cursor, location, shared):
-    reader = tokens.open_reader(settings, cursor, location, shared)
+def open_shifted(settings, cursor, location, cache):
+    reader = tokens.open_reader(settings, cursor, location, cache)
     return ChangedReader(reader, lambda array: array + settings.shift)
 
 
@@ -108,20 +110,21 @@ class LetterSettings(Settings):
     width: int = within(1, 100)
 
 
-def start_letters(settings, wanted, host):
-    (stored,) = host.locate(wanted.snapshot)
-    cursor = wanted.cursor._replace(snapshot=wanted.snapshot)
-    return Segment(cursor, {"store": host.store_dir, "key": stored.key})
+class LetterSegments(Segments):
+    def start(self, cursor, snapshot, *, may_end_early=False):
+        (stored,) = self.host.locate(snapshot)
+        location = {"store": self.host.store_dir, "key": stored.key}
+        return Segment(cursor._replace(snapshot=snapshot), location)
 
 
 class LetterReader:
     sources, is_quick = (), True
 
-    def __init__(self, settings, cursor, location, shared):
+    def __init__(self, settings, cursor, location, cache):
         self._width = settings.width
         self._letters = np.frombuffer(read_object(location["store"], location["key"]), np.uint8)
 
-    def steps(self, cursor, share):
+    def steps(self, cursor, world):
         for start in range(cursor.offset, len(self._letters), self._width):
             stop = start + self._width
             following = cursor.next_epoch() if stop >= len(self._letters) else None
@@ -130,10 +133,11 @@ class LetterReader:
 
 LATER_KINDS = {
     "tokens": replace(tokens.KIND, settings=ShiftedSettings, open_reader=open_shifted),
-    "letters": StreamKind(LetterSettings, "notes", start_letters, LetterReader),
+    "letters": StreamKind(LetterSettings, "notes", LetterReader),
 }
 
 
 def install():
     KINDS.update(LATER_KINDS)
+    SEGMENTS["letters"] = LetterSegments
     JOBS.append(NotesJob)

@@ -5,17 +5,16 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-from shardfeed.protocol.cursor import Cursor
+from shardfeed.daemon.corpus.snapshot import pack_corpus
+from shardfeed.daemon.feeder.segments.tokens import join
+from shardfeed.daemon.feeder.segments.tokens.rounds import TokenSegments
 from shardfeed.protocol.objects import StoredObject, digest_of
-from shardfeed.protocol.resuming import resume
-from shardfeed.protocol.settings import Share
-from shardfeed.protocol.state import StateWriter
-from shardfeed.protocol.streams.interface import SegmentWanted
-from shardfeed.protocol.streams.tokens import beginning
-from shardfeed.protocol.streams.tokens.corpus import pack_corpus
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.state import StateWriter, resume
 from shardfeed.protocol.streams.tokens.kind import KIND
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import Shard
+from shardfeed.protocol.streams.world import World
 
 SEQ_LEN = 4
 
@@ -38,7 +37,7 @@ class _Host:
     def locate(self, snapshot):
         return [StoredObject(f"corpus/{snapshot}", None)]
 
-    def shared(self, key, make):
+    def cached(self, key, make):
         return make()
 
 
@@ -82,7 +81,7 @@ class PlannedJob:
         while steps and self.cursor.epoch < epochs:
             step = self._open().skip(self.cursor, self.world_size, 1)
             for rank in range(self.world_size * step.skipped):
-                origins = self._reader.origins(self.cursor, Share(rank, self.world_size))
+                origins = self._reader.origins(self.cursor, World(rank, self.world_size))
                 self.rows += [(name, offset // SEQ_LEN) for name, offset in origins]
             steps -= step.skipped
             self.epoch_of_last_step = self.cursor.epoch
@@ -109,9 +108,8 @@ class PlannedJob:
                 for name, windows in self.windows.items()
             ]
             snapshot = self.cursor.snapshot or self._host.store(pack_corpus(shards))
-            wanted = SegmentWanted(self.cursor, snapshot, False)
-            with mock.patch.object(beginning, "FileGrowth", _NoGrowth):
-                segment = KIND.start_segment(self.settings, wanted, self._host)
+            with mock.patch.object(join, "FileGrowth", _NoGrowth):
+                segment = TokenSegments(self.settings, self._host).start(self.cursor, snapshot)
             self.cursor, location, warnings, _ = segment
             self.warnings += warnings
             self._reader = KIND.open_reader(self.settings, self.cursor, location, _Kept())

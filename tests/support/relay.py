@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import suppress
 
-from shardfeed.protocol.address import parse_tcp
+from shardfeed.protocol.endpoint import parse_tcp
 
 _PACKETS_A_SECOND = 50
 

@@ -5,7 +5,7 @@ import threading
 import msgpack
 import zmq
 
-from shardfeed.protocol.messages import encode
+from shardfeed.protocol.wire.messages import encode
 
 ALIVE = [encode("alive", 0, {})]
 

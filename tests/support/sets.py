@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
-from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.settings import Share
-from shardfeed.protocol.stamp import stamp_at
+from shardfeed.protocol.files import stamp_at
 from shardfeed.protocol.streams.calibration.reader import CalibrationReader
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.world import World
 from tests.support.root import SampleSet
 from tests.support.workers import Runners
 
@@ -43,7 +43,7 @@ def _rows(path):
     settings = CalibrationSettings(("v6",), 10_000, 0, 65_536, 1, role="doc")
     reader = CalibrationReader(settings, [CalibrationFile(path, stamp_at(path))])
     rows = {}
-    for step in reader.steps(Cursor(), Share()):
+    for step in reader.steps(Cursor(), World()):
         columns = (step.arrays[key].tolist() for key in ("idx", "tokenized", "eos_pos"))
         rows |= {index: row[: end + 1] for index, row, end in zip(*columns, strict=True)}
     return [row for _, row in sorted(rows.items())]

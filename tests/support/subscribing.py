@@ -4,22 +4,22 @@ from typing import NamedTuple
 
 from shardfeed.daemon.feeder.control import CatchUp, FeederConfig, FollowConfig, PinQuestion
 from shardfeed.daemon.feeder.host import DaemonHost
-from shardfeed.daemon.feeder.opening import resolve
+from shardfeed.daemon.feeder.resolve import resolve
 from shardfeed.daemon.feeder.router import MAX_TURN_BYTES
 from shardfeed.daemon.feeder.sharing import RecentAnswers, SharedWork
 from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.daemon.store.pins import Pins
 from shardfeed.daemon.supervisor.pinning import answer_about_pins
 from shardfeed.daemon.supervisor.resolver import Resolver
-from shardfeed.protocol.cursor import Cursor
-from shardfeed.protocol.messages import decode
-from shardfeed.protocol.requests import Opened, ResolveRequest, SubscribeRequest
-from shardfeed.protocol.settings import Share
-from shardfeed.protocol.streams.interface import unshared
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.interface import uncached
 from shardfeed.protocol.streams.tokens.kind import open_reader
+from shardfeed.protocol.streams.world import World
+from shardfeed.protocol.wire.messages import decode
+from shardfeed.protocol.wire.requests import ResolveRequest, SubscribeRequest, read_opened
 from tests.support.clock import Clock
 
-ALONE, START = Share(), Cursor()
+ALONE, START = World(), Cursor()
 
 
 class Round(NamedTuple):
@@ -45,22 +45,22 @@ class Subscriptions:
             return answer_about_pins(self._pins, question)
         return self._resolver.answer(question)
 
-    def open(self, settings, share=ALONE, credit=1, compact=True, run=None, cursor=START):
+    def open(self, settings, world=ALONE, credit=1, compact=True, run=None, cursor=START):
         """To the segment that begins at `cursor`, as a client opens it."""
         host = DaemonHost(self._config, self._ask, *self._shared, settings, run)
         resolved = resolve(
-            ResolveRequest(settings, share, cursor, run, None, cursor == START), host
+            ResolveRequest(settings, world, cursor, run, None, cursor == START), host
         )
         request = SubscribeRequest(
             settings,
-            share,
+            world,
             cursor,
             resolved.snapshot,
             credit,
             False,
             False,
             run=run,
-            mark=resolved.mark,
+            receipt=resolved.receipt,
             compact=compact,
         )
         return Subscription(1, request, host, {}, None)
@@ -69,9 +69,9 @@ class Subscriptions:
         """What a lone rank gets of the token round that begins at `cursor`."""
         subscription = self.open(settings, run=run, cursor=cursor, compact=False)
         (reply,) = subscription.take_turn(MAX_TURN_BYTES)
-        opened = Opened.from_header(decode(reply.frames[0]), {})
+        opened = read_opened(decode(reply.frames[0]), {})
         folder = {"folder": str(self._config.shards_dir)}
-        reader = open_reader(settings, opened.cursor, folder, unshared)
+        reader = open_reader(settings, opened.cursor, folder, uncached)
         steps, places = list(reader.steps(opened.cursor, ALONE)), [opened.cursor]
         places += [opened.cursor._replace(offset=step.offset) for step in steps[:-1]]
         names = {name for place in places for name, _ in reader.origins(place, ALONE)}

@@ -9,7 +9,7 @@ from shardfeed.daemon.jobs.shards.survey import SurveyRequest, SurveySettings, s
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.watching.scan import scan
 from shardfeed.daemon.workers.heartbeat import Progress
-from shardfeed.protocol.streams.validation.piece import tokens_in
+from shardfeed.protocol.streams.validation.format import tokens_in
 from tests.support import shards
 from tests.support.root import SEP
 

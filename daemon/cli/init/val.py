@@ -9,7 +9,7 @@ from shardfeed.daemon.cli.init.document import Choice
 from shardfeed.daemon.cli.init.heads import MOST_DOCUMENTS, ExaminedHead
 from shardfeed.daemon.jobs.shards.selection import select
 from shardfeed.daemon.jobs.shards.validation_names import validation_words
-from shardfeed.protocol.streams.tokens.matching import NameMatcher
+from shardfeed.protocol.streams.tokens.names import NameMatcher
 from shardfeed.protocol.text import listed
 
 _MOST_SOURCES = 64

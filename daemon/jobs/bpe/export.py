@@ -13,8 +13,8 @@ from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.daemon.reading import unchanged
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
+from shardfeed.protocol.files import Stamp
 from shardfeed.protocol.objects import DamagedObjectError, digest_of
-from shardfeed.protocol.stamp import Stamp
 
 REVISION = 3
 """Grows when an export makes something else of the same files. They are then exported again."""

@@ -31,8 +31,7 @@ from shardfeed.daemon.reading import digest_of_file, unchanged
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.daemon.writing import AlignedWriter
-from shardfeed.protocol.atomic import sync_data, sync_to_disk
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp, sync_data, sync_to_disk
 from shardfeed.protocol.streams.calibration.snapshot import Trailer
 from shardfeed.protocol.text import listed
 

@@ -11,7 +11,7 @@ from shardfeed.daemon.jobs.calibration.text import read_blocks
 from shardfeed.daemon.problems import InputError, Problem
 from shardfeed.daemon.reading import digest_of_file, unchanged
 from shardfeed.daemon.workers.heartbeat import Progress
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp
 
 
 @dataclass(frozen=True)

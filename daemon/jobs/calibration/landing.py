@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from shardfeed.daemon.jobs.calibration.compile import Compiled
 from shardfeed.daemon.jobs.calibration.contents import Contents
 from shardfeed.daemon.jobs.calibration.names import set_files
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp
 
 Stamps = tuple[Stamp | None, ...]
 """The stamps of a set's files, in the order of `set_files`."""

@@ -4,12 +4,12 @@ import glob
 from collections.abc import Sequence
 
 from shardfeed.daemon.build.job import JobContext
+from shardfeed.daemon.corpus.snapshot import CorpusFacts
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.shards.selection import Selection
 from shardfeed.daemon.jobs.shards.validation_names import looks_like_validation
 from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.protocol.streams.documents import Separator
-from shardfeed.protocol.streams.tokens.facts import CorpusFacts
 from shardfeed.protocol.streams.tokens.shard import Shard
 
 

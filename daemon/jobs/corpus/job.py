@@ -9,9 +9,11 @@ from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Outcome
 from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.corpus import holdouts
+from shardfeed.daemon.corpus.snapshot import CorpusFacts, pack_corpus, unpack_corpus
 from shardfeed.daemon.jobs.corpus.facts import gather_facts
-from shardfeed.daemon.jobs.corpus.holdouts import holdout_warnings, with_all_holdouts
 from shardfeed.daemon.jobs.corpus.sources import by_source
+from shardfeed.daemon.jobs.corpus.warnings import holdout_warnings
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.shards.selection import Selection, select
 from shardfeed.daemon.jobs.val.job import ValJob
@@ -19,8 +21,6 @@ from shardfeed.daemon.problems import Problem, hung_volume, warning
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError, ShardfeedError
 from shardfeed.protocol.objects import DamagedObjectError, version_of
-from shardfeed.protocol.streams.tokens.corpus import pack_corpus, unpack_corpus
-from shardfeed.protocol.streams.tokens.facts import CorpusFacts
 from shardfeed.protocol.streams.tokens.shard import Shard
 
 
@@ -158,7 +158,7 @@ class CorpusJob(Job):
         reserved = self._reserved()
         # While an earlier val.bin stays in service, so must the hold-outs that it was cut under.
         floor = self._last_shards() if self.context.job(ValJob).is_behind else []
-        shards = with_all_holdouts(surveyed, reserved.shards, floor)
+        shards = holdouts.for_corpus(surveyed, reserved.shards, floor)
         self._facts = gather_facts(self.context, shards, reserved)
         self._warnings = list(holdout_warnings(config, surveyed, shards, self._facts))
         self._unmatched = [

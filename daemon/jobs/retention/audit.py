@@ -10,8 +10,8 @@ from shardfeed.daemon.build.task import Outcome, Task
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
+from shardfeed.protocol.files import Stamp, stamp_at
 from shardfeed.protocol.objects import kind_of
-from shardfeed.protocol.stamp import Stamp, stamp_at
 
 log = logging.getLogger(__name__)
 # The audit of a large store is spaced out so that it takes at most this share of a core.

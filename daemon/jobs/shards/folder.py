@@ -17,10 +17,15 @@ from shardfeed.daemon.jobs.shards.lookalikes import LOSS_MASK
 from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files, shards_among
 from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp
 from shardfeed.protocol.streams.tokens import names as name_rules
-from shardfeed.protocol.streams.tokens.matching import NameMatcher, may_match
-from shardfeed.protocol.streams.tokens.names import is_companion, is_shard_name, is_visible
+from shardfeed.protocol.streams.tokens.names import (
+    NameMatcher,
+    is_companion,
+    is_shard_name,
+    is_visible,
+    may_match,
+)
 
 OTHER_KIND = "another kind of file, going by its name"
 """The one reason that is not worth listing while there are shards."""

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Set
 
 from shardfeed.daemon.jobs.shards.formats import known_formats
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp
 from shardfeed.protocol.streams.tokens.names import is_companion
 
 ShardFiles = tuple[tuple[str, Stamp], ...]

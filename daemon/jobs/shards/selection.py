@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from shardfeed.protocol.streams.tokens.matching import NameMatcher
+from shardfeed.protocol.streams.tokens.names import NameMatcher
 
 
 class Selection(NamedTuple):

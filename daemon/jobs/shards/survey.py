@@ -38,9 +38,9 @@ from shardfeed.daemon.reading import unchanged
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.errors import NotReadyError
-from shardfeed.protocol.stamp import Stamp
+from shardfeed.protocol.files import Stamp
 from shardfeed.protocol.streams.tokens.shard import Shard, ShardFolder, prefix_bytes, sampled_digest
-from shardfeed.protocol.streams.validation.piece import pack_piece
+from shardfeed.protocol.streams.validation.format import pack_piece
 
 JUDGED_KEYS = "dtype", "separator", "separator_position"
 """The keys of `[shards]` whose defaults apply only to a shard that does not contradict them."""

@@ -11,8 +11,14 @@ from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.outputs import Output, Published
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.objects import version_of
-from shardfeed.protocol.streams.validation.manifest import Encoding, Manifest, Source, val_json
-from shardfeed.protocol.streams.validation.piece import join_pieces, tokens_in
+from shardfeed.protocol.streams.validation.format import (
+    Encoding,
+    Manifest,
+    Source,
+    join_pieces,
+    tokens_in,
+    val_json,
+)
 
 MAX_VAL_TOKENS = 1 << 30
 _CACHE_BYTES = 128 << 20

@@ -5,8 +5,7 @@ import functools
 from shardfeed.daemon.store.chunks import CHUNK_BYTES, Chunk, chunk_of
 from shardfeed.daemon.store.objects import Store
 from shardfeed.protocol.objects import version_of
-from shardfeed.protocol.streams.validation.manifest import Manifest, val_json
-from shardfeed.protocol.streams.validation.piece import tokens_in
+from shardfeed.protocol.streams.validation.format import Manifest, tokens_in, val_json
 
 
 def read_val_json_chunk(store: Store, key: str, offset: int) -> Chunk:

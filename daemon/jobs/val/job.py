@@ -25,7 +25,7 @@ from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
 from shardfeed.protocol.objects import version_of
-from shardfeed.protocol.streams.validation.manifest import Encoding
+from shardfeed.protocol.streams.validation.format import Encoding
 from shardfeed.protocol.text import listed
 
 _MANY_SOURCES = 64

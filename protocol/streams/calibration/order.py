@@ -1,9 +1,10 @@
-"""The order in which an epoch draws its samples, and how it is split into sort windows. No I/O.
+"""The order in which an epoch draws its samples, and how it is split into sort windows. There is no I/O.
 
-A **source** is one set if the sets have weights, and else all of them together. Its draws are
-numbered: draw n is place n % size in the keyed permutation of pass n // size. Its queue lists the
-draws that are still to come. So when the settings change within an epoch, the undealt draws of the
-current window go back to the front of their queues, and the rest of the epoch is split anew.
+If the sets have weights, each set is a source. Otherwise all of them together are one source. A
+source's draws are numbered: draw n is element n % size of the keyed permutation of pass n // size.
+Each source has a queue of the draws that are still to come. When the settings change within an epoch,
+the unserved draws of the current window go back to the front of their queues, and the rest of the
+epoch is split anew.
 """
 
 from collections import Counter
@@ -14,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.shares import interleaving, quotas, rows_until, whole_weights
 from shardfeed.protocol.streams.shuffle import (
     Ints,
     coin_flips,
@@ -23,6 +23,7 @@ from shardfeed.protocol.streams.shuffle import (
     permutation,
     permute,
 )
+from shardfeed.protocol.streams.weights import interleaving, quotas, rows_until, whole_weights
 
 _LEAST_WINDOW_BUDGETS = 4
 """A window of fewer samples than so many times `batch_tokens` would leave its batches less full."""
@@ -30,7 +31,7 @@ _NONE: Ints = np.empty(0, np.int64)
 
 
 class Queue(NamedTuple):
-    """The draws in `first`, in rising order, and then all from `then` on."""
+    """The draws still to come: those in `first`, in rising order, and then all from `then` on."""
 
     first: Ints = _NONE
     then: int = 0
@@ -50,16 +51,16 @@ class Queue(NamedTuple):
 
 class _Source(NamedTuple):
     name: str | None
-    """None for all sets together."""
+    """The set's name, or None if this source is all sets together."""
     first_sample: int
     size: int
     queue: Queue
     draws: int
-    """How many the epoch still takes."""
+    """How many draws the rest of the epoch takes from this source."""
 
 
 Queues = Mapping[tuple[str, int], Queue]
-"""By a set's name and size."""
+"""Each set's queue, keyed by the set's name and size."""
 
 
 class EpochOrder:
@@ -70,36 +71,36 @@ class EpochOrder:
         self._first_samples: list[int] = np.cumsum([0, *sizes]).tolist()
         self._seed_and_epoch = (0, 0) if settings.is_validation else (settings.seed, epoch)
         self._idle: Queues = {}
-        """Those of sets that have left in this epoch, and may come back."""
+        """The queues of the sets that have left the stream in this epoch, and may come back."""
         whole = self._by_weight({}) if settings.weights else [self._together(Queue())]
         self._split(whole)
 
     def key(self, purpose: str, window: int | str = 0) -> int:
         return derive_key("calibration", purpose, *self._seed_and_epoch, window)
 
-    def window(self, index: int) -> tuple[Ints, NDArray[np.bool_]]:
-        """A sort window's samples, and which of them are queries."""
-        drawn = list(map(self._drawn, self._sources, self._draws_in(index)))
+    def window(self, window_index: int) -> tuple[Ints, NDArray[np.bool_]]:
+        """Return a sort window's samples, and which of them are queries."""
+        drawn = list(map(self._drawn, self._sources, self._draws_in(window_index)))
         if len(drawn) == 1:
             return drawn[0]
         samples, is_query = map(np.concatenate, zip(*drawn, strict=True))
-        order = self._interleaving(index)
+        order = self._interleaving(window_index)
         return samples[order], is_query[order]
 
-    def dealt(self, index: int, undealt: Ints) -> Counter[str]:
-        """By set, the samples up to a window's end, but for those at the places `undealt` in it."""
+    def dealt(self, window_index: int, undealt: Ints) -> Counter[str]:
+        """Count each set's samples up to a window's end, without those at the indexes `undealt` in it."""
         counts = np.zeros(len(self._sizes), np.int64)
-        for place, source in enumerate(self._sources):
-            taken = self._edge(place, index + 1)
+        for source_index, source in enumerate(self._sources):
+            taken = self._edge(source_index, window_index + 1)
             if source.name is not None or len(counts) == 1:
-                counts[place] = taken
+                counts[source_index] = taken
             elif taken == source.size:
                 counts += self._sizes
             else:
-                for earlier in range(index + 1):
+                for earlier in range(window_index + 1):
                     counts += self._count_by_set(self.window(earlier)[0])
         if len(undealt):
-            counts -= self._count_by_set(self.window(index)[0][undealt])
+            counts -= self._count_by_set(self.window(window_index)[0][undealt])
         by_name: Counter[str] = Counter()
         for name, count in zip(self._settings.sets, counts.tolist(), strict=True):
             by_name[name] += count
@@ -108,9 +109,9 @@ class EpochOrder:
     def dealt_in_all(self) -> Counter[str]:
         return self.dealt(self.windows - 1, _NONE)
 
-    def follow(self, before: "EpochOrder", index: int, undealt: Ints) -> None:
-        """Take over from `before`, which stopped in a window with the places `undealt` left."""
-        sources = before._rest(index, undealt)
+    def follow(self, before: "EpochOrder", window_index: int, undealt: Ints) -> None:
+        """Take over from `before`, which stopped in a window with the indexes `undealt` left."""
+        sources = before._rest(window_index, undealt)
         old, new = before._settings, self._settings
         self._idle = before._idle
         if (old.sets, old.weights) != (new.sets, new.weights):
@@ -119,37 +120,47 @@ class EpochOrder:
         self._split(sources)
 
     def _split(self, sources: list[_Source]) -> None:
-        """Into as many windows as `sort_window` asks, or as keep a sample's repeats apart."""
+        """Choose the number of windows: as many as `sort_window` needs, or as keep repeats apart."""
         self._sources, total = sources, sum([source.draws for source in sources])
         passes = max(-(-source.draws // (source.size or 1)) for source in sources)
         apart = min(passes, total // (_LEAST_WINDOW_BUDGETS * self._settings.batch_tokens))
         wanted = max(apart, -(-total // self._settings.sort_window))
         self.windows = min(wanted, max(source.draws for source in sources))  # so that none is empty
 
-    def _edge(self, place: int, index: int) -> int:
-        """How many of a source's draws the windows before this one hold."""
+    def _edge(self, source_index: int, window_index: int) -> int:
+        """Return how many of a source's draws the windows before this one hold."""
         windows = self.windows or 1
-        return (self._sources[place].draws * index + place % windows) // windows
+        return (
+            self._sources[source_index].draws * window_index + source_index % windows
+        ) // windows
 
-    def _draws_in(self, index: int) -> list[Ints]:
+    def _draws_in(self, window_index: int) -> list[Ints]:
         return [
-            source.queue.take(self._edge(place, index), self._edge(place, index + 1))
-            for place, source in enumerate(self._sources)
+            source.queue.take(
+                self._edge(source_index, window_index), self._edge(source_index, window_index + 1)
+            )
+            for source_index, source in enumerate(self._sources)
         ]
 
-    def _interleaving(self, index: int) -> Ints:
-        """Samples of one length stay in this order, so a batch mixes the sets."""
-        places = range(len(self._sources))
-        counts = [self._edge(place, index + 1) - self._edge(place, index) for place in places]
-        return interleaving(counts, self.key("sets", index))
+    def _interleaving(self, window_index: int) -> Ints:
+        """Return the order that mixes a window's sources.
+
+        Sorting by length is stable, so samples of one length stay in this order.
+        """
+        indexes = range(len(self._sources))
+        counts = [
+            self._edge(source_index, window_index + 1) - self._edge(source_index, window_index)
+            for source_index in indexes
+        ]
+        return interleaving(counts, self.key("sets", window_index))
 
     def _drawn(self, source: _Source, draws: Ints) -> tuple[Ints, NDArray[np.bool_]]:
         if source.name is None:
             samples = permute(draws, source.size, self.key("order"))
             return samples, self._roles(samples, self.key("role"))
-        passes, places = np.divmod(draws, source.size or 1)
+        passes, indexes = np.divmod(draws, source.size or 1)
         keys = keys_of_passes(self.key("order", source.name), passes)
-        samples = permute(places, source.size or 1, keys) + source.first_sample
+        samples = permute(indexes, source.size or 1, keys) + source.first_sample
         return samples, self._roles(draws, self.key("role", source.name))
 
     def _roles(self, values: Ints, key: int) -> NDArray[np.bool_]:
@@ -161,24 +172,28 @@ class EpochOrder:
         owners = np.searchsorted(self._first_samples, samples, side="right") - 1
         return np.bincount(owners, minlength=len(self._sizes))
 
-    def _rest(self, index: int, undealt: Ints) -> list[_Source]:
-        draws = self._draws_in(index)
+    def _rest(self, window_index: int, undealt: Ints) -> list[_Source]:
+        """Return the sources as they are after a stop in this window, with `undealt` put back."""
+        draws = self._draws_in(window_index)
         is_undealt = np.zeros(sum(map(len, draws)), bool)
-        is_undealt[self._interleaving(index)[undealt] if len(draws) > 1 else undealt] = True
+        is_undealt[self._interleaving(window_index)[undealt] if len(draws) > 1 else undealt] = True
         masks = np.split(is_undealt, np.cumsum(list(map(len, draws)))[:-1])
         rest = []
-        for place, source in enumerate(self._sources):
-            taken, returned = self._edge(place, index + 1), draws[place][masks[place]]
+        for source_index, source in enumerate(self._sources):
+            taken, returned = (
+                self._edge(source_index, window_index + 1),
+                draws[source_index][masks[source_index]],
+            )
             left = source.draws - taken + len(returned)
             rest.append(source._replace(queue=source.queue.after(taken, returned), draws=left))
         return rest
 
     def _sets(self) -> list[tuple[str, int, int]]:
-        """Each one's name, first sample and size."""
+        """Return each set's name, first sample and size."""
         return list(zip(self._settings.sets, self._first_samples, self._sizes, strict=False))
 
     def _by_weight(self, queues: Queues) -> list[_Source]:
-        """The epoch lasts until each set has finished its first pass."""
+        """Return a source for each set. The epoch lasts until each set has finished its first pass."""
         weights, sets = whole_weights(self._settings.weights or ()), self._sets()
         own = [queues.get((name, size), Queue()) for name, _, size in sets]
         unread = [queue.count_below(size) for queue, size in zip(own, self._sizes, strict=True)]
@@ -195,6 +210,7 @@ class EpochOrder:
         return _Source(None, 0, size, queue, queue.count_below(size))
 
     def _by_set(self, sources: list[_Source]) -> Queues:
+        """Return a queue for each set, splitting the common queue if the sets had no weights."""
         if self._settings.weights:
             return {(str(source.name), source.size): source.queue for source in sources}
         (source,) = sources
@@ -206,6 +222,7 @@ class EpochOrder:
         return queues
 
     def _merged(self, queues: Queues) -> _Source:
+        """Return one source with every set's unread samples, for a stream that has dropped its weights."""
         unread = []
         for name, first, size in self._sets():
             queue = queues.get((name, size), Queue())
@@ -220,7 +237,7 @@ class EpochOrder:
 
 
 def _queue_of(samples: Ints, size: int, key: int) -> Queue:
-    """The queue whose first pass has only these samples left."""
+    """Return the queue whose first pass has only these samples left."""
     is_left = np.zeros(size, bool)
     is_left[samples] = True
     return Queue(np.flatnonzero(is_left[permutation(size, key)]) if size else _NONE, size)

@@ -1,9 +1,9 @@
-"""Which samples make up each batch of a calibration epoch, and which rank takes it. No I/O.
+"""Which samples make up each batch of a calibration epoch, and which rank takes it.
 
 The epoch's order comes in equal sort windows. Each window is planned on its own: sorted
 by length, cut into batches, and its batches shuffled. So the first batch of an epoch, or after a
 resume, costs one window however large the set. A cursor's `block` is the window, and its `offset`
-the number of that window's batches already dealt.
+the number of that window's batches already served. There is no I/O here.
 """
 
 import heapq
@@ -17,19 +17,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.protocol.errors import StateError
-from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.calibration.order import EpochOrder
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.interface import Shared, unshared
+from shardfeed.protocol.streams.interface import Cache, uncached
 from shardfeed.protocol.streams.shuffle import Ints, permutation
+from shardfeed.protocol.streams.world import World
 
-_BATCH_BYTES = 160  # as Python holds a batch's three numbers
+_BATCH_BYTES = 160  # the memory that Python takes for a batch's three numbers
 Measure = Callable[[Ints, NDArray[np.bool_]], tuple[Ints, Ints]]
-"""The unpadded lengths of some samples in the given roles, and a column of details for each."""
+"""The type of `Samples.measure`, which gives samples' unpadded lengths and their details."""
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class SortWindow:
     """A sort window's samples, longest first, and its batches as ranges of them."""
 
     details: Ints
@@ -37,7 +37,7 @@ class Window:
     lengths: Ints
     batches: list[tuple[int, int]]
     rows_before: list[int]
-    """How many rows the batches before each hold, and then all of them."""
+    """For each batch, the rows in the batches before it. A last entry has the total."""
 
     @property
     def nbytes(self) -> int:
@@ -46,20 +46,24 @@ class Window:
 
 
 class _Batches(NamedTuple):
-    """Those that a step takes from one window."""
+    """The batches that a step takes from one window."""
 
-    window: Window
+    window: SortWindow
     first: int
     stop: int
 
 
 class Rows(NamedTuple):
-    window: Window
+    """One batch, as a range of a window's samples."""
+
+    window: SortWindow
     start: int
     stop: int
 
 
 class Dealt(NamedTuple):
+    """One rank's batch, and the position after its step."""
+
     rows: Rows
     weight: float
     block: int
@@ -77,21 +81,20 @@ class EpochPlan:
         settings: CalibrationSettings,
         order: EpochOrder,
         measure: Measure,
-        shared: Shared = unshared,
+        cache: Cache = uncached,
     ) -> None:
-        self._settings, self.order, self._shared = settings, order, shared
+        self._settings, self.order, self._cache = settings, order, cache
         self._measure = measure
         self._windows = order.windows
 
-    def deal(self, block: int, offset: int, share: Share) -> Iterator[Dealt]:
-        """One rank's part of every step from the given place to the epoch's end."""
-        world = share.world_size
+    def deal(self, block: int, offset: int, world: World) -> Iterator[Dealt]:
+        """Yield one rank's part of every step from the given position to the epoch's end."""
         step: list[_Batches] = []
-        lacking = world
+        lacking = world.size
         if block >= self._windows:
             raise _outside_epoch()
         for index in range(block, self._windows):
-            window = self._shared(index, partial(self._window, index))
+            window = self._cache(index, partial(self._window, index))
             total = len(window.batches)
             if offset > total:
                 raise _outside_epoch()
@@ -102,44 +105,44 @@ class EpochPlan:
                 last = stop == total and index + 1 == self._windows
                 if last or not lacking:
                     take = _take_from_short_step if lacking else _take
-                    yield Dealt(*take(step, share), index, stop, last)
+                    yield Dealt(*take(step, world), index, stop, last)
                     if last:
                         return
-                    step, lacking = [], world
+                    step, lacking = [], world.size
             offset = 0
         raise _outside_epoch()
 
     def undealt(self, block: int, offset: int) -> Ints:
-        """The places, in the order's window, of the samples in the batches from `offset` on."""
+        """Return the indexes, in the order's window, of the samples in the batches from `offset` on."""
         if block >= self._windows:
             raise _outside_epoch()
-        window, places = self._arranged(block)
+        window, indexes = self._arranged(block)
         if offset > len(window.batches):
             raise _outside_epoch()
         return np.concatenate(
-            [places[:0], *(places[slice(*cut)] for cut in window.batches[offset:])]
+            [indexes[:0], *(indexes[slice(*cut)] for cut in window.batches[offset:])]
         )
 
-    def _window(self, index: int) -> Window:
+    def _window(self, index: int) -> SortWindow:
         return self._arranged(index)[0]
 
-    def _arranged(self, index: int) -> tuple[Window, Ints]:
-        """A window, and where the order has each of its samples."""
+    def _arranged(self, index: int) -> tuple[SortWindow, Ints]:
+        """Return a sorted window, and the index that each of its samples has in the order's window."""
         samples, is_query = self.order.window(index)
         lengths, details = self._measure(samples, is_query)
         shortfall = lengths.max() - lengths
         # numpy sorts narrow integers by radix. A stable sort has one result whatever the method.
-        places = np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")
+        indexes = np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")
         for column in (*details, is_query, lengths):  # one by one, to spare memory
-            column[:] = column.take(places)
+            column[:] = column.take(indexes)
         cuts = self._cut(lengths, self.order.key("cut", index))
         shuffled = permutation(len(cuts), self.order.key("batches", index)).tolist()
         batches = [cuts[i] for i in shuffled]
         rows_before = list(accumulate([stop - start for start, stop in batches], initial=0))
-        return Window(details, is_query, lengths, batches, rows_before), places
+        return SortWindow(details, is_query, lengths, batches, rows_before), indexes
 
     def _cut(self, lengths: Ints, key: int) -> list[tuple[int, int]]:
-        """Full batches from the longest sample down.
+        """Cut a window into full batches, from the longest sample down.
 
         One early batch is cut short at random. That moves all later cuts, so batches differ
         between epochs even where no two samples have the same length.
@@ -156,39 +159,43 @@ class EpochPlan:
         return cuts
 
 
-def _take(step: list[_Batches], share: Share) -> tuple[Rows, float]:
-    """A rank's rows of a step with one batch for each rank, and their weight."""
-    total, ahead = 0, share.rank
+def _take(step: list[_Batches], world: World) -> tuple[Rows, float]:
+    """Return a rank's rows and their weight, in a step that has one batch for each rank."""
+    total, ahead = 0, world.rank
     for window, first, stop in step:
         if 0 <= ahead < stop - first:
             own = Rows(window, *window.batches[first + ahead])
         total += window.rows_before[stop] - window.rows_before[first]
         ahead -= stop - first
-    return own, (own.stop - own.start) * share.world_size / total
+    return own, (own.stop - own.start) * world.size / total
 
 
-def _take_from_short_step(step: list[_Batches], share: Share) -> tuple[Rows, float]:
+def _take_from_short_step(step: list[_Batches], world: World) -> tuple[Rows, float]:
+    """Return a rank's rows and their weight, in an epoch's last step, which has too few batches.
+
+    A rank that is left without rows repeats another's, with a weight of 0.
+    """
     whole = [
         Rows(one.window, *cut) for one in step for cut in one.window.batches[one.first : one.stop]
     ]
-    parts = _halved(whole, share.world_size)
-    if share.rank >= len(parts):
-        return parts[share.rank % len(parts)], 0.0
-    own, total = parts[share.rank], sum([rows.stop - rows.start for rows in parts])
-    return own, (own.stop - own.start) * share.world_size / total
+    parts = _halved(whole, world.size)
+    if world.rank >= len(parts):
+        return parts[world.rank % len(parts)], 0.0
+    own, total = parts[world.rank], sum([rows.stop - rows.start for rows in parts])
+    return own, (own.stop - own.start) * world.size / total
 
 
 def _halved(step: list[Rows], world_size: int) -> list[Rows]:
     """Halve the batch with the most rows until each rank has one, or all are single rows."""
     parts = list(step)
-    largest = [(rows.start - rows.stop, place) for place, rows in enumerate(parts)]
+    largest = [(rows.start - rows.stop, index) for index, rows in enumerate(parts)]
     heapq.heapify(largest)
     while len(parts) < world_size and largest[0][0] < -1:
-        _, place = heapq.heappop(largest)
-        window, start, stop = parts[place]
+        _, index = heapq.heappop(largest)
+        window, start, stop = parts[index]
         middle = (start + stop + 1) // 2
-        parts[place] = Rows(window, start, middle)
-        heapq.heappush(largest, (start - middle, place))
+        parts[index] = Rows(window, start, middle)
+        heapq.heappush(largest, (start - middle, index))
         heapq.heappush(largest, (middle - stop, len(parts)))
         parts.append(Rows(window, middle, stop))
     return parts

@@ -5,106 +5,106 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 
-from shardfeed.protocol.cursor import Cursor, Step
-from shardfeed.protocol.pages import PagedLedger
-from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.calibration.ledger import EarlierParts, EpochPart, dealt_before
 from shardfeed.protocol.streams.calibration.plan import Dealt, EpochPlan
 from shardfeed.protocol.streams.calibration.rows import Gatherer
 from shardfeed.protocol.streams.calibration.samples import Samples
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
-from shardfeed.protocol.streams.calibration.stretches import Replay, Stretch, dealt_before
-from shardfeed.protocol.streams.interface import Progress, Shared, progress_of, unshared
+from shardfeed.protocol.streams.cursor import Cursor, Step
+from shardfeed.protocol.streams.interface import Cache, SourceProgress, progress_of, uncached
+from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from shardfeed.protocol.streams.read_ahead import ColdProbe, one_ahead
+from shardfeed.protocol.streams.world import World
 
 _QUICK_SORT_WINDOW = 65_536
 _GROUP_BATCHES, _GROUP_TOKENS = 16, 1 << 17
 _JOB_BATCHES = 256
-"""The groups of all ranks together, so that a group spans few sort windows."""
+"""The limit on the groups of all ranks together, so that a group spans few sort windows."""
 
 
 class CalibrationReader:
-    """`ended` are the earlier stretches of its epoch."""
+    """The `SegmentReader` of an epoch. `ended` are the epoch's earlier parts, if it has any."""
 
     def __init__(
         self,
         settings: CalibrationSettings,
         files: Sequence[CalibrationFile],
-        shared: Shared = unshared,
+        cache: Cache = uncached,
         epoch: int = 0,
-        ended: Sequence[tuple[Stretch, Samples]] = (),
+        ended: Sequence[tuple[EpochPart, Samples]] = (),
     ) -> None:
         self._settings, self._files = settings, files
         self._require_unchanged()
         self._samples = samples = Samples(settings, files)
         self._gatherer, self._probe = Gatherer(samples), ColdProbe()
-        self._replay = Replay(epoch, ended)
-        self._plan = EpochPlan(settings, self._replay.next_order(samples), samples.measure, shared)
+        self._earlier = EarlierParts(epoch, ended)
+        self._plan = EpochPlan(settings, self._earlier.next_order(samples), samples.measure, cache)
         self.sources = settings.sets if settings.weights else ()
         self.is_quick = settings.sort_window <= _QUICK_SORT_WINDOW
 
-    def steps(self, cursor: Cursor, share: Share) -> Iterator[Step]:
+    def steps(self, cursor: Cursor, world: World) -> Iterator[Step]:
         if not self._plan.order.windows:  # under its new weights, the epoch has nothing left
-            yield self.skip(cursor, share.world_size, 1)
+            yield self.skip(cursor, world.size, 1)
             return
         # Copying embeddings evicts the interpreter from the CPU's cache, so the rest of the work
         # is done for several batches in one go.
-        for group in one_ahead(self._groups(self._deal(cursor, share), share), self._announce):
+        for group in one_ahead(self._groups(self._deal(cursor, world), world), self._announce):
             batches = [self._gatherer.all_but_embeddings(one.rows) for one in group]
             for arrays, (rows, weight, block, offset, last) in zip(batches, group, strict=True):
                 whole = {**arrays, "embedding": self._gatherer.embeddings(rows)}
-                # Afterwards, so that no altered byte is served.
+                # The files are checked after the copy, so that no altered byte is served.
                 self._require_unchanged()
                 yield Step(whole, weight, block, offset, self._next_epoch(cursor) if last else None)
-                # Beforehand, since reading a map past the end of a cut file kills the process.
+                # They are checked before the next copy too: reading past a cut file's end is fatal.
                 self._require_unchanged()
 
     def skip(self, cursor: Cursor, world_size: int, steps: int) -> Step:
         if not self._plan.order.windows:
             return Step({}, 0.0, 0, 0, self._next_epoch(cursor))
-        dealt = islice(self._deal(cursor, Share(0, world_size)), steps)
+        dealt = islice(self._deal(cursor, World(0, world_size)), steps)
         ((skipped, (_, _, block, offset, last)),) = deque(enumerate(dealt, 1), maxlen=1)
         return Step({}, 0.0, block, offset, self._next_epoch(cursor) if last else None, skipped)
 
-    def origins(self, cursor: Cursor, share: Share) -> list[tuple[str, int]]:
-        window, start, stop = next(self._deal(cursor, share)).rows
+    def origins(self, cursor: Cursor, world: World) -> list[tuple[str, int]]:
+        window, start, stop = next(self._deal(cursor, world)).rows
         return self._samples.origins(window.details[:, start:stop])
 
-    def progress(self, cursor: Cursor) -> Progress:
+    def progress(self, cursor: Cursor) -> SourceProgress:
         self._require_unchanged()
-        dealt = self._dealt_before_stretch(cursor)
+        dealt = self._dealt_before_part(cursor)
         if cursor.block or cursor.offset:
             undealt = self._plan.undealt(cursor.block, cursor.offset)
             dealt += self._plan.order.dealt(cursor.block, undealt)
         sizes = zip(self._settings.sets, self._samples.sizes, strict=True)
         return progress_of({name: (dealt[name], size) for name, size in sizes}, "samples")
 
-    def _deal(self, cursor: Cursor, share: Share) -> Iterator[Dealt]:
+    def _deal(self, cursor: Cursor, world: World) -> Iterator[Dealt]:
         self._require_unchanged()
-        return self._plan.deal(cursor.block, cursor.offset, share)
+        return self._plan.deal(cursor.block, cursor.offset, world)
 
     def _next_epoch(self, cursor: Cursor) -> Cursor:
-        dealt = self._dealt_before_stretch(cursor) + self._dealt_in_stretch
+        dealt = self._dealt_before_part(cursor) + self._dealt_in_part
         kept = {name: value for name, value in (cursor.ledger or {}).items() if name != "stretches"}
         return cursor.next_epoch(PagedLedger.of({**kept, "dealt": dict(sorted(dealt.items()))}))
 
-    def _dealt_before_stretch(self, cursor: Cursor) -> Counter[str]:
-        return dealt_before(cursor, cursor.epoch, self._samples) + self._dealt_in_ended_stretches
+    def _dealt_before_part(self, cursor: Cursor) -> Counter[str]:
+        return dealt_before(cursor, cursor.epoch, self._samples) + self._dealt_in_ended_parts
 
     @cached_property
-    def _dealt_in_ended_stretches(self) -> Counter[str]:
-        return self._replay.dealt()
+    def _dealt_in_ended_parts(self) -> Counter[str]:
+        return self._earlier.dealt()
 
     @cached_property
-    def _dealt_in_stretch(self) -> Counter[str]:
+    def _dealt_in_part(self) -> Counter[str]:
         return self._plan.order.dealt_in_all()
 
-    def _groups(self, dealt: Iterator[Dealt], share: Share) -> Iterator[list[Dealt]]:
-        """The first is one batch, so that it comes soon."""
+    def _groups(self, dealt: Iterator[Dealt], world: World) -> Iterator[list[Dealt]]:
+        """Yield the batches a few at a time. The first group is a single batch, so that it comes soon."""
         size, by_tokens = 1, _GROUP_TOKENS // self._settings.batch_tokens
         while group := list(islice(dealt, size)):
             yield group
-            size = max(1, min(_GROUP_BATCHES, by_tokens, _JOB_BATCHES // share.world_size))
+            size = max(1, min(_GROUP_BATCHES, by_tokens, _JOB_BATCHES // world.size))
 
     def _announce(self, group: list[Dealt]) -> None:
         if self._probe.is_cold(self._gatherer.touch, [one.rows for one in group[::2]]):

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.messages import Arrays
 from shardfeed.protocol.streams.calibration.plan import Rows, padded
 from shardfeed.protocol.streams.calibration.samples import EMBEDDING, IDX, OWNER, TOKENS, Samples
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile, Trailer
+from shardfeed.protocol.streams.cursor import Arrays
 from shardfeed.protocol.streams.shuffle import Ints
 
 T = TypeVar("T", bound=np.generic)
@@ -19,6 +19,8 @@ MAX_BATCH_BYTES = 1 << 30
 
 
 class Gatherer:
+    """Copies a batch's rows out of the mapped files, and adds the prefix, `eos` and padding."""
+
     def __init__(self, samples: Samples) -> None:
         self._settings = samples.settings
         self._files, self._trailers = samples.files, samples.trailers
@@ -82,7 +84,7 @@ class Gatherer:
         if width == stored.shape[1]:
             return stored.take(wanted, axis=0)
         rows = _runs(stored, wanted, width)
-        # Not einsum or BLAS, whose sums depend on the CPU.
+        # einsum and BLAS are avoided, because their sums depend on the CPU.
         lengths = np.sqrt(np.add.reduce(np.square(rows), axis=1, keepdims=True))
         lengths[lengths == 0] = 1  # zeros stay zeros, and do not become NaN
         rows *= np.reciprocal(lengths)
@@ -124,7 +126,10 @@ class Gatherer:
 
 
 def _runs(array: NDArray[T], starts: Ints, length: int) -> NDArray[T]:
-    """`length` items from each of these indexes on. numpy is quickest with each run as one item."""
+    """Return a row of `length` items from each of these starts on.
+
+    numpy copies fastest when it sees each run as a single item.
+    """
     size, stride = length * array.itemsize, array.strides[0]
     count = (array.nbytes - size) // stride + 1
     runs: NDArray[np.void] = np.ndarray(count, (np.void, size), array, strides=(stride,))
@@ -137,6 +142,6 @@ def _by_owner(rows: Rows) -> Iterator[tuple[int, NDArray[np.intp]]]:
 
 
 def _by_length(trailer: Trailer) -> tuple[NDArray[np.int32], NDArray[np.int32], bool]:
-    """The shorter prefix, the longer one, and whether that is the queries'."""
+    """Return the shorter prefix, the longer one, and whether the longer one is the queries'."""
     doc, query = np.array(trailer.doc_prefix, np.int32), np.array(trailer.query_prefix, np.int32)
     return (doc, query, True) if len(query) >= len(doc) else (query, doc, False)

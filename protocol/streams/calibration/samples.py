@@ -1,34 +1,45 @@
-"""The samples that a stream draws on: those of its sets that are in its split, numbered in a row."""
+"""The samples that a stream draws on: the rows of its sets that are in its split.
 
-from collections.abc import Sequence
+Whether a row is held out depends on its text alone. So copies fall on the same side, no seed and no
+growth of the set moves a row across, and a larger `holdout` contains a smaller one.
+"""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.streams.calibration.holdout import has_samples, rows_in_split
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.shapes import as_streamed, require_servable
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
-from shardfeed.protocol.streams.shuffle import Ints
+from shardfeed.protocol.streams.shuffle import Ints, coin_flips
 
 MAX_EPOCH_SAMPLES = 1 << 32
-# A sample's details: its set, its `idx`, where its row of tokens starts, and its embedding's row.
+# A sample's details are four numbers: its set, its `idx`, where its tokens start, and its embedding's row.
 OWNER, IDX, TOKENS, EMBEDDING = range(4)
+_ROWS_AT_ONCE = 4096
+_SPLIT_KEY = 0x686F6C646F7574
+_splits: WeakKeyDictionary[CalibrationFile, dict[tuple[float, str], Ints]] = WeakKeyDictionary()
 
 
 class Samples:
+    """A stream's samples, numbered from 0 through all of its sets in turn."""
+
     def __init__(self, settings: CalibrationSettings, files: Sequence[CalibrationFile]) -> None:
         require_samples(settings, files)
         self.settings, self.files = settings, files
         self.trailers = [as_streamed(file.trailer, settings) for file in files]
-        self._rows = [rows_in_split(f, settings) if settings.holdout else f.kept for f in files]
+        self._rows = [_rows_in_split(f, settings) if settings.holdout else f.kept for f in files]
         self.sizes = list(map(len, self._rows))
         self._first_sample = np.cumsum([0, *self.sizes])
         self._first_idx = np.cumsum([0] + [trailer.rows for trailer in self.trailers])
 
     def measure(self, samples: Ints, is_query: NDArray[np.bool_]) -> tuple[Ints, Ints]:
-        """The samples' lengths and details."""
+        """Return the samples' lengths in these roles, and a column of details for each sample."""
         details = np.zeros((4, len(samples)), np.int64)
         lengths, owners = np.empty(len(samples), np.int64), details[OWNER]
         for first in self._first_sample[1:-1]:
@@ -69,9 +80,32 @@ def require_samples(settings: CalibrationSettings, files: Sequence[CalibrationFi
                 f"epoch past the limit of {MAX_EPOCH_SAMPLES:,} samples. Raise it, or make it 0."
             )
     read = [file for file, weight in zip(files, weights, strict=True) if weight]
-    empty = [file.trailer.name for file in read if not has_samples(file, settings)]
+    empty = [file.trailer.name for file in read if not _has_samples(file, settings)]
     if empty and (settings.weights or len(empty) == len(read)):
         raise UsageError(
             f'With holdout={settings.holdout}, split="{settings.split}" has no sample of the set '
             f"{empty[0]!r}. Change the share, or leave that set out."
         )
+
+
+def _rows_in_split(file: CalibrationFile, settings: CalibrationSettings) -> Ints:
+    """Return the rows in the stream's split. This reads all of the set's tokens, so it is cached."""
+    known, key = _splits.setdefault(file, {}), (settings.holdout, settings.split)
+    if key not in known:
+        known[key] = np.concatenate(list(_in_split(file, settings)))
+    return known[key]
+
+
+def _has_samples(file: CalibrationFile, settings: CalibrationSettings) -> bool:
+    return not settings.holdout or any(map(len, _in_split(file, settings)))
+
+
+def _in_split(file: CalibrationFile, settings: CalibrationSettings) -> Iterator[Ints]:
+    tokens = file.tokens.data
+    for first in range(0, len(file.kept), _ROWS_AT_ONCE):
+        file.require_unchanged()
+        rows = file.kept[first : first + _ROWS_AT_ONCE]
+        texts = pairwise(file.starts[rows[0] : rows[-1] + 2].tolist())
+        sums = np.array([zlib.crc32(tokens[start:stop]) for start, stop in texts], np.int64)
+        is_held_out = coin_flips(sums[rows - rows[0]], _SPLIT_KEY, chance=settings.holdout)
+        yield rows[is_held_out == settings.is_validation]

@@ -1,22 +1,19 @@
-"""What decides a calibration stream's batches."""
+"""The settings of a calibration stream."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from shardfeed.protocol.checks import is_number, one_of, short_name, whole_number
 from shardfeed.protocol.errors import UsageError
-from shardfeed.protocol.settings import (
+from shardfeed.protocol.streams.settings import (
     MAX_BATCH_TOKENS,
     MAX_INPUTS,
     SEED_RANGE,
     Settings,
-    is_number,
-    one_of,
-    short_name,
-    whole_number,
     within,
 )
-from shardfeed.protocol.streams.shares import checked_weights
+from shardfeed.protocol.streams.weights import checked_weights
 
 MAX_SORT_WINDOW = 1 << 22
 MAX_PREFIX_TOKENS = 1 << 16
@@ -35,7 +32,7 @@ class CalibrationSettings(Settings):
     sort_window: int = within(1, MAX_SORT_WINDOW)
     pad_to_multiple: int = within(1, 1 << 16)
     weights: tuple[float, ...] | None = None
-    """One for each set."""
+    """The weight of each set, or None if the sets are simply shuffled together."""
     dim: int | None = within(1, 1 << 31, default=None)
     query_prefix: tuple[int, ...] | None = None
     doc_prefix: tuple[int, ...] | None = None

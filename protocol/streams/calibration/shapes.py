@@ -1,4 +1,4 @@
-"""A set's shape: all that a trainer depends on besides the samples. It never changes in a stream."""
+"""A set's shape: all that a trainer depends on besides the samples. A stream never changes shape."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ _KEYS = {
 
 
 def as_streamed(trailer: Trailer, settings: CalibrationSettings) -> Trailer:
-    """The set as it would be, had it been built with the stream's own width and prefixes."""
+    """Return the set as it would be if it had been built with the stream's own width and prefixes."""
     query, doc = settings.query_prefix, settings.doc_prefix
     return replace(
         trailer,
@@ -34,7 +34,7 @@ def shape_of(trailer: Trailer) -> Shape:
 
 
 def differences(ours: Sequence[Shape], others: Sequence[Shape]) -> str:
-    """In words, or "" if the two lists of sets have the same shapes."""
+    """Describe how two lists of shapes differ, or return an empty string if they do not."""
     found = {
         f"{what} is {other.get(key)!r:.100}, not {own.get(key)!r:.100}": None
         for own, other in zip(ours, others, strict=True)
@@ -45,7 +45,7 @@ def differences(ours: Sequence[Shape], others: Sequence[Shape]) -> str:
 
 
 def require_servable(trailers: Sequence[Trailer], settings: CalibrationSettings) -> None:
-    """`trailers` are as streamed."""
+    """Raise unless these sets fit the settings. `trailers` must come from `as_streamed`."""
     if (names := tuple(trailer.name for trailer in trailers)) != settings.sets:
         raise UsageError(
             f"The snapshot is of the sets {list(names)}, not {list(settings.sets)}. "

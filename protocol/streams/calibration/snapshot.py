@@ -28,13 +28,15 @@ from weakref import WeakValueDictionary, finalize
 import numpy as np
 from numpy.typing import NDArray
 
+from shardfeed.protocol.files import Stamp, stamp_of
 from shardfeed.protocol.objects import DamagedObjectError
-from shardfeed.protocol.stamp import Stamp, stamp_of
 from shardfeed.protocol.streams.read_ahead import is_cold, will_read
 from shardfeed.protocol.streams.shuffle import Ints
 
 _LENGTH = struct.Struct("<Q")
 _SAMPLES, _ENTRIES_A_HINT = 8, 2048
+Located = list[tuple[str, Any]]
+"""The path and the stamp of each set's file, in a form that a message can hold."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,11 @@ class Trailer:
 
 
 class CalibrationFile:
-    """The mapped arrays. The map and the descriptor are released with the last reference."""
+    """A compiled set's arrays. Its map and its descriptor are released with the last reference."""
 
     def __init__(self, path: str, stamp: Stamp) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
-        # Not __del__, during which another thread could still get this object by a weak reference.
+        # During a `__del__`, another thread could still get this object by a weak reference.
         finalize(self, os.close, self._descriptor)
         if stamp_of(os.fstat(self._descriptor)) != stamp:
             raise DamagedObjectError
@@ -83,7 +85,7 @@ class CalibrationFile:
             raise DamagedObjectError
 
     def touch(self, array: NDArray[Any], row: int) -> None:
-        """Read one byte of a row of one of its arrays from the file. The map would fetch much more."""
+        """Read one byte of an array's row with `pread`. The map would fetch much more."""
         os.pread(self._descriptor, 1, self._offsets[id(array)] + row * array.strides[0])
 
     def will_read(self, array: NDArray[Any], rows: Ints, length: int) -> None:
@@ -95,7 +97,7 @@ class CalibrationFile:
         will_read(self._descriptor, (first + rows * width).tolist(), length * width)
 
     def take(self, table: Ints, rows: Ints) -> Ints:
-        """Many entries of `starts` or `kept`."""
+        """Return many entries of `starts` or `kept`, with a hint to the kernel if they are on disk."""
         if is_cold(partial(self.touch, table), rows[:_SAMPLES].tolist()):
             self.will_read(
                 table, np.unique(rows // _ENTRIES_A_HINT) * _ENTRIES_A_HINT, _ENTRIES_A_HINT
@@ -114,8 +116,15 @@ _in_use: WeakValueDictionary[tuple[str, Stamp], CalibrationFile] = WeakValueDict
 
 
 def open_calibration_file(path: str, stamp: Stamp) -> CalibrationFile:
-    """Epochs and streams share one map while any holds it: a new map takes its page faults anew."""
+    """Open a compiled set, or return the map that is already open, whose pages are faulted in."""
     file = _in_use.get((path, stamp))
     if file is None:
         file = _in_use[path, stamp] = CalibrationFile(path, stamp)
     return file
+
+
+def open_files(located: Located) -> list[CalibrationFile]:
+    try:
+        return [open_calibration_file(path, Stamp(*stamp)) for path, stamp in located]
+    except FileNotFoundError:
+        raise DamagedObjectError from None

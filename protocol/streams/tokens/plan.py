@@ -1,20 +1,19 @@
-"""Which window of which shard fills each slot of a round. No I/O, and no row for each window.
+"""Which window of which shard fills each slot of a round. There is no I/O here.
 
-A round takes from each shard a quota in proportion to the windows that it has left. The slots
-come in blocks of about 65,536, each with its share of every quota, shuffled. A shard's n-th draw
-of the epoch is the n-th element of its own keyed permutation, so one count a shard records what
-was taken. A cursor's `offset` counts the round's slots that were dealt, the carried ones first.
+A round takes a quota of windows from each shard. A shard's n-th draw in a pass is the n-th element of
+its own keyed permutation, so one count for each shard records what was taken, and no table of windows
+is ever built. A cursor's `offset` counts the round's slots that were served, the carried ones first.
 """
 
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
-from shardfeed.protocol.settings import Share
-from shardfeed.protocol.streams.interface import Shared, unshared
+from shardfeed.protocol.streams.interface import Cache, uncached
 from shardfeed.protocol.streams.shuffle import (
     Ints,
     derive_key,
@@ -24,15 +23,27 @@ from shardfeed.protocol.streams.shuffle import (
     permute,
 )
 from shardfeed.protocol.streams.tokens.ledger import Ledger
-from shardfeed.protocol.streams.tokens.mix import EVERY_SHARD
-from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.tokens.mixture import Mixture
+from shardfeed.protocol.streams.tokens.quotas import round_quotas, rows_to_end
+from shardfeed.protocol.streams.tokens.settings import EVERY_SHARD, TokenSettings
+from shardfeed.protocol.streams.weights import apportion, interleaving
+from shardfeed.protocol.streams.world import World
 
 _BLOCK_SLOTS = 65_536
-_ALL = Share()
+_MOST_ROUND_ROWS = 1 << 20
+_ALL = World()
+
+
+def plan_round(settings: TokenSettings, epoch: int, round_: int, ledger: Ledger) -> "RoundPlan":
+    return (MixturePlan if settings.mix else RoundPlan)(settings, epoch, round_, ledger)
 
 
 class RoundPlan:
-    """A block's slots are worked out once for all ranks. Each finds the windows of its own alone."""
+    """A round of a stream with no mix. Each shard's quota is in proportion to the windows it has left.
+
+    The slots come in shuffled blocks of about 65,536, each with its share of every quota. A block is
+    worked out once for all ranks, and each rank then finds the windows of its own slots alone.
+    """
 
     def __init__(self, settings: TokenSettings, epoch: int, round_: int, ledger: Ledger) -> None:
         self._settings, self._ledger, self._batch_size = settings, ledger, settings.batch_size
@@ -42,24 +53,24 @@ class RoundPlan:
         self._passes = np.array(ledger.passes, np.int64)
         self._carry = np.array(ledger.carry, np.int64).reshape(-1, 2)
         self._left = (self._windows - self._taken) * np.array(ledger.live, bool)
-        self._quotas, self._blocks, self.ends_epoch = self._choose()
+        self._quotas, self._blocks, self.ends_epoch = self._choose_quotas()
         self.slots = len(ledger.carry) + int(self._quotas.sum())
         # Without a phase of its own, each small quota would fall in the last block.
         self._phases = np.arange(len(self._left), dtype=np.int64) % self._blocks
 
-    def _choose(self) -> tuple[Ints, int, bool]:
-        """Each shard's quota, the number of blocks, and whether the epoch ends with this round."""
+    def _choose_quotas(self) -> tuple[Ints, int, bool]:
+        """Return each shard's quota, the number of blocks, and whether this round ends the epoch."""
         total = sum(self._left.tolist())
         drawn = min(self._settings.refresh_windows, total)
         quotas = apportion(self._left, total, drawn, self._key("quotas"))
         return quotas, max(1, -(-drawn // _BLOCK_SLOTS)), drawn == total
 
     def slots_to_epochs_end(self) -> int:
-        """From this round's start, if no shard comes or goes."""
+        """Return the slots from this round's start to the epoch's end, if no shard comes or goes."""
         return len(self._carry) + sum(self._left.tolist())
 
     def has_slots(self, count: int) -> bool:
-        """Whether the epoch has so many from this round's start, if no shard comes or goes."""
+        """Return whether `slots_to_epochs_end` is at least `count`, which may be quicker to tell."""
         return self.slots_to_epochs_end() >= count
 
     @property
@@ -68,123 +79,210 @@ class RoundPlan:
         return False
 
     def progress(self, offset: int) -> dict[str, tuple[int, int]]:
-        """For each source, the rows that the whole job was dealt by `offset`, and its windows."""
+        """Return, for each source, the rows that the job is served up to `offset`, and its windows."""
         windows = self._windows * np.array(self._ledger.live, bool)
-        return {EVERY_SHARD: (self._rows_by(offset), sum(windows.tolist()))}
+        return {EVERY_SHARD: (self._ledger.rows + offset, sum(windows.tolist()))}
 
-    def warnings(self, shared: Shared = unshared) -> list[tuple[int, str]]:
-        """What the trainer should hear, each with the slot at which it becomes true."""
+    def warnings(self, cache: Cache = uncached) -> list[tuple[int, str]]:
+        """Return the round's warnings, each with the slot at which it becomes true."""
         return []
 
-    def draws(self, offset: int, share: Share = _ALL, shared: Shared = unshared) -> Iterator[Ints]:
-        """A rank's slots from `offset` on, in pieces: rows of a shard's place and a window.
+    def draws(self, offset: int, world: World = _ALL, cache: Cache = uncached) -> Iterator[Ints]:
+        """Yield a rank's slots from `offset` on, as arrays whose rows are a shard's index and a window.
 
-        Steps begin at `offset`, and the last may not be whole.
+        Steps are counted from `offset`, so the last step may not be whole.
         """
         carry = self._carry[offset:]
-        yield self._own(carry, 0, share)
-        dealt = len(carry)
-        first, skip = shared(("seek", offset), lambda: self._seek(offset))
+        yield self._own(carry, 0, world)
+        served = len(carry)
+        first, skip = cache(("seek", offset), lambda: self._seek(offset))
         for block in range(first, self._blocks):
-            slots = self._shared_block(block, shared)[skip:]
-            yield self._with_windows(self._own(slots, dealt, share))
-            dealt, skip = dealt + len(slots), 0
+            slots = self._cached_block(block, cache)[skip:]
+            yield self._with_windows(self._own(slots, served, world))
+            served, skip = served + len(slots), 0
 
-    def wanted(self, offset: int) -> list[int]:
-        """The places of the shards that the round still reads from `offset` on."""
+    def shards_still_read(self, offset: int) -> list[int]:
+        """Return the indexes of the shards that the round reads from `offset` on."""
         drawing = np.flatnonzero(self._drawn_by(offset) < self._quotas).tolist()
-        return sorted({*drawing, *(place for place, _ in self._ledger.carry[offset:])})
+        return sorted({*drawing, *(index for index, _ in self._ledger.carry[offset:])})
 
     def cut_short(self, offset: int) -> Ledger:
-        """The ledger when the round is given up at `offset`. Slots past it go back to their shards."""
+        """Return the ledger if the round ends at `offset`. Later slots go back to their shards."""
         return self._ledger_at(offset, self._drawn_by(offset), self._ledger.carry[offset:])
 
-    def completed(self, offset: int, shared: Shared = unshared) -> Ledger:
-        """The ledger at the round's end, with the slots from `offset` on carried over."""
-        rest = self.draws(offset, _ALL, shared) if offset < self.slots else ()
-        carry = [(place, window) for piece in rest for place, window in piece.tolist()]
+    def completed(self, offset: int, cache: Cache = uncached) -> Ledger:
+        """Return the ledger at the round's end, with the slots from `offset` on carried over."""
+        rest = self.draws(offset, _ALL, cache) if offset < self.slots else ()
+        carry = [(index, window) for piece in rest for index, window in piece.tolist()]
         return self._ledger_at(offset, self._quotas, carry)
 
-    def next_epoch(self, offset: int, shared: Shared = unshared) -> Ledger:
-        """The ledger at the epoch's end, when the slots from `offset` on fill no step."""
-        ledger = self.completed(offset, shared)
-        return ledger.for_next_epoch(self._rows_by(offset))
+    def next_epoch(self, offset: int, cache: Cache = uncached) -> Ledger:
+        """Return the ledger for the next epoch, when the slots from `offset` on fill no step."""
+        return self.completed(offset, cache).for_next_epoch()
 
     def _ledger_at(self, offset: int, drawn: Ints, carry: Sequence[tuple[int, int]]) -> Ledger:
         taken = (self._taken + drawn).tolist()
-        is_implied = self._epoch == 0 and self._ledger.rows is None
-        rows = None if is_implied else self._rows_by(offset)
-        return replace(self._ledger, taken=taken, carry=carry, rows=rows)
-
-    def _rows_by(self, offset: int) -> int:
-        return self._ledger.rows_before(self._epoch, self._settings.seq_len) + offset
+        return replace(self._ledger, taken=taken, carry=carry, rows=self._ledger.rows + offset)
 
     def _key(self, purpose: str, block: int = 0) -> int:
         return derive_key("tokens", self._settings.seed, self._epoch, purpose, self._round, block)
 
-    def _own(self, slots: Ints, dealt: int, share: Share) -> Ints:
-        """A rank's part of slots that follow `dealt` others."""
-        if share.world_size == 1:
+    def _own(self, slots: Ints, served: int, world: World) -> Ints:
+        """Return a rank's part of `slots`, which come after `served` other slots."""
+        if world.size == 1:
             return slots
         size = self._batch_size
-        stride = size * share.world_size
-        firsts = np.arange(share.rank * size - dealt % stride, len(slots), stride)
+        stride = size * world.size
+        firsts = np.arange(world.rank * size - served % stride, len(slots), stride)
         own = (firsts[:, None] + np.arange(size)).ravel()
         return slots.take(own[(own >= 0) & (own < len(slots))], axis=0)
 
     def _before(self, block: int) -> Ints:
-        """How much of each quota the blocks before this one hold."""
+        """Return how much of each quota the blocks before this one hold."""
         return (self._quotas * block + self._phases) // self._blocks
 
     def _seek(self, offset: int) -> tuple[int, int]:
-        """The block that holds a slot, and the slot's place in it."""
+        """Return the block that holds the slot at `offset`, and the slot's index in that block."""
         drawn = max(0, offset - len(self._ledger.carry))
         block = bisect.bisect(range(self._blocks), drawn, key=lambda b: self._before(b).sum()) - 1
         return block, drawn - int(self._before(block).sum())
 
     def _drawn_by(self, offset: int) -> Ints:
         block, within = self._seek(offset)
-        places = self._shuffled_places(block)[:within]
-        return self._before(block) + np.bincount(places, minlength=len(self._quotas))
+        indexes = self._shuffled_indexes(block)[:within]
+        return self._before(block) + np.bincount(indexes, minlength=len(self._quotas))
 
-    def _shuffled_places(self, block: int) -> Ints:
+    def _shuffled_indexes(self, block: int) -> Ints:
+        """Return the shard's index for each slot of a block."""
         counts = self._before(block + 1) - self._before(block)
-        places = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
-        return places[permutation(len(places), self._key("mix", block))] if len(places) else places
+        indexes = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+        return (
+            indexes[permutation(len(indexes), self._key("mix", block))] if len(indexes) else indexes
+        )
 
-    def _shared_block(self, block: int, shared: Shared) -> Ints:
-        return shared(("block", block), partial(self._block, block))
+    def _cached_block(self, block: int, cache: Cache) -> Ints:
+        return cache(("block", block), partial(self._block, block))
 
     def _block(self, block: int) -> Ints:
-        """For each slot, a shard's place and which of that shard's draws it is."""
-        places = self._shuffled_places(block)
-        counts = np.bincount(places, minlength=len(self._quotas))
-        by_shard = np.argsort(places.astype(np.min_scalar_type(len(counts))), kind="stable")
+        """Return, for each slot of a block, a shard's index and which of that shard's draws it is."""
+        indexes = self._shuffled_indexes(block)
+        counts = np.bincount(indexes, minlength=len(self._quotas))
+        by_shard = np.argsort(indexes.astype(np.min_scalar_type(len(counts))), kind="stable")
         first_draw = self._taken + self._before(block) - (np.cumsum(counts) - counts)
-        draws = np.empty_like(places)
-        draws[by_shard] = np.arange(len(places)) + np.repeat(first_draw, counts)
-        return np.stack([places, draws], axis=1)
+        draws = np.empty_like(indexes)
+        draws[by_shard] = np.arange(len(indexes)) + np.repeat(first_draw, counts)
+        return np.stack([indexes, draws], axis=1)
 
     def _with_windows(self, slots: Ints) -> Ints:
-        places, draws = slots.T
-        distinct, which = np.unique(places, return_inverse=True)
+        """Replace the number of each slot's draw with the window that it draws."""
+        indexes, draws = slots.T
+        distinct, which = np.unique(indexes, return_inverse=True)
         renamed, shards = self._ledger.first_names, self._ledger.shards
-        names = [renamed.get(place) or shards[place].name for place in distinct.tolist()]
-        first_epoch, windows = self._ledger.first_epoch, self._windows[places]
-        epoch = self._epoch if first_epoch is None else first_epoch
+        names = [renamed.get(index) or shards[index].name for index in distinct.tolist()]
+        epoch, windows = self._ledger.first_epoch, self._windows[indexes]
         keys = derive_keys(("tokens", self._settings.seed, epoch, "shard"), names)[which]
-        if first_epoch is not None:
-            begun, draws = np.divmod(draws, windows)
-            if self._settings.exhausted != "repeat":  # draws wrap around, and begin no pass
-                begun[:] = 0
-            keys = keys_of_passes(keys, self._passes[places] + begun)
-        return np.stack([places, permute(draws, windows, keys)], axis=1)
+        begun, draws = np.divmod(draws, windows)
+        if self._settings.exhausted != "repeat":  # draws wrap around, and begin no pass
+            begun[:] = 0
+        keys = keys_of_passes(keys, self._passes[indexes] + begun)
+        return np.stack([indexes, permute(draws, windows, keys)], axis=1)
 
 
-def apportion(left: Ints, total: int, drawn: int, key: int) -> Ints:
-    """Whole quotas that add up to `drawn`, each within one of its exact share and right on average."""
-    total = total or 1
-    # The products pass 64 bits on a large corpus. Python's integers then take over.
-    integer = np.int64 if total * (drawn + 1) < 1 << 63 else object
-    edges = np.cumsum(np.concatenate([[0], left]).astype(integer))
-    return np.array(np.diff((edges * drawn + key % total) // total), np.int64)
+class MixturePlan(RoundPlan):
+    """A round of a mixture.
+
+    `round_quotas` gives each source its rows, and the source's shards divide those among them, pass by
+    pass. The round is one block, in which each source's rows are shuffled and evenly spread.
+    """
+
+    def _choose_quotas(self) -> tuple[Ints, int, bool]:
+        self._mixture = mixture = Mixture(self._settings, self._ledger)
+        most_rows = min(self._settings.refresh_windows, _MOST_ROUND_ROWS)
+        self._by_source = by_source = round_quotas(self._settings, mixture.counts, most_rows)
+        quotas, key = np.zeros_like(self._taken), self._key("quotas")
+        may_repeat = self._settings.exhausted == "repeat"
+        for source, rows in enumerate(by_source.quotas):
+            if rows:
+                own = np.flatnonzero(mixture.source_of == source)
+                rest = np.minimum(mixture.rest_of_pass[own], mixture.left[own])
+                then = mixture.windows[own] if may_repeat else mixture.left[own] - rest
+                quotas[own] = _shard_quotas(rest, then, rows, key)
+        return quotas, 1, by_source.ends_epoch
+
+    def slots_to_epochs_end(self) -> int:
+        return len(self._carry) + sum(rows_to_end(self._settings, self._mixture.counts))
+
+    def has_slots(self, count: int) -> bool:
+        parts = rows_to_end(self._settings, self._mixture.counts)
+        return any(rows >= count for rows in accumulate(parts, initial=len(self._carry)))
+
+    @property
+    def epoch_may_be_short(self) -> bool:
+        # The rows of an epoch that is too short are carried into the next.
+        return self._settings.exhausted == "repeat" and self._epoch > 0
+
+    def progress(self, offset: int) -> dict[str, tuple[int, int]]:
+        mixture = Mixture(self._settings, self.cut_short(offset))
+        counts = zip(mixture.rows_served(), mixture.counts.sizes, strict=True)
+        return dict(zip(self._settings.sources, counts, strict=True))
+
+    def warnings(self, cache: Cache = uncached) -> list[tuple[int, str]]:
+        return cache("warnings", lambda: self._first_repeats(cache))
+
+    def next_epoch(self, offset: int, cache: Cache = uncached) -> Ledger:
+        mixture = Mixture(self._settings, self.completed(offset, cache))
+        if self._settings.exhausted == "repeat":
+            return mixture.with_passes_continued()
+        return mixture.with_finished_passes_closed()
+
+    def _first_repeats(self, cache: Cache) -> list[tuple[int, str]]:
+        """Return a warning for each source that begins another pass, at the slot where it does."""
+        start, quotas, _ = self._by_source
+        repeating = [source for source, rows in enumerate(quotas) if rows > start.left[source]]
+        if not repeating:
+            return []
+        sources = self._mixture.source_of[self._cached_block(0, cache)[:, 0]]
+        slots = {one: int(np.flatnonzero(sources == one)[start.left[one]]) for one in repeating}
+        return [
+            (len(self._carry) + slot, _repeat_warning(self._settings.sources[source]))
+            for source, slot in slots.items()
+        ]
+
+    def _ledger_at(self, offset: int, drawn: Ints, carry: Sequence[tuple[int, int]]) -> Ledger:
+        ledger = self._mixture.after(self._by_source.start, drawn)
+        ledger = replace(ledger, carry=carry, rows=self._ledger.rows + offset)
+        assert ledger.mixture is not None
+        given = ledger.mixture.given + drawn + self._ledger.carried() - ledger.carried()
+        return replace(ledger, mixture=ledger.mixture._replace(given=given.tolist()))
+
+    def _shuffled_indexes(self, block: int) -> Ints:
+        indexes = np.repeat(np.arange(len(self._quotas), dtype=np.int64), self._quotas)
+        if not len(indexes):
+            return indexes
+        first_draws = self._taken - (np.cumsum(self._quotas) - self._quotas)
+        passes = (np.arange(len(indexes)) + first_draws[indexes]) // self._windows[indexes]
+        runs = self._mixture.source_of[indexes] * (passes.max() + 1) + passes
+        shuffled = permutation(len(indexes), self._key("mix"))
+        # numpy sorts narrow integers by radix.
+        by_run = np.argsort(runs.astype(np.min_scalar_type(runs.max()))[shuffled], kind="stable")
+        return indexes[shuffled[by_run[interleaving(self._by_source.quotas, self._key("times"))]]]
+
+
+def _shard_quotas(left: Ints, windows: Ints, rows: int, key: int) -> Ints:
+    """Divide a source's rows among its shards.
+
+    What is `left` of the current pass comes first, then whole passes of `windows`, and then part of one.
+    If nothing may repeat, `windows` has only the windows that the shards wrap around to.
+    """
+    if rows <= (total := sum(left.tolist())):
+        return apportion(left, total, rows, key)
+    size = sum(windows.tolist())
+    passes, rest = divmod(rows - total, size)
+    return left + passes * windows + apportion(windows, size, rest, key)
+
+
+def _repeat_warning(key: str) -> str:
+    return (
+        f"The source {key!r} of mix has been read through, and begins another pass. To repeat "
+        'nothing, lower its weight, or pass exhausted="drop" or "stop".'
+    )

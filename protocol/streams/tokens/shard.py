@@ -1,4 +1,8 @@
-"""A shard's identity, and reads in place that check it. `pread` cannot raise SIGBUS."""
+"""What identifies a shard, and reading a shard's file while checking that it still is that shard.
+
+Shards are users' files, which may be cut short at any time. They are read with `pread`, because
+reading a memory map past the end of a file kills the process with SIGBUS.
+"""
 
 import errno
 import functools
@@ -10,7 +14,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from shardfeed.protocol.errors import NotReadyError, ShardChangedError
-from shardfeed.protocol.stamp import Stamp, stamp_of
+from shardfeed.protocol.files import Stamp, stamp_of
 from shardfeed.protocol.streams.read_ahead import will_read
 
 T = TypeVar("T")
@@ -28,7 +32,7 @@ _REMEMBERED = 200_000
 
 
 class Shard(NamedTuple):
-    """A corpus snapshot holds these fields in this order, so they are frozen."""
+    """One entry of a corpus. Stored snapshots hold these fields in this order, so they cannot change."""
 
     name: str
     dtype: str
@@ -41,12 +45,12 @@ class Shard(NamedTuple):
 
     @property
     def content(self) -> tuple[str, int, str]:
-        """Equal for shards with the same tokens, whatever their names and headers."""
+        """A key that is equal for shards with the same tokens, whatever their names and headers."""
         return self.dtype, self.tokens, self.digest
 
     @property
     def nbytes(self) -> int:
-        """The size of its tokens, without any header."""
+        """The size of the tokens in bytes, without any header."""
         return self.tokens * TOKEN_BYTES[self.dtype]
 
     @property
@@ -54,6 +58,7 @@ class Shard(NamedTuple):
         return self.held_out >= self.tokens
 
     def reads_like(self, other: "Shard") -> bool:
+        """Return whether both shards have the same tokens at the same offset in their files."""
         return self.start == other.start and self.content == other.content
 
     def windows(self, seq_len: int) -> int:
@@ -61,9 +66,9 @@ class Shard(NamedTuple):
 
 
 def sampled_digest(descriptor: int, start: int, length: int) -> str:
-    """A digest of blocks spread over `length` bytes, the first and the last among them.
+    """Return a digest of blocks spread over `length` bytes, the first and the last among them.
 
-    The header is left out: its token count changes when a shard grows.
+    The header is left out, because its token count changes when a shard grows.
     """
     digest, (offsets, size) = hashlib.sha256(), _sampled_blocks(start, length)
     for offset in offsets:
@@ -72,12 +77,15 @@ def sampled_digest(descriptor: int, start: int, length: int) -> str:
 
 
 def prefix_bytes(size: int) -> int:
-    """The length of the prefix of a shard of `size` bytes. It is a power of two, so there are few."""
+    """Return how much of a shard of `size` bytes its prefix digest covers.
+
+    The result is a power of two, so that a new file need be tried at only a few lengths.
+    """
     return min(_LONGEST_PREFIX_BYTES, 1 << size.bit_length() >> 1)
 
 
 def _sampled_blocks(start: int, length: int) -> tuple[list[int], int]:
-    """Their offsets, and the size of each."""
+    """Return the offsets of the blocks that are sampled, and the size of each."""
     if length <= WHOLLY_SAMPLED_BYTES:
         return [start], length
     spread, gaps = length - _BLOCK_BYTES, _SAMPLED_BLOCKS - 1
@@ -91,19 +99,19 @@ class ShardFolder:
         self.path = path
         self._verified: dict[Shard, Stamp] = {}
         self._digests: dict[tuple[Shard, tuple[int, ...]], list[str]] = {}
-        """Each round asks for the same prefixes again, to follow its run's validation shards."""
+        """A cache for `digests`, since each round asks again about its run's validation shards."""
 
     def read(self, shard: Shard, reads: Iterable[tuple[int, list[memoryview]]] = ()) -> list[int]:
-        """Fill a buffer from each offset, in a file that holds `shard` before and after.
+        """Fill a buffer from each offset, and return how many bytes each one got.
 
-        Gives the bytes that each got.
+        The file is checked to be `shard` both before and after the reads.
         """
         return self._from_file(
             shard, lambda file: [os.preadv(file, into, at) for at, into in reads]
         )
 
     def digests(self, shard: Shard, lengths: list[int]) -> list[str]:
-        """The sampled digests of the shard's first bytes, for each of these lengths."""
+        """Return the digests that the shard would have if it were cut to each of these lengths."""
         if (known := self._digests.get(key := (shard, tuple(lengths)))) is None:
             if len(self._digests) >= _REMEMBERED:
                 self._digests.clear()
@@ -115,7 +123,7 @@ class ShardFolder:
         return known
 
     def touch(self, shard: Shard, offset: int) -> None:
-        """Read one byte, unchecked."""
+        """Read one byte without any check, so that the caller can see if it comes from the disk."""
         descriptor = self._open(shard)
         try:
             os.pread(descriptor, 1, offset)
@@ -134,6 +142,7 @@ class ShardFolder:
                 os.close(descriptor)
 
     def holds(self, shard: Shard) -> bool:
+        """Return whether the shard's file is there, with the content that `shard` describes."""
         try:
             self.read(shard)
         except ShardChangedError:
@@ -141,7 +150,7 @@ class ShardFolder:
         return True
 
     def _from_file(self, shard: Shard, read: Callable[[int], T]) -> T:
-        """Call `read` with a descriptor of the shard's file, which holds the shard before and after."""
+        """Call `read` with a descriptor of the shard's file, checking the file before and after."""
         try:
             descriptor = self._open(shard)
             try:
@@ -180,7 +189,7 @@ class ShardFolder:
 
 @functools.lru_cache(maxsize=4)
 def folder_at(path: str) -> ShardFolder:
-    """Rounds and streams share a folder, and with it what is known of the files that were verified."""
+    """Return the one `ShardFolder` of a path, so that rounds and streams share what it has verified."""
     return ShardFolder(path)
 
 

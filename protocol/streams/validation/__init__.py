@@ -1,1 +1,6 @@
-"""Validation streams: the rows of one version of val.bin. The one segment is a whole pass."""
+"""Validation streams: every target of one version of val.bin, once, in a fixed order.
+
+The stream has a single segment. It reads the version from the store and not from val.bin itself,
+since that file changes as shards land. In the store, a version is a manifest that lists one **piece**
+for each source, and a piece holds that source's documents (`format`).
+"""

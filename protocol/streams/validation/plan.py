@@ -1,7 +1,7 @@
-"""Which rows of val.bin make up each step, and which rank takes them. No I/O.
+"""Which rows of val.bin make up each step, and which rank takes them. There is no I/O here.
 
 Every target comes once, in a fixed order, and no row spans two sources. A cursor's `offset` counts
-the rows dealt.
+the rows that were served.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,20 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed.protocol.errors import StateError
-from shardfeed.protocol.settings import Share
 from shardfeed.protocol.streams.validation.settings import ValidationSettings
+from shardfeed.protocol.streams.world import World
 
 
 class Row(NamedTuple):
     source: int
     start: int
-    """Its first token's place in the source."""
+    """The offset of the row's first token in its source."""
     targets: int
 
 
 class Dealt(NamedTuple):
     rows: list[Row]
-    """Never empty: a rank with no row of its own gets another's, with no targets."""
+    """The rank's rows. A rank with none of its own gets another's row, with no targets."""
     weight: float
     offset: int
     last: bool
@@ -43,24 +43,26 @@ class PassPlan:
         return int(self._first_row[-1]) - offset
 
     def rows_by_source(self, passes: int, offset: int) -> list[tuple[int, int]]:
-        """Those that are dealt in whole passes and `offset` more, and those that it has."""
+        """Return, for each source, the rows served in `passes` and `offset` more, and the rows it has."""
         sizes = np.diff(self._first_row)
         dealt = passes * sizes + np.clip(offset - self._first_row[:-1], 0, sizes)
         return list(zip(dealt.tolist(), sizes.tolist(), strict=True))
 
-    def deal(self, offset: int, share: Share) -> Iterator[Dealt]:
-        """One rank's part of every step from `offset` to the end."""
-        total, world = offset + self.rows_left(offset), share.world_size
-        seq_len, stride = self._settings.seq_len, self._settings.batch_size * world
+    def deal(self, offset: int, world: World) -> Iterator[Dealt]:
+        """Yield one rank's part of every step from `offset` to the end."""
+        total = offset + self.rows_left(offset)
+        seq_len, stride = self._settings.seq_len, self._settings.batch_size * world.size
         for first in range(offset, total, stride):
             stop = min(first + stride, total)
             numbers = np.arange(first, stop)
             sources = np.searchsorted(self._first_row, numbers, side="right") - 1
             starts = (numbers - self._first_row[sources]) * seq_len
             targets = np.minimum(self._targets[sources] - starts, seq_len)
-            # Even shares, so that a short last step leaves as few ranks as can be without a row.
-            low, high = (-(-len(numbers) * rank // world) for rank in (share.rank, share.rank + 1))
+            # The rows are split evenly, so that a short last step leaves few ranks without one.
+            low, high = (
+                -(-len(numbers) * rank // world.size) for rank in (world.rank, world.rank + 1)
+            )
             columns = (column[low:high].tolist() for column in (sources, starts, targets))
             rows = list(map(Row, *columns)) or [Row(sources.item(0), starts.item(0), 0)]
-            weight = sum([row.targets for row in rows]) * world / int(targets.sum())
+            weight = sum([row.targets for row in rows]) * world.size / int(targets.sum())
             yield Dealt(rows, weight, stop, stop == total)

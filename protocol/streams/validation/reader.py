@@ -14,33 +14,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardfeed.protocol.cursor import Cursor, Step
-from shardfeed.protocol.messages import Arrays
 from shardfeed.protocol.objects import read_object
-from shardfeed.protocol.settings import Share
+from shardfeed.protocol.streams.cursor import Arrays, Cursor, Step
 from shardfeed.protocol.streams.documents import Separator, position_ids
-from shardfeed.protocol.streams.interface import Progress, Shared, progress_of
+from shardfeed.protocol.streams.interface import Cache, SourceProgress, progress_of
 from shardfeed.protocol.streams.read_ahead import is_cold, one_ahead, will_read
-from shardfeed.protocol.streams.validation.manifest import Manifest
-from shardfeed.protocol.streams.validation.piece import tokens_in
+from shardfeed.protocol.streams.validation.format import Manifest, tokens_in
 from shardfeed.protocol.streams.validation.plan import Dealt, PassPlan, Row
 from shardfeed.protocol.streams.validation.settings import ValidationSettings
+from shardfeed.protocol.streams.world import World
 
 _GROUP_STEPS = 16
 
 
 class ValidationReader:
     def __init__(
-        self, settings: ValidationSettings, store_dir: str, manifest: Manifest, shared: Shared
+        self, settings: ValidationSettings, store_dir: str, manifest: Manifest, cache: Cache
     ) -> None:
         self._settings, self._store_dir, self._manifest = settings, store_dir, manifest
-        self._shared = shared
+        self._cache = cache
         self._plan = PassPlan(settings, [source.end - source.start for source in manifest.sources])
         self.sources = tuple(source.name for source in manifest.sources)
         self.is_quick = False  # a piece is read whole, and may be large
 
-    def steps(self, cursor: Cursor, share: Share) -> Iterator[Step]:
-        dealt = self._plan.deal(cursor.offset, share)
+    def steps(self, cursor: Cursor, world: World) -> Iterator[Step]:
+        dealt = self._plan.deal(cursor.offset, world)
         groups = iter(lambda: list(islice(dealt, _GROUP_STEPS)), [])
         announced: set[int] = set()
         tokens_of = functools.lru_cache(1)(self._tokens_of)
@@ -55,11 +53,11 @@ class ValidationReader:
         following = cursor.next_epoch() if rows == left else None
         return Step({}, 0.0, 0, cursor.offset + rows, following, skipped=-(-rows // stride))
 
-    def origins(self, cursor: Cursor, share: Share) -> list[tuple[str, int]]:
-        rows = self._filled(next(self._plan.deal(cursor.offset, share)).rows)
+    def origins(self, cursor: Cursor, world: World) -> list[tuple[str, int]]:
+        rows = self._filled(next(self._plan.deal(cursor.offset, world)).rows)
         return [(self.sources[row.source], row.start) for row in rows]
 
-    def progress(self, cursor: Cursor) -> Progress:
+    def progress(self, cursor: Cursor) -> SourceProgress:
         counts: dict[str, tuple[int, int]] = {}
         by_source = self._plan.rows_by_source(cursor.epoch, cursor.offset)
         for name, (dealt, size) in zip(self.sources, by_source, strict=True):
@@ -83,9 +81,9 @@ class ValidationReader:
         size, seq_len = self._settings.batch_size, self._settings.seq_len
         rows, separator = self._filled(rows), self._manifest.encoding.separator
         tokens = np.full((size, seq_len + 1), separator, np.int32)
-        for place, row in enumerate(rows):
+        for index, row in enumerate(rows):
             window = tokens_of(row.source)[row.start : row.start + seq_len + 1]
-            tokens[place, : len(window)] = window
+            tokens[index, : len(window)] = window
         targets = np.array([row.targets for row in rows])
         arrays = {
             "tokens": tokens,
@@ -103,7 +101,7 @@ class ValidationReader:
             dtype = np.dtype(self._manifest.encoding.dtype).newbyteorder("<")
             return np.frombuffer(tokens_in(piece), dtype)
 
-        return self._shared(source, read)
+        return self._cache(source, read)
 
 
 def _touch(path: str) -> None:

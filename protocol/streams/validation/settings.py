@@ -1,13 +1,13 @@
-"""What decides a validation stream's batches."""
+"""The settings of a validation stream."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from shardfeed.protocol.settings import WindowSettings
+from shardfeed.protocol.streams.settings import WindowSettings
 
 RUNS_PIN_KEY = {"kind": "validation"}
-"""A run's losses must be comparable, so it keeps one version whatever its batches' shape."""
+"""All of a run's validation streams share one pin, so that their losses can be compared."""
 
 
 @dataclass(frozen=True)

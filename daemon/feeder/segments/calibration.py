@@ -1,0 +1,163 @@
+"""Choosing the snapshot of a calibration epoch, and starting the epoch.
+
+An epoch takes the newest sets only if they have the shapes that the last epoch had, since a model
+cannot change its width or its prefixes in mid-run. Otherwise the stream keeps its snapshot, and warns.
+"""
+
+from contextlib import suppress
+from itertools import groupby
+
+from shardfeed.daemon.feeder.segments.interface import Segment, Segments, SnapshotWanted
+from shardfeed.daemon.store.pins import Pin
+from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError, UsageError
+from shardfeed.protocol.objects import versions_in
+from shardfeed.protocol.streams.calibration.ledger import (
+    EarlierParts,
+    EpochPart,
+    LastEpoch,
+    dealt_before,
+    ended_in_epoch,
+    ended_parts,
+    last_epoch_of,
+    with_samples,
+)
+from shardfeed.protocol.streams.calibration.samples import require_samples
+from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
+from shardfeed.protocol.streams.calibration.shapes import Shape, as_streamed, differences, shape_of
+from shardfeed.protocol.streams.calibration.snapshot import Located, open_files
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.interface import Location, Plain
+from shardfeed.protocol.streams.paged_ledger import PagedLedger
+
+
+class CalibrationSegments(Segments[CalibrationSettings]):
+    def choose_snapshot(self, wanted: SnapshotWanted) -> Pin:
+        chosen = newest = self.host.newest()
+        last, remedy = self._last_epoch(wanted.cursor), _how_to_take(wanted.cursor.epoch)
+        if last and last.snapshot == newest and self.settings.changed_at is None:
+            return Pin(newest)
+        if last and last.goes_on:
+            chosen = last.filled_from(newest)
+            try:
+                self._locate(chosen)
+            except SnapshotGoneError as gone:
+                raise SnapshotGoneError(f"{gone} {remedy}") from None
+        if not (last and last.shapes):
+            self._require_agreement(self._shapes(chosen), newest)
+        elif changes := differences(last.shapes, self._shapes(chosen)):
+            chosen = last.filled_from(newest)
+            try:
+                unlike = differences(last.shapes, self._shapes(chosen))
+            except SnapshotGoneError:
+                raise SnapshotGoneError(
+                    f"In the newest sets {changes}, and this stream's own snapshot is gone. Put back "
+                    f"the files and settings that it was built from. {remedy}"
+                ) from None
+            if unlike:
+                raise UsageError(
+                    f"In a set that this stream is to add, {unlike}. Build it as the others were "
+                    f"built. {remedy}"
+                )
+        require_samples(self.settings, open_files(self._locate(chosen)))
+        return Pin(chosen)
+
+    def start(self, cursor: Cursor, snapshot: str, *, may_end_early: bool = False) -> Segment:
+        location: Location = {"files": self._locate(snapshot)}
+        opened = cursor._replace(snapshot=snapshot)
+        self._require_same_sets(opened, snapshot)
+        ledger = self.host.cached(("count", opened.segment_key), lambda: self._counted(opened))
+        last = LastEpoch(snapshot, self._shapes_of_files(location["files"]))
+        opened = opened._replace(ledger=PagedLedger.of({**ledger, "last": last.to_plain()}))
+        if ended := ended_in_epoch(self.settings, opened):
+            location["ended"] = self._locate_parts(ended)
+        return Segment(opened, location)
+
+    def warnings_about_newest_data(self, cursor: Cursor) -> list[str]:
+        if cursor.snapshot is None or (newest := self.host.newest()) == cursor.snapshot:
+            return []
+        if changes := differences(self._shapes(cursor.snapshot), self._shapes(newest)):
+            return [
+                f"In the newest sets {changes}. So this stream keeps its snapshot, and takes no new "
+                f"data. {_how_to_take('EPOCH')}"
+            ]
+        return []
+
+    def needs_its_snapshot(self, cursor: Cursor) -> bool:
+        last = last_epoch_of(self.settings, cursor)
+        return cursor.snapshot is not None or (last is not None and last.goes_on)
+
+    def _last_epoch(self, cursor: Cursor) -> LastEpoch | None:
+        if last := last_epoch_of(self.settings, cursor):
+            return last
+        # A state of format 1 does not name the last epoch's snapshot, but the run's pins do.
+        pin = self.host.pinned(self.settings.pin_key(), cursor.epoch - 1) if cursor.epoch else None
+        try:
+            return pin and LastEpoch(pin.snapshot, self._shapes(pin.snapshot))
+        except SnapshotGoneError:
+            return None
+
+    def _require_agreement(self, shapes: list[Shape], newest: str) -> None:
+        """Have the trainer wait while the sets differ because a reload rebuilds them one at a time.
+
+        Once all are rebuilt only their widths can differ, and `require_samples` refuses that.
+        """
+        if all(shape == shapes[0] for shape in shapes):
+            return
+        self.host.require_up_to_date()
+        if self.host.newest() != newest:
+            raise NotReadyError("The sets are being rebuilt.")
+
+    def _require_same_sets(self, cursor: Cursor, snapshot: str) -> None:
+        """Refuse a `snapshot=` that would change a set's version in mid-epoch."""
+        last = last_epoch_of(self.settings, cursor)
+        if last and last.goes_on and (needed := last.filled_from(snapshot)) != snapshot:
+            raise UsageError(
+                f"The state's epoch began with other versions of its sets than snapshot= has. Pass "
+                f'snapshot="{needed}", or none.'
+            )
+
+    def _counted(self, cursor: Cursor) -> Plain:
+        """Return the ledger, with the parts of skipped epochs replaced by counts of their samples."""
+        for epoch, group in groupby(ended_parts(self.settings, cursor), lambda part: part.epoch):
+            if epoch >= cursor.epoch:
+                break
+            assert cursor.ledger is not None
+            ledger, parts = dict(cursor.ledger), list(group)
+            del ledger["stretches"][: len(parts)]
+            with suppress(SnapshotGoneError):  # no batch depends on the count
+                ended = with_samples(parts, self._locate_parts(parts))
+                earlier = dealt_before(cursor, epoch, ended[0][1])
+                ledger["dealt"] = dict(
+                    sorted((earlier + EarlierParts(epoch, ended).dealt()).items())
+                )
+            cursor = cursor._replace(ledger=PagedLedger.of(ledger))
+        return dict(cursor.ledger or {})
+
+    def _shapes(self, snapshot: str) -> list[Shape]:
+        return self._shapes_of_files(self._locate(snapshot))
+
+    def _shapes_of_files(self, located: Located) -> list[Shape]:
+        return [shape_of(as_streamed(file.trailer, self.settings)) for file in open_files(located)]
+
+    def _locate(self, snapshot: str, kind: str | None = None) -> Located:
+        """Locate a snapshot of the stream's own sets or, given the `kind`, one version of any set."""
+        stored = self.host.locate(snapshot, kind)
+        return [(f"{self.host.store_dir}/{key}", stamp) for key, stamp in stored]
+
+    def _locate_parts(self, parts: list[EpochPart]) -> list[Located]:
+        """Locate each part's files one by one, since a part may have had other sets than the stream."""
+        return [
+            [
+                file
+                for one in versions_in(part.snapshot)
+                for file in self._locate(one, "calibration")
+            ]
+            for part in parts
+        ]
+
+
+def _how_to_take(epoch: int | str) -> str:
+    return (
+        "To take the new sets, open the stream under a new run name (or none), and call "
+        f"skip_to_epoch({epoch}) in place of loading its state."
+    )

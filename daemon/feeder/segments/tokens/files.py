@@ -1,0 +1,64 @@
+"""What a feeder reads from disk to start a round: a corpus, and the beginnings of shards that grew."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from shardfeed.daemon.corpus.snapshot import unpack_corpus
+from shardfeed.daemon.feeder.segments.interface import Host
+from shardfeed.protocol.errors import NotReadyError, ShardChangedError
+from shardfeed.protocol.objects import read_object
+from shardfeed.protocol.streams.tokens.settings import TokenSettings, names_read
+from shardfeed.protocol.streams.tokens.shard import Shard, folder_at, prefix_bytes
+
+
+def read_corpus(host: Host, snapshot: str) -> Sequence[Shard]:
+    (stored,) = host.locate(snapshot)
+    return _unpacked(host.store_dir, stored.key)
+
+
+@functools.lru_cache(maxsize=2)
+def _unpacked(store_dir: str, key: str) -> Sequence[Shard]:
+    return tuple(unpack_corpus(read_object(store_dir, key)))
+
+
+class FileGrowth:
+    """Tells whether one shard is another that has grown, by reading the larger one's file.
+
+    A shard that has both grown and been renamed can be known only by its beginning. The daemon remembers
+    a digest of each shard's beginning, so that not every new file is tried against every shard that has
+    gone. That only saves time: without those digests the answers are the same.
+    """
+
+    def __init__(self, settings: TokenSettings, host: Host) -> None:
+        self._settings, self._host, self._folder = settings, host, folder_at(host.shards_dir)
+
+    def has_grown(self, before: Shard, now: Shard) -> bool:
+        if now.tokens <= before.tokens or (now.dtype, now.start) != (before.dtype, before.start):
+            return False
+        return self._digests(now, [before.nbytes]) == [before.digest]
+
+    def candidates(self, gone: Sequence[Shard], new: Sequence[Shard]) -> Iterator[list[int]]:
+        prefixes = self._host.look_up([shard.digest for shard in gone])
+        by_length: defaultdict[int, dict[str, list[int]]] = defaultdict(dict)
+        for index, shard in enumerate(gone):
+            if prefix := prefixes.get(shard.digest):
+                by_length[prefix_bytes(shard.nbytes)].setdefault(prefix, []).append(index)
+            else:
+                by_length[shard.nbytes].setdefault(shard.digest, []).append(index)
+        for shard in new:
+            lengths = [length for length in by_length if length < shard.nbytes]
+            digests = zip(lengths, self._digests(shard, lengths), strict=False)
+            yield sorted(at for length, one in digests for at in by_length[length].get(one, ()))
+
+    def _digests(self, shard: Shard, lengths: list[int]) -> list[str]:
+        """Return the digests that the shard would have if it were cut to these lengths, in bytes.
+
+        A file that this stream does not read may go or change at any time, and that is no error.
+        """
+        try:
+            return self._folder.digests(shard, lengths) if lengths else []
+        except (ShardChangedError, NotReadyError):
+            if names_read(self._settings, [shard.name]):
+                raise
+            return []

@@ -1,0 +1,180 @@
+"""Starting a round, or resuming within one."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardfeed.daemon.corpus.objections import (
+    names_by_position,
+    objections_to_stream,
+    shard_warnings,
+)
+from shardfeed.daemon.corpus.snapshot import CorpusFacts
+from shardfeed.daemon.feeder.segments.interface import Host, Segment, Segments, SnapshotWanted
+from shardfeed.daemon.feeder.segments.tokens.corpus import CorpusChooser, unchecked_validation
+from shardfeed.daemon.feeder.segments.tokens.files import FileGrowth, read_corpus
+from shardfeed.daemon.feeder.segments.tokens.join import join, ledger_for_round
+from shardfeed.daemon.feeder.segments.tokens.warnings import unseparated_warnings
+from shardfeed.daemon.store.pins import Pin
+from shardfeed.protocol.errors import NotReadyError, ProtocolError, UsageError
+from shardfeed.protocol.records import MAX_ITEMS
+from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.documents import Separator
+from shardfeed.protocol.streams.interface import Location
+from shardfeed.protocol.streams.paged_ledger import MAX_LEDGER_BYTES, PagedLedger
+from shardfeed.protocol.streams.tokens.ledger import Ledger, read_ledger
+from shardfeed.protocol.streams.tokens.names import (
+    MAX_SHARD_NAME_LENGTH,
+    is_shard_name,
+    is_visible,
+    may_match,
+)
+from shardfeed.protocol.streams.tokens.plan import plan_round
+from shardfeed.protocol.streams.tokens.settings import TokenSettings, shards_read
+from shardfeed.protocol.streams.tokens.shard import folder_at
+from shardfeed.protocol.text import listed
+
+_MOST_JOINED_BYTES = MAX_LEDGER_BYTES - (16 << 20)  # the counts and the carry grow in the round
+_ENDS, _GOES_ON = "ends", "goes-on"
+
+
+class _Start(NamedTuple):
+    ledger: Ledger
+    """This is never read. Holding it keeps its `ShardTable` available to the round's readers."""
+    paged: PagedLedger
+    warnings: tuple[str, ...]
+
+
+class TokenSegments(Segments[TokenSettings]):
+    def choose_snapshot(self, wanted: SnapshotWanted) -> Pin:
+        return Pin(CorpusChooser(self.settings, self.host).choose(wanted))
+
+    def check_first_snapshot(self, snapshot: str, *, is_pinned: bool) -> None:
+        self.host.follow_config()
+        CorpusChooser(self.settings, self.host).check_first(snapshot, is_pinned=is_pinned)
+
+    def start(self, cursor: Cursor, snapshot: str, *, may_end_early: bool = False) -> Segment:
+        host, key = self.host, cursor.segment_key
+        location = {"folder": host.shards_dir}
+        ledger = host.cached(("ledger", key), lambda: self._checked_ledger(cursor))
+        if cursor.snapshot is None:
+            _, paged, warnings = host.cached(
+                ("begin", key, snapshot), lambda: self._begin(cursor, ledger, snapshot)
+            )
+            return Segment(cursor._replace(snapshot=snapshot, ledger=paged), location, warnings)
+        if may_end_early:
+            return self._ended_if_shard_is_lost(cursor, ledger, location)
+        return Segment(cursor, location)
+
+    def warnings_about_newest_data(self, cursor: Cursor) -> list[str]:
+        """Warn if the newest corpus holds out more or has grown, and of any objection to it."""
+        settings, host = self.settings, self.host
+        newest, facts = host.newest(), host.facts()
+        corpus = read_corpus(host, newest)
+
+        def compare() -> list[str]:
+            warnings = unchecked_validation(corpus, host) if cursor.round == 0 else []
+            if newest != cursor.snapshot:
+                ledger = read_ledger(settings, cursor)
+                ledger, changes = join(ledger, corpus, FileGrowth(settings, host))
+                changes = changes.of_concern(settings, ledger)
+                changes.lost = []  # a loss is reported by the round in which it takes effect
+                warnings += changes.warnings(cursor.epoch)
+            return warnings
+
+        return [
+            *host.cached(("compare", cursor.segment_key, newest), compare),
+            *(objection.warning for objection in objections_to_stream(settings, corpus, facts)),
+            *shard_warnings(settings, facts),
+        ]
+
+    def steps_to_epochs_end(self, cursor: Cursor, world_size: int) -> int:
+        ledger = read_ledger(self.settings, cursor)
+        slots = plan_round(self.settings, cursor.epoch, cursor.round, ledger).slots_to_epochs_end()
+        return slots // (self.settings.batch_size * world_size)
+
+    def _checked_ledger(self, cursor: Cursor) -> Ledger:
+        ledger = read_ledger(self.settings, cursor)
+        _check_names(ledger, cursor.snapshot, self.host)
+        return ledger
+
+    def _begin(self, cursor: Cursor, before: Ledger, snapshot: str) -> _Start:
+        ledger, warnings = ledger_for_round(self.settings, cursor, before, snapshot, self.host)
+        if self.settings.documents:
+            facts: CorpusFacts = self.host.facts()
+            if ledger.separator is None:
+                ledger = replace(ledger, separator=self._choose_separator(ledger, facts))
+            warnings += unseparated_warnings(self.settings, ledger, facts.unseparated)
+        paged = ledger.paged()
+        shards = len(ledger.shards) + len(ledger.earlier)
+        if paged.nbytes > _MOST_JOINED_BYTES or shards > MAX_ITEMS:
+            raise UsageError(
+                "So many shards have come and gone that this stream's record of them passes the limit "
+                f"of {_MOST_JOINED_BYTES >> 20} MiB or {MAX_ITEMS:,} shards. Open a new stream, and "
+                "call skip_to_epoch with the next epoch in place of loading the state."
+            )
+        return _Start(ledger, paged, warnings)
+
+    def _choose_separator(self, ledger: Ledger, facts: CorpusFacts) -> Separator:
+        """Return the configured separator, at the end of a document where most shards have it.
+
+        The first rank decides, because a reload may come between two ranks' first batches.
+        """
+        after, before = names_by_position(shards_read(self.settings, ledger.shards), facts)
+        proposed = f"{facts.separator.token}:{len(before) > len(after):d}"
+        token, is_before = self.host.decide_once({"separator": True}, lambda: proposed).split(":")
+        return Separator(int(token), is_before == "1")
+
+    def _ended_if_shard_is_lost(
+        self, cursor: Cursor, ledger: Ledger, location: Location
+    ) -> Segment:
+        """Return the cursor's round, which ends at once if it still needs a shard that is gone."""
+        host, key = self.host, cursor.segment_key
+        plan = host.cached(
+            ("plan", key), lambda: plan_round(self.settings, cursor.epoch, cursor.round, ledger)
+        )
+        folder, offset = folder_at(host.shards_dir), min(cursor.offset, plan.slots)
+        lost: list[str] = []
+
+        def propose() -> str:
+            needed = (ledger.shards[index] for index in plan.shards_still_read(offset))
+            missing = {shard.name: shard for shard in needed if not folder.holds(shard)}
+            lost.extend(missing)
+            if not missing:
+                return _GOES_ON
+            for shard in read_corpus(host, host.newest()):
+                if shard.name in missing and shard.reads_like(missing[shard.name]):
+                    raise NotReadyError(
+                        f"The daemon has yet to notice the change to {listed(lost)}."
+                    )
+            return _ENDS
+
+        if (
+            host.decide_once({"round_at": [cursor.epoch, cursor.round, offset]}, propose)
+            == _GOES_ON
+        ):
+            return Segment(cursor, location)
+        warning = (
+            f"The state's round has lost {listed(lost) or 'a shard'}. That round ends here, "
+            "and the stream goes on from the newest snapshot."
+        )
+        rest = host.cached(("rest", key, offset), lambda: plan.cut_short(offset).paged())
+        following = Cursor(cursor.epoch, cursor.round + 1, cursor.step, ledger=rest)
+        return Segment(cursor, location, (warning,), skip_to=following)
+
+
+def _check_names(ledger: Ledger, snapshot: str | None, host: Host) -> None:
+    """Refuse a ledger that would have the feeder open a file that is not a shard, and never was."""
+    names = [shard.name for shard in ledger.shards]
+    unusual = {
+        name for name in names if len(name) > MAX_SHARD_NAME_LENGTH or not is_shard_name(name)
+    }
+    if not all(map(is_visible, unusual)):
+        raise ProtocolError("The ledger names a file that cannot be a shard.")
+    unusual = {name for name in unusual if not may_match(name, host.shards_include)}
+    # A round that has yet to start opens only what its snapshot lists.
+    if unusual and snapshot is not None:
+        indexes = {index for index, _ in ledger.carry}
+        indexes.update(index for index, is_live in enumerate(ledger.live) if is_live)
+        unusual &= {ledger.shards[index].name for index in indexes}
+        if unusual and unusual - {shard.name for shard in read_corpus(host, snapshot)}:
+            raise ProtocolError("The ledger names a file that cannot be a shard.")

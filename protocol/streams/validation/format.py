@@ -1,0 +1,104 @@
+"""How a version of val.bin is stored: a manifest, and one piece for each source.
+
+The manifest is JSON, and becomes val.json once its version is added on top. Its layout cannot change,
+because its digest is the version, which stored states and pins name.
+
+A piece holds some documents' tokens as val.bin has them, then the end of each document, and last
+the number of documents. Those numbers are little-endian uint64.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii
+from typing import NamedTuple
+
+import numpy as np
+
+from shardfeed.protocol import llmc
+
+VAL_JSON_FORMAT = 1
+
+
+class Source(NamedTuple):
+    name: str
+    start: int
+    end: int
+    documents: int
+    piece: str
+
+
+class Encoding(NamedTuple):
+    layout: str
+    dtype: str
+    separator: int
+
+    @property
+    def width(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def header(self, tokens: int) -> bytes:
+        return llmc.header(self.dtype, tokens) if self.layout == "llmc" else b""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    encoding: Encoding
+    sha256: str
+    sources: Sequence[Source]
+
+    @property
+    def tokens(self) -> int:
+        return self.sources[-1].end
+
+    @property
+    def header(self) -> bytes:
+        return self.encoding.header(self.tokens)
+
+    def dump(self) -> bytes:
+        """Return the manifest as JSON with one source on each line. The version is these bytes' digest."""
+        fields = {
+            "format": VAL_JSON_FORMAT,
+            "sha256": self.sha256,
+            **self.encoding._asdict(),
+            "header_bytes": len(self.header),
+            "tokens": self.tokens,
+            "documents": sum([source.documents for source in self.sources]),
+        }
+        top = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in fields.items())
+        lines = [
+            f'    {{"name": {encode_basestring_ascii(name)}, "start": {start}, "end": {end}, '
+            f'"documents": {documents}, "piece": "{piece}"}}'
+            for name, start, end, documents, piece in self.sources
+        ]
+        return ("{\n" + top + '  "sources": [\n' + ",\n".join(lines) + "\n  ]\n}\n").encode()
+
+    @classmethod
+    def parse(cls, text: bytes) -> "Manifest":
+        plain = json.loads(text)
+        encoding = Encoding(*(plain[key] for key in Encoding._fields))
+        sources = [Source(*(entry[key] for key in Source._fields)) for entry in plain["sources"]]
+        return cls(encoding, plain["sha256"], sources)
+
+
+def val_json(version: str, dumped: bytes) -> bytes:
+    return b'{\n  "version": "%s",' % version.encode() + dumped[1:]
+
+
+def pack_piece(tokens: bytes, ends: list[int]) -> bytes:
+    return tokens + np.array([*ends, len(ends)], "<u8").tobytes()
+
+
+def tokens_in(piece: bytes) -> bytes:
+    return piece[: -8 * (1 + int.from_bytes(piece[-8:], "little"))]
+
+
+def join_pieces(parts: list[tuple[bytes, int]], width: int) -> bytes:
+    """Return one piece made of the first documents of several. Each part gives a piece and a count."""
+    tokens, ends = [], [0]
+    for piece, documents in parts:
+        own_ends = np.frombuffer(piece, "<u8", documents, len(tokens_in(piece))).tolist()
+        tokens.append(piece[: own_ends[-1] * width])
+        first = ends[-1]
+        ends += [first + end for end in own_ends]
+    return pack_piece(b"".join(tokens), ends[1:])
