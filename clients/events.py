@@ -75,9 +75,9 @@ class Events(Iterator[Event]):
 
 
 def _event(plain: Header) -> Event:
-    required = (
+    kind_name_and_version = (
         required(plain, "type", str),
         required(plain, "name", str),
         required(plain, "version", str),
     )
-    return Event(*required, optional(plain, "level", str), optional(plain, "message", str))
+    return Event(*kind_name_and_version, optional(plain, "level", str), optional(plain, "message", str))
