@@ -80,4 +80,6 @@ def _event(plain: Header) -> Event:
         required(plain, "name", str),
         required(plain, "version", str),
     )
-    return Event(*kind_name_and_version, optional(plain, "level", str), optional(plain, "message", str))
+    return Event(
+        *kind_name_and_version, optional(plain, "level", str), optional(plain, "message", str)
+    )

@@ -4,14 +4,15 @@ import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardfeed.daemon.build.job import JobContext, Version
+from shardfeed.daemon.build.job import JobContext
+from shardfeed.daemon.build.product import Version
 from shardfeed.daemon.problems import Problem
 
 log = logging.getLogger(__name__)
 
 
 class JobProblem(NamedTuple):
-    group: str
+    job: str
     problem: Problem
 
 
@@ -23,18 +24,16 @@ class Health:
     @classmethod
     def of(cls, context: JobContext) -> "Health":
         problems = (
-            JobProblem(job.group, context.shortened(problem))
+            JobProblem(job.name, context.shortened(problem))
             for job in context.jobs
             for problem in job.problems()
         )
         versions = tuple(version for job in context.jobs for version in job.versions())
         return cls(versions, tuple(dict.fromkeys(problems)))
 
-    def count(self, level: str, group: str | None = None) -> int:
-        """The problems of this level, in one group or in all."""
-        return sum(
-            one.problem.level == level and group in (None, one.group) for one in self.problems
-        )
+    def count(self, level: str, job: str | None = None) -> int:
+        """Count the problems of this level, in one job or in all."""
+        return sum(one.problem.level == level and job in (None, one.job) for one in self.problems)
 
     def log_new_versions(self, before: "Health") -> None:
         for version in self.versions:

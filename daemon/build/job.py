@@ -1,110 +1,85 @@
-"""A job keeps one kind of thing in step with its inputs.
+"""The base class of jobs. The rest of the daemon knows a job only through this and `Product`.
 
-It declares its inputs, its settings and the objects that it stores, and says what is current. The
-rest of the daemon knows it only through this class.
-
-Its `reconcile` runs in the supervisor, as a generator: it yields tasks for a builder and gets each
-outcome back, so it reads from top to bottom. It never touches a user's file, since a volume that
-hangs would stop the whole daemon: the watcher lists those files, and builders read them.
+A job's `reconcile` runs in the supervisor, as a generator: it yields tasks for a builder and gets each
+outcome back, so it reads from top to bottom. It must never touch a user's file, because a volume that
+hangs would then stop the whole daemon. The watcher lists those files, and builders read them.
 """
 
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from shardfeed.daemon.build.target import Built, Fingerprint, Record, Rejected, Retrying, Targets
-from shardfeed.daemon.build.task import Outcome, Task
+from shardfeed.daemon.build.builds import Builds, Steps
+from shardfeed.daemon.build.product import Product, Version
+from shardfeed.daemon.build.target import Record, Retrying, Targets
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.problems import PathLike, Problem, error, hung_volume, warning
+from shardfeed.daemon.problems import Problem, error, hung_volume
 from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
 from shardfeed.daemon.timing import Clock
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
-from shardfeed.protocol.errors import ShardfeedError
-from shardfeed.protocol.objects import DamagedObjectError
 
-T = TypeVar("T")
 J = TypeVar("J", bound="Job")
-Steps = Generator[Task, Outcome, None]
-SOLE = "current"
-"""The name of a target that is the only one of its kind."""
-
-
-class Version(NamedTuple):
-    """Something in service, as events and metrics name it."""
-
-    kind: str
-    name: str
-    version: str
-    built: float
-    title: str
-    """Its name at the start of a sentence."""
-    summary: str = ""
-    """Sentences on what it holds."""
-
-    def __str__(self) -> str:
-        return f"{self.title} is at version {self.version}. {self.summary}".rstrip()
 
 
 @dataclass
 class JobContext:
-    """What the jobs share."""
+    """What all the jobs of one daemon share."""
 
     config: Config
     catalog: Catalog
     inventory: Inventory
     serving: bool
-    """False under `build`, which waits for nothing."""
+    """False under `shardfeed build`, which waits for nothing."""
     clock: Clock = time.monotonic
     wall_clock: Clock = time.time
     streamed: Callable[[], Iterable[str]] = tuple
-    """The keys of the objects that trainers are reading."""
+    """Gives the keys of the objects that trainers are reading."""
     shards_dir: Path = Path()
-    """Where feeders read shards. It follows `shards.dir` once that has given a corpus."""
+    """Where feeders read shards. It follows a change of `shards.dir` once that has given a corpus."""
     jobs: list["Job"] = field(default_factory=list)
 
     def job(self, kind: type[J]) -> J:
         return next(job for job in self.jobs if isinstance(job, kind))
 
-    def group_of(self, job: "Job") -> list["Job"]:
-        return [member for member in self.jobs if member.group == job.group]
-
     def shortened(self, problem: Problem) -> Problem:
+        """Return the problem with its file named from the root."""
         return problem._replace(file=problem.file.removeprefix(f"{self.config.root}/"))
 
 
 class Job(ABC):
     name: ClassVar[str]
-    group: ClassVar[str]
-    """Jobs of one group take turns on one builder, and are one row in `status` and the metrics."""
+    """The job's name in `status` and in the metrics."""
     in_status: ClassVar[bool] = True
     is_quick: ClassVar[bool] = False
-    """Whether its work takes milliseconds. Its builder then stays, and the catalog's save waits."""
+    """Whether the job's tasks take milliseconds. Its builder is then kept running between them."""
+    stops_while_hung: ClassVar[bool] = True
+    """Whether `reconcile` is skipped while the volume of an input or an output does not answer."""
     stores: ClassVar[tuple[ObjectKind, ...]] = ()
-    """The first is the kind that `current` gives."""
-    serves_while_starting: ClassVar[bool] = True
-    """Whether clients get its last good result before it has looked at its inputs."""
+    """The kinds of object that the job puts in the store."""
 
     def __init__(self, context: JobContext) -> None:
         self.context = context
         self.listing: Listing | None = None
+        """The inputs, as the watcher last saw them."""
+        self.output_listing: Listing | None = None
+        """The outputs, which are watched apart from the inputs because they may be on another volume."""
         self.is_running = False
         self.caught_up = False
-        """Whether it has reconciled since the start and since its group's settings last changed,
-        after the jobs that it follows."""
+        """Whether the job, and any that it follows, has reconciled under the current settings."""
         self.reconciled_since = -math.inf
-        """When the last `reconcile` began that has also ended."""
+        """The time at which the last finished `reconcile` began."""
         self._due = 0.0
-        self._one_offs: Targets[Any] = self._new_targets({}, lambda _: ())
-        self._all_targets = [self._one_offs]
+        self._all_builds: list[Builds] = []
+        self.builds = self.add_builds()
 
-    # What a job declares
+    # A subclass overrides the methods of this first group.
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec | None:
@@ -116,152 +91,134 @@ class Job(ABC):
 
     @classmethod
     def settings(cls, config: Config) -> object:
-        """All that its builds depend on. A reload ends a build only if this changes."""
+        """Return all the settings that the builds depend on. A reload that changes them ends a build."""
         return None
+
+    @abstractmethod
+    def reconcile(self) -> Steps:
+        """Bring every target up to date, through `self.builds`."""
+
+    def products(self) -> dict[str, Product]:
+        """Return what the job serves, by the kind of object. The first product is that of the outputs.
+
+        A job that serves only the first kind in `stores` can be its own `Product`.
+        """
+        return {self.stores[0].name: self} if isinstance(self, Product) else {}
+
+    def follows(self, other: "Job") -> bool:
+        """Return whether this job uses the other's results, and so must reconcile after it has."""
+        return False
 
     @property
     def is_off(self) -> bool:
-        """Whether it is to make nothing. `status` then has no row for it, which would never be ready."""
+        """Whether the job has nothing to make. `status` then leaves out its row."""
         return False
-
-    def follows(self, other: "Job") -> bool:
-        """Whether it reconciles each time that `other` has."""
-        return False
-
-    @abstractmethod
-    def reconcile(self) -> Steps: ...
-
-    def current(self, name: str | None) -> str | None:
-        """The key of the newest object for clients. `name` is one of a stream's inputs."""
-        return None
-
-    def explain_absence(self, name: str | None) -> ShardfeedError | None:
-        """Why there is no `current(name)`, if the group's problems do not say."""
-        return None
-
-    def explain_lag(self, name: str | None) -> ShardfeedError | None:
-        """Why `current(name)` is not of today's files and settings, if it is not."""
-        return None
-
-    def problems_for(self, name: str | None) -> Iterable[Problem]:
-        """The problems that bear on what a stream of `name` reads. Its trainer is warned of them."""
-        return ()
-
-    def facts(self) -> object:
-        """What streams need to know beside its objects, whose layouts are frozen."""
-        return None
-
-    def look_up(self, keys: Iterable[str]) -> dict[str, str]:
-        """Facts that are too many to send whole, by their keys."""
-        return {}
 
     def may_build(self, name: str | None) -> bool:
-        """Whether a new object of this name may be on its way."""
-        return any(job.is_working for job in self.context.group_of(self))
+        """Return whether a new object of this name may be on its way."""
+        return self.is_working
 
     def versions(self) -> Iterable[Version]:
         return ()
 
     def own_problems(self) -> Iterable[Problem]:
-        """Those of its results. Unreadable inputs and retries are reported for it."""
+        """Yield the problems of the job's results. `problems` adds failed builds and unreadable inputs."""
         return ()
 
     def summary(self) -> dict[str, Any]:
-        """Fields for its group's row in `status`."""
+        """Return fields for the job's row in `status`."""
         return {}
 
     def status_sections(self) -> dict[str, Any]:
-        """Fields for the top level of `status`."""
+        """Return fields for the top level of `status`."""
         return {}
 
-    # What a job calls
+    # The daemon tells a job of changes through these methods, which a subclass may extend.
 
-    def targets(
-        self, table: str, result: type[T], objects_of: Callable[[T], tuple[str, ...]]
-    ) -> Targets[T]:
-        """Targets whose records are saved. `objects_of` gives the keys that a result needs."""
-        records = self.context.catalog.table(table, Record[result])  # type: ignore[valid-type]
-        targets = self._new_targets(records, objects_of)
-        targets.mark_lost(self.context.inventory.__contains__)
-        self._all_targets.append(targets)
-        return targets
+    def observe(self, listing: Listing) -> None:
+        """Take a listing of the inputs. It may come in the middle of `reconcile`."""
+        if listing != self.listing or listing.rewritten:
+            self.wake()
+        self.listing = listing
 
-    def build(
-        self,
-        targets: Targets[T],
-        name: str,
-        fingerprint: Fingerprint,
-        task: Task,
-        file: PathLike,
-        to_result: Callable[[Any], T] = lambda value: value,
-    ) -> Steps:
-        """Have a builder run `task`, if the target needs it."""
-        if targets.needs_build(name, fingerprint):
-            targets.begin_attempt(name)
-            value, failure = yield task
-            outcome = Outcome(None, failure) if failure else Outcome(to_result(value))
-            self.record(targets, name, fingerprint, outcome, file)
+    def observe_outputs(self, listing: Listing) -> None:
+        if listing != self.output_listing:
+            self.wake()
+        self.output_listing = listing
 
-    def run_once(self, name: str, task: Task, file: PathLike) -> Generator[Task, Outcome, Any]:
-        """Run a task whose value is not kept. None if it failed, or is backing off."""
-        yield from self.build(self._one_offs, name, Fingerprint(), task, file)
-        value = self._one_offs.last_good(name)
-        self._one_offs.forget(name)
-        return value
+    def reloaded(self) -> None:
+        for targets in self._all_targets():
+            targets.retry_now()
+        self.wake()
 
-    def record(
-        self,
-        targets: Targets[T],
-        name: str,
-        fingerprint: Fingerprint,
-        outcome: Outcome,
-        file: PathLike,
-    ) -> Built[T] | Rejected | Retrying:
-        """Record an attempt, and what it means for the store."""
-        inventory = self.context.inventory
-        attempt = targets.record_attempt(name, fingerprint, outcome, file)
-        if isinstance(attempt, Built):
-            if attempt.replaced is not None:  # its time in retention starts now
-                inventory.touch(targets.objects_of(attempt.replaced))
-            registered = [inventory.register(key) for key in targets.objects_of(attempt.result)]
-            if not all(registered):
-                self.notice_losses()
-        elif isinstance(outcome.failure, DamagedObjectError):
-            inventory.damage_reported = True
-        return attempt
+    def notice_losses(self) -> None:
+        """Rebuild whatever needs an object that has left the store."""
+        for targets in self._all_targets():
+            targets.mark_lost(self.context.inventory.__contains__)
+        self.wake()
 
-    def lost_build(self, file: Path) -> Problem:
-        cause = "its last good build is lost from the store, and out of service"
-        return warning(file, cause, "It is built again when its input is there and sound")
+    # The rest is the same for every job.
+
+    def add_builds(self) -> Builds:
+        """Return a new set of targets, for a stage whose failures are told apart from the others'."""
+        context = self.context
+        builds = Builds(
+            context.catalog,
+            context.inventory,
+            self.notice_losses,
+            keeps_trying=context.serving,
+            clock=context.clock,
+            wall_clock=context.wall_clock,
+        )
+        self._all_builds.append(builds)
+        return builds
 
     def wake(self, at: float = 0.0) -> None:
+        """Have the job reconcile at this time on the context's clock, or by default at once."""
         self._due = min(self._due, at)
 
-    # What the daemon calls
+    def run(self) -> Steps:
+        self._due, self.is_running, began = math.inf, True, self.context.clock()
+        try:
+            if not self._is_stopped:
+                try:
+                    yield from self.reconcile()
+                except OSError as failure:  # `reconcile` touches nothing but the state folder
+                    self.builds.record_failure("reconcile", failure, self.context.config.state_dir)
+                for targets in self._all_targets():
+                    targets.forget_unwanted_retries()
+            self.reconciled_since = began
+            self.caught_up = all(job.caught_up for job in self.context.jobs if self.follows(job))
+        finally:
+            self.is_running = False
+            for targets in self._all_targets():
+                targets.abandon_attempts()
 
     @property
     def due(self) -> float:
-        """When to reconcile next."""
-        if self.is_hung:
+        """The time at which the job must next reconcile."""
+        if self._is_stopped:
             return self._due
         return min([self._due, *(retry.at for retry in self._retries())])
 
     @property
     def is_hung(self) -> bool:
-        return self.listing is not None and self.listing.hung is not None
+        """Whether the volume of an input or an output does not answer."""
+        return any(listing and listing.hung for listing in (self.listing, self.output_listing))
 
     @property
     def will_retry(self) -> bool:
-        """Whether something failed in a way that is not yet worth reporting."""
-        return not self.is_hung and any(retry.problem is None for retry in self._retries())
+        """Whether something has failed in a way that is not yet worth reporting."""
+        return not self._is_stopped and any(retry.problem is None for retry in self._retries())
 
     @property
     def builders_fail(self) -> bool:
-        """Whether it has reported that its builders fail with no input to blame."""
+        """Whether the job has reported that its builders fail with no input to blame."""
         return any(retry.is_builders_fault and retry.problem for retry in self._retries())
 
     @property
     def settling(self) -> int:
+        """The number of input files that are still being written."""
         return len(self.listing.unsettled) if self.listing else 0
 
     @property
@@ -272,79 +229,42 @@ class Job(ABC):
 
     @property
     def failures(self) -> int:
-        return sum(targets.failures for targets in self._all_targets)
-
-    def observe(self, listing: Listing) -> None:
-        """Take a listing from the watcher. It may come in the middle of `reconcile`."""
-        if listing != self.listing or listing.rewritten:
-            self.wake()
-        self.listing = listing
-
-    def reloaded(self) -> None:
-        for targets in self._all_targets:
-            targets.retry_now()
-        self.wake()
-
-    def notice_losses(self) -> None:
-        """Objects have left the store."""
-        for targets in self._all_targets:
-            targets.mark_lost(self.context.inventory.__contains__)
-        self.wake()
-
-    def run(self) -> Steps:
-        self._due, self.is_running, began = math.inf, True, self.context.clock()
-        try:
-            if not self.is_hung:
-                yield from self._reconcile_once()
-            self.reconciled_since = began
-            self.caught_up = all(job.caught_up for job in self.context.jobs if self.follows(job))
-        finally:
-            self.is_running = False
-            for targets in self._all_targets:
-                targets.abandon_attempts()
+        return sum(targets.failures for targets in self._all_targets())
 
     def objects(self) -> Iterator[str]:
-        """The keys in the store that it needs."""
-        for targets in self._all_targets:
-            yield from targets.objects()
+        """Yield the keys of the stored objects that the job needs."""
+        for builds in self._all_builds:
+            yield from builds.objects()
 
     def records_with_results(self) -> Iterator[Record[Any]]:
-        records = (record for targets in self._all_targets for record in targets.records.values())
+        records = (record for targets in self._all_targets() for record in targets.records.values())
         return (record for record in records if record.result is not None)
 
     def problems(self) -> Iterator[Problem]:
-        spec = self.inputs(self.context.config)
-        if self.listing and self.listing.hung:
-            yield hung_volume(self.listing.hung)
-        if self.listing and spec and spec.folder:
-            for name, cause in self.listing.unreadable.items():
-                remedy = "Make it readable; what was built from it stays in service"
-                yield error(spec.folder / name, cause, remedy)
-        yield from (retry.problem for retry in self._retries() if retry.problem)
+        yield from problems_of_listing(self.listing, self.inputs(self.context.config))
+        yield from problems_of_listing(self.output_listing)
+        for builds in self._all_builds:
+            yield from builds.problems()
         yield from self.own_problems()
 
-    def _reconcile_once(self) -> Steps:
-        try:
-            yield from self.reconcile()
-        except OSError as failure:  # from the state folder
-            state_dir = self.context.config.state_dir
-            self.record(
-                self._one_offs, "reconcile", Fingerprint(), Outcome(None, failure), state_dir
-            )
-        for targets in self._all_targets:
-            targets.end_pass()
+    @property
+    def _is_stopped(self) -> bool:
+        return self.stops_while_hung and self.is_hung
+
+    def _all_targets(self) -> Iterator[Targets[Any]]:
+        return (targets for builds in self._all_builds for targets in builds.all_targets)
 
     def _retries(self) -> Iterator[Retrying]:
-        return (retry for targets in self._all_targets for retry in targets.retries.values())
+        return (retry for builds in self._all_builds for retry in builds.retries())
 
-    def _new_targets(
-        self, records: dict[str, Record[T]], objects_of: Callable[[T], tuple[str, ...]]
-    ) -> Targets[T]:
-        context = self.context
-        return Targets(
-            records,
-            objects_of,
-            keeps_trying=context.serving,
-            clock=context.clock,
-            wall_clock=context.wall_clock,
-        )
+
+def problems_of_listing(
+    listing: Listing | None, spec: WatchSpec | None = None
+) -> Iterator[Problem]:
+    """Yield a problem for a volume that hangs, and for each file that the watcher cannot examine."""
+    if listing and listing.hung:
+        yield hung_volume(listing.hung)
+    if listing and spec and spec.folder:
+        for name, cause in listing.unreadable.items():
+            remedy = "Make it readable; what was built from it stays in service"
+            yield error(spec.folder / name, cause, remedy)

@@ -1,42 +1,38 @@
-"""Running one group of jobs, and the builder that does their tasks.
+"""Running one job, and the builder that does its tasks.
 
-Invariants:
-- A **pass** reconciles each job of the group that is due, in their order, one task at a time. So
-  no job can keep the later ones from running.
-- Every task gets exactly one outcome, unless its job is abandoned: the builder's, or a
-  `BuilderError` if the builder ends first.
+The builder has one task at a time. Every task gets exactly one outcome, unless the job is abandoned:
+the builder's own, or a `BuilderError` if the builder ends first.
 """
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
 
-from shardfeed.daemon.build.job import Job, JobContext, Steps
+from shardfeed.daemon.build.builds import Steps
+from shardfeed.daemon.build.job import Job
 from shardfeed.daemon.build.task import BuilderError, Outcome, Task
 from shardfeed.daemon.workers.heartbeat import Report
 from shardfeed.daemon.workers.process import Role
 from shardfeed.daemon.workers.slot import Exit, WorkerSlot
 
 _STALL_FACTOR = 15
+"""A builder that reports no progress for this many times `server.hang_seconds` is ended."""
 
 
 class JobRunner:
-    def __init__(
-        self, jobs: list[Job], context: JobContext, new_slot: Callable[..., WorkerSlot] = WorkerSlot
-    ) -> None:
-        self.jobs, self._context = jobs, context
-        self.is_quick = all(job.is_quick for job in jobs)
+    def __init__(self, job: Job, new_slot: Callable[..., WorkerSlot] = WorkerSlot) -> None:
+        self.job, self._context = job, job.context
         role = Role(
             "builder",
             "shardfeed.daemon.build.builder",
             _STALL_FACTOR,
-            is_background=not self.is_quick,
+            is_background=not self.job.is_quick,
         )
         self.slot = new_slot(role, self._greeting, self._heard, self._builder_exited)
         self.builds = 0
         self.build_seconds = 0.0
         self.revision = 0
-        """Grows whenever a job may have changed something."""
+        """A counter that grows whenever the job may have changed something."""
         self._steps: Steps | None = None
         self._task: Task | None = None
         self._task_started = 0.0
@@ -47,40 +43,24 @@ class JobRunner:
         return self._steps is not None
 
     @property
-    def caught_up(self) -> bool:
-        return all(job.caught_up for job in self.jobs)
-
-    @property
-    def failures(self) -> int:
-        return sum(job.failures for job in self.jobs)
-
-    @property
     def report(self) -> Report:
         return self.slot.report if self._task else Report()
 
     @property
     def due(self) -> float:
-        return math.inf if self.busy else min(job.due for job in self.jobs)
+        return math.inf if self.busy else self.job.due
 
-    def start_pass(self) -> None:
-        self._steps = self._pass()
+    def start(self) -> None:
+        self._steps = self.job.run()
         self._resume(None)
 
-    def abandon(self, job: Job) -> None:
-        """End the build that `job` has in hand, if it has one."""
-        if self._steps is not None and job.is_running:
+    def abandon(self) -> None:
+        """End the job's build, if one is under way, and have the job start over."""
+        if self._steps is not None:
             self._steps.close()
             self._stop_builder()
             self._rest()
-            job.wake()
-
-    def _pass(self) -> Steps:
-        for job in self.jobs:
-            if job.due <= self._context.clock():
-                yield from job.run()
-                for follower in self._context.jobs:
-                    if follower.follows(job):
-                        follower.wake()
+            self.job.wake()
 
     def _resume(self, outcome: Outcome | None) -> None:
         assert self._steps is not None
@@ -88,7 +68,10 @@ class JobRunner:
         try:
             self._task = next(self._steps) if outcome is None else self._steps.send(outcome)
         except StopIteration:
-            if not self.is_quick:
+            for follower in self._context.jobs:
+                if follower.follows(self.job):
+                    follower.wake()
+            if not self.job.is_quick:
                 self._stop_builder()
             self._rest()
             return
@@ -100,7 +83,7 @@ class JobRunner:
     def _rest(self) -> None:
         self._steps = self._task = None
         self.slot.expect_progress(False)
-        if self.is_quick and self._context.serving:
+        if self.job.is_quick and self._context.serving:
             self.slot.start()  # so that no landing waits for a builder to start
 
     def _greeting(self) -> list[object]:

@@ -1,4 +1,4 @@
-"""All the jobs on one state folder. `serve` and `build` both call `advance`; `build` stops when idle."""
+"""Running all the jobs of one state folder. `serve` calls `advance` for ever, and `build` until idle."""
 
 import math
 import time
@@ -25,6 +25,8 @@ from shardfeed.daemon.workers.slot import WorkerSlot
 ShowProgress = Callable[[dict[str, Report]], None]
 _SAVE_DELAY_SECONDS = 0.2
 _POLL_SECONDS = 0.25
+_OUTPUTS = " outputs"
+"""The ending of the name under which a job's outputs are watched."""
 
 
 class Scheduler:
@@ -50,14 +52,11 @@ class Scheduler:
         self.context = context = JobContext(config, catalog, inventory, serving, clock, wall_clock)
         for kind in jobs:  # one by one, so that each finds those before it
             context.jobs.append(kind(context))
-        self.runners = {
-            group: JobRunner([job for job in context.jobs if job.group == group], context, new_slot)
-            for group in dict.fromkeys(job.group for job in jobs)
-        }
+        self.runners = {job.name: JobRunner(job, new_slot) for job in context.jobs}
         for runner in self.runners.values():
             pool.add(runner.slot)
         self.specs = _watch_specs(context.jobs, config)
-        """By the job's name."""
+        """What the watcher must watch: each job's inputs under its name, and its outputs apart."""
         self.health = Health()
         self._health_revision: object = None
         self._save_due = math.inf
@@ -69,21 +68,26 @@ class Scheduler:
         return min([self._save_due, *(runner.due for runner in self._ready_runners())])
 
     def observe(self, update: ListingUpdate) -> None:
-        job = next(job for job in self.context.jobs if job.name == update.job)
-        job.observe(update.applied_to(job.listing))
-        if job.is_hung:  # so is its builder, most likely, which must not count against an input
-            self.runners[job.group].abandon(job)
+        runner = self.runners[update.job.removesuffix(_OUTPUTS)]
+        job = runner.job
+        if update.job == job.name:
+            job.observe(update.applied_to(job.listing))
+        else:
+            job.observe_outputs(update.applied_to(job.output_listing))
+        if update.changed.hung:  # the builder most likely hangs too, and that is no input's fault
+            runner.abandon()
 
     def reconfigure(self, config: Config) -> None:
         before, specs = self.context.config, _watch_specs(self.context.jobs, config)
-        for job in self.context.jobs:
-            runner = self.runners[job.group]
+        for name, runner in self.runners.items():
+            job = runner.job
             if job.settings(config) != job.settings(before):
-                runner.abandon(job)
-                for member in runner.jobs:
-                    member.caught_up = False
-                if specs.get(job.name) != self.specs.get(job.name):
+                runner.abandon()
+                job.caught_up = False
+                if specs.get(name) != self.specs.get(name):
                     job.listing = None
+                if specs.get(name + _OUTPUTS) != self.specs.get(name + _OUTPUTS):
+                    job.output_listing = None
             job.reloaded()
         self.context.config, self.specs = config, specs
 
@@ -93,13 +97,13 @@ class Scheduler:
             return  # whatever is at its path now is not ours to change
         for runner in self._ready_runners():
             if runner.due <= self.context.clock():
-                self._start_pass(runner)
+                self._start(runner)
         runners = self.runners.items()
         self._show({name: runner.report for name, runner in runners if runner.report.item})
-        # A landing takes milliseconds, and should not share them with the bookkeeping.
+        # A quick job takes milliseconds, so saving the catalog waits a little for it to finish.
         now = self.context.clock()
         self._save_due = min(self._save_due, now + _SAVE_DELAY_SECONDS)
-        landing = any(runner.busy and runner.is_quick for _, runner in runners)
+        landing = any(runner.busy and runner.job.is_quick for _, runner in runners)
         if not landing or now >= self._save_due:
             self._save_due = math.inf
             self._catalog.save()
@@ -118,27 +122,29 @@ class Scheduler:
         self._update_health()
 
     def close(self) -> None:
-        for job in self.context.jobs:
-            self.runners[job.group].abandon(job)
+        for runner in self.runners.values():
+            runner.abandon()
         if self._folder.is_in_place():
             self._catalog.save()
         self._catalog.close()
 
     def _ready_runners(self) -> list[JobRunner]:
-        """Those whose jobs all have their listings. Under `build` a pass makes its own."""
+        """Return the runners whose jobs have their listings. Under `build`, `_start` makes those."""
         return [
             runner
-            for runner in self.runners.values()
+            for name, runner in self.runners.items()
             if not self.context.serving
-            or all(job.listing is not None for job in runner.jobs if job.name in self.specs)
+            or (
+                (runner.job.listing or name not in self.specs)
+                and (runner.job.output_listing or name + _OUTPUTS not in self.specs)
+            )
         ]
 
-    def _start_pass(self, runner: JobRunner) -> None:
-        if not self.context.serving:
-            for job in runner.jobs:
-                if spec := self.specs.get(job.name):
-                    job.observe(scan(spec))
-        runner.start_pass()
+    def _start(self, runner: JobRunner) -> None:
+        if not self.context.serving:  # there is no watcher
+            for name in self.specs.keys() & {runner.job.name, runner.job.name + _OUTPUTS}:
+                self.observe(ListingUpdate.between(name, None, scan(self.specs[name])))
+        runner.start()
 
     def _update_health(self) -> None:
         revision = [runner.revision for runner in self.runners.values()], self._catalog.problem
@@ -154,13 +160,8 @@ class Scheduler:
 def _watch_specs(jobs: list[Job], config: Config) -> dict[str, WatchSpec]:
     outputs = {job.name: tuple(output.path for output in job.outputs(config)) for job in jobs}
     every_output = tuple(path for paths in outputs.values() for path in paths)
-    return {
-        job.name: replace(
-            job.inputs(config) or WatchSpec(),
-            outputs=outputs[job.name],
-            ignored=every_output,
-            state_dir=config.state_dir,
-        )
-        for job in jobs
-        if job.inputs(config) or outputs[job.name]
-    }
+    specs = {name + _OUTPUTS: WatchSpec(outputs=paths) for name, paths in outputs.items() if paths}
+    for job in jobs:
+        if inputs := job.inputs(config):
+            specs[job.name] = replace(inputs, ignored=every_output, state_dir=config.state_dir)
+    return specs

@@ -160,7 +160,7 @@ class Targets(Generic[T]):
         retry = self.retries[name] = self._retry(last_retry, fingerprint, failure, file)
         return retry
 
-    def end_pass(self) -> None:
+    def forget_unwanted_retries(self) -> None:
         """Forget the retries of whatever the job has not asked for since the last call."""
         self.retries = {name: one for name, one in self.retries.items() if name in self._wanted}
         self._wanted = set()

@@ -113,7 +113,7 @@ def build(root: Root) -> None:
     health = scheduler.health
     for version in health.versions:
         echo(version)
-    for line in passed_over_lines(scheduler.context.job(ShardsJob).status_sections()):
+    for line in passed_over_lines(scheduler.context.job(ShardsJob).surveys.status_sections()):
         echo(line)
     if not (health.versions or health.problems):
         echo(f"Nothing to build: {config.root} has no shards, tokenizer or sets yet.")

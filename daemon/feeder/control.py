@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shardfeed.daemon.store.chunks import ReadChunk
 from shardfeed.daemon.store.pins import Pin, SegmentId
 from shardfeed.protocol.errors import ShardfeedError
+from shardfeed.protocol.objects import StoredObject
 from shardfeed.protocol.streams.settings import Settings
 from shardfeed.protocol.wire.requests import TrainerReport
 
@@ -40,98 +41,19 @@ class Objects(NamedTuple):
     names: tuple[str | None, ...] = (None,)
 
 
-class FindNewest(NamedTuple):
-    objects: Objects
-
-
-class Locate(NamedTuple):
-    """Where is this snapshot?"""
-
-    objects: Objects
-    snapshot: str
-
-
-class RequireUpToDate(NamedTuple):
-    objects: Objects
-
-
-class CatchUp(NamedTuple):
-    """Answered once these objects are of the files and the configuration as they are now."""
-
-    objects: Objects
-    stream: Hashable
-    """After a long wait the answer is `NotReadyError`. An equal stream then goes on with that wait."""
-    refuses_bad_config: bool
-
-
-class FollowConfig(NamedTuple):
-    """Answered once the daemon has taken or refused the configuration as it is now."""
-
-
-class GetProblems(NamedTuple):
-    """Asks for the problems that a trainer who reads these objects should hear of."""
-
-    objects: Objects
-
-
-class GetFacts(NamedTuple):
-    objects: Objects
-
-
-class LookUp(NamedTuple):
-    objects: Objects
-    keys: list[str]
-
-
-class Register(NamedTuple):
-    """The feeder has put this object in the store."""
-
-    key: str
-
-
 class JournalKey(NamedTuple):
+    """Names the journal that holds the pins of one run and one pin key."""
+
     run: str
     settings: dict[str, Any]
-
-
-class FindPin(NamedTuple):
-    journal: JournalKey
-    segment: SegmentId
-    receipt: str | None = None
-    with_attachment: bool = False
-
-
-class MakePin(NamedTuple):
-    """Unless there is one by now."""
-
-    journal: JournalKey
-    segment: SegmentId
-    pin: Pin
-
-
-class GetReceipt(NamedTuple):
-    journal: JournalKey
-
-
-class ListPins(NamedTuple):
-    """Asks for each snapshot that a journal names."""
-
-    journal: JournalKey
 
 
 class FoundPin(NamedTuple):
     pin: Pin | None
     receipt: str | None
-    """None without a pin."""
+    """A receipt for the journal, or None if there is no pin."""
     pins_lost: bool = False
-    """Whether the receipt in the question no longer holds."""
-
-
-class LocateOutput(NamedTuple):
-    """Which object is this version of an output, and how is it read?"""
-
-    name: str
-    version: str | None
+    """Whether the pins on the caller's receipt are gone."""
 
 
 class LocatedOutput(NamedTuple):
@@ -139,27 +61,69 @@ class LocatedOutput(NamedTuple):
     read_chunk: ReadChunk
 
 
-class GetStatus(NamedTuple):
-    pass
+class SupervisorService(Protocol):
+    """The supervisor's methods that feeders call. A feeder sends each call by name, as a `Call`."""
+
+    def newest(self, objects: Objects) -> str:
+        """Return the name of the newest snapshot of these objects."""
+
+    def locate(self, objects: Objects, snapshot: str) -> list[StoredObject]:
+        """Return the objects that make up a snapshot. Raise if the store does not hold them all."""
+
+    def require_up_to_date(self, objects: Objects) -> None:
+        """Raise, and say why, if one of the newest objects lags behind its inputs."""
+
+    def problems(self, objects: Objects) -> list[str]:
+        """Return the problems that a trainer who reads these objects should hear of."""
+
+    def facts(self, objects: Objects) -> Any:
+        """Return `Product.facts` of these objects."""
+
+    def look_up(self, objects: Objects, keys: list[str]) -> dict[str, str]:
+        """Return `Product.look_up` of these objects."""
+
+    def register(self, key: str) -> None:
+        """Take note of an object that the feeder has put in the store."""
+
+    def locate_output(self, name: str, version: str | None) -> LocatedOutput:
+        """Return the object that holds a version of an output, by default the newest."""
+
+    def catch_up(self, objects: Objects, stream: Hashable, refuses_bad_config: bool) -> object:
+        """Wait until these objects are made from the files and the configuration as they are now.
+
+        After a long wait this raises `NotReadyError`. The next call for an equal `stream` then goes on
+        with the same wait.
+        """
+
+    def follow_config(self) -> object:
+        """Wait until the daemon has taken or refused the configuration file as it is now."""
+
+    def find_pin(
+        self, journal: JournalKey, segment: SegmentId, receipt: str | None = None
+    ) -> FoundPin:
+        """Return a segment's pin, without its attachment, and whether `receipt` still holds."""
+
+    def read_pin(self, journal: JournalKey, segment: SegmentId) -> Pin | None:
+        """Return a segment's pin with its attachment."""
+
+    def make_pin(self, journal: JournalKey, segment: SegmentId, pin: Pin) -> FoundPin:
+        """Pin a segment, unless another rank has done so by now. Return the pin that holds."""
+
+    def receipt(self, journal: JournalKey) -> str:
+        """Return a receipt for the journal's pins as they are now."""
+
+    def pinned_snapshots(self, journal: JournalKey) -> list[str]:
+        """Return each snapshot that a journal names."""
+
+    def status(self) -> dict[str, Any]:
+        """Return what `shardfeed status --json` shows."""
 
 
-DataQuestion = (
-    FindNewest
-    | Locate
-    | RequireUpToDate
-    | GetFacts
-    | GetProblems
-    | LookUp
-    | Register
-    | LocateOutput
-)
-PinQuestion = FindPin | MakePin | GetReceipt | ListPins
-Question = DataQuestion | PinQuestion | CatchUp | FollowConfig | GetStatus
-
-
-class Ask(NamedTuple):
+class Call(NamedTuple):
     ticket: int
-    question: Question
+    method: str
+    """The name of a method of `SupervisorService`."""
+    arguments: tuple[Any, ...]
 
 
 class Answer(NamedTuple):
@@ -168,7 +132,7 @@ class Answer(NamedTuple):
     error: ShardfeedError | None
 
 
-class Events(NamedTuple):
+class CurrentEvents(NamedTuple):
     current: list[dict[str, Any]]
 
 

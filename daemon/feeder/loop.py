@@ -13,12 +13,18 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from shardfeed.daemon.feeder.control import Answer, DamageFound, Events, FeederConfig, NewData
+from shardfeed.daemon.feeder.control import (
+    Answer,
+    CurrentEvents,
+    DamageFound,
+    FeederConfig,
+    NewData,
+)
 from shardfeed.daemon.feeder.lane import Lane
 from shardfeed.daemon.feeder.peer import Peer, lane_of
 from shardfeed.daemon.feeder.requests import Requests
 from shardfeed.daemon.feeder.router import MAX_TURN_BYTES, Outbox, Reply, open_router, reply
-from shardfeed.daemon.feeder.supervisor import Supervisor
+from shardfeed.daemon.feeder.supervisor_link import SupervisorLink
 from shardfeed.daemon.problems import log_traceback
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.daemon.workers.link import Link
@@ -51,8 +57,8 @@ class Feeder:
     def __init__(self, link: Link, progress: Progress, config: FeederConfig) -> None:
         self._link, self._progress = link, progress
         self._router = open_router(config)
-        self._supervisor = Supervisor(link)
-        self._requests = Requests(config, self._supervisor.ask)
+        self._supervisor = SupervisorLink(link)
+        self._requests = Requests(config, self._supervisor.service)
         # Apart, so that streams that hang on one volume leave threads for all others.
         names = [lane_of(kind, is_first=is_first) for kind in KINDS for is_first in (False, True)]
         self._lanes = {name: Lane(self._work_in_thread) for name in (_REQUESTS, *names)}
@@ -260,9 +266,9 @@ class Feeder:
         if self._peers.get(peer.identity) is peer:
             del self._peers[peer.identity]
 
-    def _hear(self, messages: list[Answer | Events | NewData]) -> None:
+    def _hear(self, messages: list[Answer | CurrentEvents | NewData]) -> None:
         for message in messages:
-            if isinstance(message, Events):
+            if isinstance(message, CurrentEvents):
                 self._events = message.current
                 for peer in list(self._peers.values()):
                     self._serve(peer)

@@ -60,7 +60,8 @@ class Query:
         cursor = self.request.cursor
         if known := cursor.snapshot or self.request.snapshot:
             return known
-        pin = self._host.run and self._host.find_pin((cursor.epoch, cursor.round), None).pin
+        host, segment = self._host, (cursor.epoch, cursor.round)
+        pin = host.run and host.supervisor.find_pin(host.journal, segment).pin
         return pin.snapshot if pin else self._newest(cursor)
 
     def _newest(self, cursor: Cursor) -> str:

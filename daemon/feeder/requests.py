@@ -1,18 +1,16 @@
 """Answering requests. This runs in a feeder's threads, so it may block, and touches no socket."""
 
-from collections.abc import Callable
-from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from shardfeed.daemon.feeder.control import FeederConfig, GetStatus, LocateOutput, Question
+from shardfeed.daemon.feeder.cache import RecentAnswers, WeakCache
+from shardfeed.daemon.feeder.control import FeederConfig, SupervisorService
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.peer import Peer, StreamWork, lane_of
 from shardfeed.daemon.feeder.queries import Query
 from shardfeed.daemon.feeder.resolve import resolve
 from shardfeed.daemon.feeder.router import Reply, reply
-from shardfeed.daemon.feeder.sharing import RecentAnswers, SharedWork
 from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.daemon.store.objects import Store
 from shardfeed.protocol.checks import short_name
@@ -33,10 +31,10 @@ from shardfeed.protocol.wire.requests import (
 
 
 class Requests:
-    def __init__(self, config: FeederConfig, ask: Callable[[Question], Any]) -> None:
-        self._config, self._ask = config, ask
+    def __init__(self, config: FeederConfig, supervisor: SupervisorService) -> None:
+        self._config, self._supervisor = config, supervisor
         self._store = Store(config.state_dir)
-        self._work, self._answers = SharedWork(), RecentAnswers()
+        self._work, self._answers = WeakCache(), RecentAnswers()
         self._pages: WeakValueDictionary[str, Page] = WeakValueDictionary()
         """Those of the ledgers in use, which no client need send."""
 
@@ -46,7 +44,7 @@ class Requests:
     def answer(self, peer: Peer, header: Header) -> list[Reply]:
         match header["type"]:
             case "status":
-                return [reply("status", header["id"], {"status": self._ask(GetStatus())})]
+                return [reply("status", header["id"], {"status": self._supervisor.status()})]
             case "resolve":
                 return self._resolve(peer, header)
             case "fetch":
@@ -113,7 +111,7 @@ class Requests:
     def _host_for(self, request: StreamRequest) -> DaemonHost:
         shared, makes_pins = (self._work, self._answers), not isinstance(request, QueryRequest)
         return DaemonHost(
-            self._config, self._ask, *shared, request.settings, request.run, makes_pins
+            self._config, self._supervisor, *shared, request.settings, request.run, makes_pins
         )
 
     def _fetch(self, header: Header) -> Reply:
@@ -121,7 +119,7 @@ class Requests:
         offset = count(header, "offset")
         version = None if version is None else short_name("version", version)
         try:
-            key, read_chunk = self._ask(LocateOutput(name, version))
+            key, read_chunk = self._supervisor.locate_output(name, version)
         except SnapshotGoneError as gone:
             raise SnapshotGoneError(f"{gone} For the newest, give no version.") from None
         chunk = read_chunk(self._store, key, offset)

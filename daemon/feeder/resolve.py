@@ -38,13 +38,15 @@ def resolve(request: ResolveRequest, host: DaemonHost) -> Resolved:
         return snapshot
 
     def find_or_make_pin() -> Resolved:
-        found = host.find_pin(segment, request.receipt)
+        found = host.supervisor.find_pin(host.journal, segment, request.receipt)
         if found.pins_lost:
             return Resolved("", pins_lost=True)
         if found.pin is not None:
             return Resolved(checked(found.pin.snapshot), found.receipt)
         key = "pin", segment, wanted.world_size, wanted.is_first
-        found = host.together(key, lambda: host.make_pin(segment, choose()))
+        found = host.together(
+            key, lambda: host.supervisor.make_pin(host.journal, segment, choose())
+        )
         assert found.pin is not None
         return Resolved(found.pin.snapshot, found.receipt)
 
@@ -65,7 +67,7 @@ def check_pins(request: SubscribeRequest, host: DaemonHost) -> tuple[str | None,
         return None, False
     try:
         if request.receipt is None:
-            return host.receipt(), False
+            return host.supervisor.receipt(host.journal), False
         cursor = request.cursor._replace(snapshot=request.snapshot)
         key = "pins", cursor.epoch, cursor.round, cursor.snapshot, request.receipt
         ask = partial(state_of_pins, cursor, request.receipt, host)
@@ -76,7 +78,7 @@ def check_pins(request: SubscribeRequest, host: DaemonHost) -> tuple[str | None,
 
 def state_of_pins(cursor: Cursor, receipt: str, host: DaemonHost) -> str:
     """Return what has become of the pins on `receipt`, for a rank that reads at `cursor`."""
-    found = host.find_pin((cursor.epoch, cursor.round), receipt)
+    found = host.supervisor.find_pin(host.journal, (cursor.epoch, cursor.round), receipt)
     if not found.pins_lost:
         return PINS_KEPT
     return RANKS_PARTED if found.pin and found.pin.snapshot != cursor.snapshot else PINS_LOST

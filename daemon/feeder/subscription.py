@@ -5,12 +5,12 @@ from collections.abc import Container, Iterator, MutableMapping
 from contextlib import suppress
 from typing import Any
 
+from shardfeed.daemon.feeder.cache import RecentCache
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.resolve import check_pins
 from shardfeed.daemon.feeder.router import Reply, reply
 from shardfeed.daemon.feeder.segments.interface import Segment, Segments
 from shardfeed.daemon.feeder.segments.kinds import segments_of
-from shardfeed.daemon.feeder.sharing import RecentWork
 from shardfeed.protocol.errors import ShardfeedError, SnapshotGoneError, UsageError
 from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.interface import SegmentReader
@@ -151,7 +151,7 @@ def open_reader(
     return host.cached(
         ("reader", cursor.segment_key, repr(location), plan_bytes),
         lambda: KINDS[settings.kind].open_reader(
-            settings, cursor, location, RecentWork(plan_bytes)
+            settings, cursor, location, RecentCache(plan_bytes)
         ),
     )
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from shardfeed.daemon.build.output_job import check_outputs
+from shardfeed.daemon.build.outputs import check_outputs
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import CONFIG_NAME, Config
 from shardfeed.daemon.feeder.control import Keys

@@ -1,10 +1,13 @@
 """How long a daemon stays, and who hears of its start."""
 
+import logging
 import time
 from pathlib import Path
 
 from shardfeed.daemon.store.lock import GIVES_WAY
 from shardfeed.daemon.timing import Clock
+
+log = logging.getLogger(__name__)
 
 
 class Lifetime:
@@ -29,6 +32,21 @@ class Lifetime:
         if self.idle_seconds is None or self._idle_since is None:
             return False
         return self._clock() - self._idle_since >= self.idle_seconds
+
+    def should_end(self, *, is_in_use: bool, is_wanted: bool) -> bool:
+        """Return whether a daemon that gives way must end now. It is asked once a second.
+
+        `is_wanted` says that a `shardfeed serve` is waiting for the root's lock.
+        """
+        if is_in_use:
+            self.used()
+        else:
+            self.unused()
+        if self.is_over:
+            log.info("No client and no build for %g s.", self.idle_seconds)
+        if is_wanted:
+            log.info("Giving way to a `shardfeed serve`.")
+        return self.is_over or is_wanted
 
     def on_locked(self, state_dir: Path) -> None:
         """The daemon has taken the root."""

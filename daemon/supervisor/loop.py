@@ -4,37 +4,33 @@ It touches only the state folder. Whatever touches the root runs in the backgrou
 the root on a hung volume the daemon still answers, and says so.
 """
 
-import functools
 import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from shardfeed.daemon.build.health import Health, JobProblem
+from shardfeed.daemon.build.health import Health
 from shardfeed.daemon.build.scheduler import Scheduler, ShowProgress
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.feeder.control import (
     Activity,
-    Answer,
-    Ask,
+    Call,
+    CurrentEvents,
     DamageFound,
-    Events,
-    GetStatus,
     NewData,
 )
 from shardfeed.daemon.jobs.registry import JOBS
-from shardfeed.daemon.problems import Problem, ProblemError, error, hung_volume, problem_of
+from shardfeed.daemon.problems import ProblemError, error, problem_of
 from shardfeed.daemon.store.folder import StateFolder
-from shardfeed.daemon.store.pins import Pins
-from shardfeed.daemon.supervisor.background import BackgroundCall
-from shardfeed.daemon.supervisor.config_watch import ConfigWatch
+from shardfeed.daemon.supervisor.calls import Calls
 from shardfeed.daemon.supervisor.configuration import ConfigAndKeys, read_config_and_keys
 from shardfeed.daemon.supervisor.lifetime import Lifetime
-from shardfeed.daemon.supervisor.pinning import pinned_objects
-from shardfeed.daemon.supervisor.questions import Questions
-from shardfeed.daemon.supervisor.root_check import RootCheck, check_root
+from shardfeed.daemon.supervisor.own_problems import OwnProblems
+from shardfeed.daemon.supervisor.reload import ConfigWatch, Reloader
+from shardfeed.daemon.supervisor.root_check import RootCheck, RootChecker
+from shardfeed.daemon.supervisor.service import Service
 from shardfeed.daemon.supervisor.signals import Signals
 from shardfeed.daemon.supervisor.status import Traffic, events_of, status_line, status_of
 from shardfeed.daemon.supervisor.systemd import Notifier
@@ -105,23 +101,24 @@ class Supervisor:
         cleanup.callback(self._workers.close)
         self._metrics: Metrics | None = None
         cleanup.callback(self._close_metrics)
-        self._config_watch = (
-            ConfigWatch(config.root, configured.stamp, signals.ask_to_reload)
-            if lifetime.gives_way
-            else None
+        context = self._scheduler.context
+        self._problems = OwnProblems(context)
+        self._reloader = Reloader(
+            configured,
+            self._reload,
+            signals,
+            notifier,
+            self._problems,
+            follows_file=lifetime.gives_way,
         )
-        self._pins = Pins(config.state_dir)
-        self._questions = Questions(
-            self._scheduler.context, self._pins, self._workers.rescan, self._config_watch
-        )
+        self._root_checker = RootChecker(folder, self._problems, signals.wake)
+        self._service = Service(context, self._workers.rescan, self._status, self._reloader.watch)
+        self._calls = Calls(self._service, context, self._workers.rescan)
         self._traffic = Traffic()
-        self._scheduler.context.streamed = self._in_use
-        self._own_problems: dict[str, Problem] = {}
+        context.streamed = self._objects_in_use
         self._health = Health()
-        """As the feeders were last told."""
+        """The versions and problems that the feeders were last told of."""
         self._newest: Sequence[object] = ()
-        self._reloading: BackgroundCall[ConfigAndKeys] | None = None
-        self._checking: BackgroundCall[RootCheck] | None = None
         self._is_ready = self._must_start_over = False
         self._apply(configured)
         self._workers.listeners.local.write_pointer(config.root)
@@ -133,14 +130,15 @@ class Supervisor:
     def run(self) -> None:
         second_due = 0.0
         while not self._signals.stop:
-            self._advance_reload()
-            self._finish_root_check()
+            self._reloader.advance(is_ready=self._is_ready)
+            if check := self._root_checker.finished():
+                self._act_on(check)
             if self._must_start_over:
                 return
             self._advance_jobs()
             shards_dir = self._scheduler.context.shards_dir
             self._workers.configure_feeders(self._config, self.configured.keys, shards_dir)
-            self._questions.answer_held()
+            self._calls.answer_held()
             self._notifier.feed_watchdog()
             if time.monotonic() >= second_due:
                 second_due = time.monotonic() + 1
@@ -169,58 +167,21 @@ class Supervisor:
         if configured is not self.configured:  # else this is the start, and no reload
             self._scheduler.reconfigure(config)
         self.configured = configured
-        specs, watch = self._scheduler.specs, self._config_watch
+        specs, watch = self._scheduler.specs, self._reloader.watch
         self._workers.watch(config, specs | {watch.name: watch.spec} if watch else specs)
 
-    def _advance_reload(self) -> None:
-        if self._reloading and self._reloading.future.done():
-            self._finish_reload(self._reloading)
-            self._reloading = None
-            if self._config_watch and not self._signals.reload:
-                self._config_watch.is_reloading = False
-                self._config_watch.problem = self._own_problems.get("config")
-        if self._signals.reload and not self._reloading:
-            self._signals.reload = False
-            self._notifier.send("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
-            read = functools.partial(read_config_and_keys, self._config.root)
-            self._reloading = BackgroundCall(read, self._signals.wake)
+    def _reload(self, configured: ConfigAndKeys) -> None:
+        self._apply(configured)
+        self._check_root()  # the socket may have moved
 
-    def _finish_reload(self, reading: BackgroundCall[ConfigAndKeys]) -> None:
-        file = self._config.file
-        try:
-            configured = reading.future.result()
-            if configured.config.state_dir != self._config.state_dir:
-                raise ProblemError(
-                    file, "it cannot change in a reload", "Restart the daemon", "server.state_dir"
-                )
-            self._apply(configured)
-        except (ProblemError, OSError) as failure:
-            found = problem_of(failure, file)
-            remedy = f"{found.remedy}. The old configuration stays"
-            self._report("config", found._replace(remedy=remedy))
-        else:
-            self._report("config", None)
-            self._start_root_check()  # the socket may have moved
-            log.info("Reloaded %s.", file)
-        if self._is_ready:
-            self._notifier.send("READY=1")
+    def _check_root(self) -> None:
+        self._root_checker.start(self._config, self._workers.listeners.local)
 
-    def _start_root_check(self) -> None:
-        if self._checking is None:
-            socket = self._workers.listeners.local
-            check = functools.partial(check_root, self._config.root, self._folder, socket)
-            self._checking = BackgroundCall(check, self._signals.wake)
-        elif time.monotonic() - self._checking.started > self._config.server.hung_volume_seconds:
-            self._report("root", hung_volume(self._config.root))
-
-    def _finish_root_check(self) -> None:
-        if not (self._checking and self._checking.future.done()):
-            return
-        check, self._checking = self._checking.future.result(), None
+    def _act_on(self, check: RootCheck) -> None:
         if self._lifetime.gives_way and (check.root_is_gone or check.state_is_gone):
             self._signals.stop = True
             return
-        self._report("root", check.problem)
+        self._problems.report("root", check.problem)
         if check.state_is_gone and not self._folder.is_in_place():
             log.warning("The state folder %s is gone. Starting over.", self._folder.path)
             self._must_start_over = True
@@ -228,84 +189,70 @@ class Supervisor:
             if check.socket_is_gone and self._folder.is_in_place():
                 shards_dir = self._scheduler.context.shards_dir
                 self._workers.listen(self._config, self.configured.keys, shards_dir)
-                self._start_root_check()
+                self._check_root()
         except (ProblemError, OSError) as failure:
-            self._report("socket", problem_of(failure, self._config.socket))
+            self._problems.report("socket", problem_of(failure, self._config.socket))
         else:
-            self._report("socket", None)
+            self._problems.report("socket", None)
 
     def _every_second(self) -> None:
-        self._start_root_check()
+        self._check_root()
         self._check_workers()
-        self._scheduler.context.inventory.touch(self._in_use())
+        self._scheduler.context.inventory.touch(self._objects_in_use())
         self._notifier.status(status_line(self._health, self._traffic))
         if self._metrics:
             self._metrics.update(self._scheduler, self._health, self._traffic)
-        if self._lifetime.gives_way:
-            self._stop_if_not_needed()
+        if self._lifetime.gives_way and self._lifetime.should_end(
+            is_in_use=self._is_in_use(), is_wanted=self._folder.lock.is_wanted()
+        ):
+            self._signals.stop = True
 
-    def _in_use(self) -> list[str]:
+    def _objects_in_use(self) -> list[str]:
         """The keys of the objects that open streams need."""
         runs = {one.run for one in self._traffic.trainers() if one.run and one.kind == "tokens"}
-        pinned = pinned_objects(self._pins, runs, self._traffic.pins_in_use())
+        pinned = self._service.pinned_objects(runs, self._traffic.pins_in_use())
         return [*self._traffic.streamed(), *pinned]
 
-    def _stop_if_not_needed(self) -> None:
+    def _is_in_use(self) -> bool:
         # A job that has yet to see its files may have a build to do.
         is_building = any(
-            job.in_status and (runner.busy or not (job.caught_up or job.is_hung))
-            for runner in self._scheduler.runners.values()
-            for job in runner.jobs
+            job.in_status and (job.is_running or not (job.caught_up or job.is_hung))
+            for job in self._scheduler.context.jobs
         )
-        if is_building or self._traffic.has_clients or not self._is_ready:
-            self._lifetime.used()
-        else:
-            self._lifetime.unused()
-        if self._lifetime.is_over:
-            log.info("No client and no build for %g s.", self._lifetime.idle_seconds)
-            self._signals.stop = True
-        if self._folder.lock.is_wanted():
-            log.info("Giving way to a `shardfeed serve`.")
-            self._signals.stop = True
+        return is_building or self._traffic.has_clients or not self._is_ready
 
     def _check_workers(self) -> None:
         self._traffic.keep_only(slot.process for slot in self._workers.feeders)
         root, trouble, remedy = self._config.root, self._workers.trouble, "See the daemon's log"
         if trouble and not self._is_ready:
             raise ProblemError(root, trouble, remedy)  # one that cannot start is not worth a loop
-        self._report("workers", error(root, trouble, remedy) if trouble else None)
-
-    def _report(self, subject: str, problem: Problem | None) -> None:
-        if problem is None:
-            self._own_problems.pop(subject, None)
-            return
-        problem = self._scheduler.context.shortened(problem)
-        if self._own_problems.get(subject) != problem:
-            self._own_problems[subject] = problem
-            log.error("%s", problem)
+        self._problems.report("workers", error(root, trouble, remedy) if trouble else None)
 
     def _advance_jobs(self) -> None:
-        """Run what is due, and tell the feeders if that changed what is in service or wrong."""
+        """Run what is due, and tell the feeders if that changed what is in service or what is wrong."""
         self._scheduler.advance()
-        health = self._scheduler.health
-        if own := [JobProblem("server", problem) for problem in self._own_problems.values()]:
-            health = Health(health.versions, (*own, *health.problems))
+        health = self._problems.added_to(self._scheduler.health)
         if health is not self._health and health != self._health:
-            self._workers.announce(Events(events_of(health)))
+            self._workers.announce(CurrentEvents(events_of(health)))
         self._health = health
-        # The corpus is not an output, so `versions` leaves it out.
-        newest = [health, *(job.current(None) for job in self._scheduler.context.jobs)]
+        # The corpus is not an output, so `health` does not show when it changes.
+        products = (one for job in self._scheduler.context.jobs for one in job.products().values())
+        newest = [health, *(product.current(None) for product in products)]
         if newest != self._newest:
             self._newest = newest
             self._workers.tell_feeders(NewData())
 
+    def _status(self) -> dict[str, Any]:
+        self._advance_jobs()
+        return status_of(self._scheduler, self._health, self._traffic, self._pool)
+
     def _from_watcher(self, _: WorkerSlot, update: ListingUpdate) -> None:
         if update.job != ConfigWatch.name:
             self._scheduler.observe(update)
-        elif self._config_watch:
-            self._config_watch.observe(update)
+        elif self._reloader.watch:
+            self._reloader.watch.observe(update)
 
-    def _from_feeder(self, slot: WorkerSlot, message: Ask | Activity | DamageFound) -> None:
+    def _from_feeder(self, slot: WorkerSlot, message: Call | Activity | DamageFound) -> None:
         assert slot.process is not None
         match message:
             case Activity():
@@ -313,22 +260,18 @@ class Supervisor:
                 self._become_ready()
             case DamageFound():
                 self._scheduler.context.inventory.damage_reported = True
-            case Ask(ticket, question):
-                if isinstance(question, GetStatus):
-                    self._advance_jobs()
-                    status = status_of(self._scheduler, self._health, self._traffic, self._pool)
-                    slot.send(Answer(ticket, status, None))
-                else:
+            case Call():
+                if message.method != "status":
                     self._lifetime.used()
-                    # To this very process: its successor would take the ticket for one of its own.
-                    self._questions.ask(ticket, question, slot.process.link.send)
+                # The answer goes to this very process. Its successor would mistake the ticket.
+                self._calls.take(message, slot.process.link.send)
 
     def _become_ready(self) -> None:
         if not self._is_ready:
             self._is_ready = True
             self._notifier.send("READY=1")
-            places = " and ".join([str(self._config.socket), *self._config.server.bind])
-            log.info("Serving %s at %s.", self._config.root, places)
+            addresses = " and ".join([str(self._config.socket), *self._config.server.bind])
+            log.info("Serving %s at %s.", self._config.root, addresses)
             self._lifetime.on_ready()
 
     def _close_metrics(self) -> None:

@@ -63,7 +63,7 @@ def _building(scheduler: Scheduler, health: Health) -> Iterator[Metric]:
     failures = CounterMetricFamily("shardfeed_build_failures", "Failed builds", labels=["task"])
     for name, runner in scheduler.runners.items():
         seconds.add_metric([name], runner.builds, runner.build_seconds)
-        failures.add_metric([name], runner.failures)
+        failures.add_metric([name], runner.job.failures)
     ages = GaugeMetricFamily(
         "shardfeed_output_age_seconds", "Time since an output changed", labels=["kind", "name"]
     )

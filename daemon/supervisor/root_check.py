@@ -1,12 +1,18 @@
 """Whether the root, the state folder and the socket are still there. It runs off the loop."""
 
 import os
+import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from shardfeed.daemon.problems import Problem, error
+from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.problems import Problem, error, hung_volume
 from shardfeed.daemon.store.folder import StateFolder
+from shardfeed.daemon.supervisor.background import BackgroundCall
 from shardfeed.daemon.supervisor.listeners import LocalSocket
+from shardfeed.daemon.supervisor.own_problems import OwnProblems
 
 _GOES_ON = "the daemon goes on when it is back"
 
@@ -19,7 +25,31 @@ class RootCheck(NamedTuple):
     root_is_gone: bool = False
 
 
-def check_root(root: Path, folder: StateFolder, socket: LocalSocket) -> RootCheck:
+class RootChecker:
+    """Runs one check at a time in the background, and reports a root that is gone or that hangs."""
+
+    def __init__(
+        self, folder: StateFolder, problems: OwnProblems, wake: Callable[[], None]
+    ) -> None:
+        self._folder, self._problems, self._wake = folder, problems, wake
+        self._checking: BackgroundCall[RootCheck] | None = None
+
+    def start(self, config: Config, socket: LocalSocket) -> None:
+        if self._checking is None:
+            check = partial(_check_root, config.root, self._folder, socket)
+            self._checking = BackgroundCall(check, self._wake)
+        elif time.monotonic() - self._checking.started > config.server.hung_volume_seconds:
+            self._problems.report("root", hung_volume(config.root))
+
+    def finished(self) -> RootCheck | None:
+        """Return the result of a check that has just ended."""
+        if not (self._checking and self._checking.future.done()):
+            return None
+        check, self._checking = self._checking.future.result(), None
+        return check
+
+
+def _check_root(root: Path, folder: StateFolder, socket: LocalSocket) -> RootCheck:
     """If all is there, this also puts back the root's pointer to the socket."""
     state_problem = None
     try:

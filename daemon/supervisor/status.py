@@ -64,9 +64,9 @@ def status_of(scheduler: Scheduler, health: Health, traffic: Traffic, pool: Pool
         "started": traffic.started,
         "healthy": not health.count("error"),
         "jobs": {
-            group: _group(group, runner, health)
-            for group, runner in scheduler.runners.items()
-            if any(job.in_status and not job.is_off for job in runner.jobs)
+            name: _job_row(runner, health)
+            for name, runner in scheduler.runners.items()
+            if runner.job.in_status and not runner.job.is_off
         },
     }
     for job in scheduler.context.jobs:
@@ -100,29 +100,28 @@ def status_line(health: Health, traffic: Traffic) -> str:
     )
 
 
-def _group(name: str, runner: JobRunner, health: Health) -> dict[str, Any]:
-    jobs = runner.jobs
-    if runner.busy or not runner.caught_up or any(job.will_retry for job in jobs):
+def _job_row(runner: JobRunner, health: Health) -> dict[str, Any]:
+    job = runner.job
+    if runner.busy or not job.caught_up or job.will_retry:
         state = "building"
-    elif health.count("error", name):
+    elif health.count("error", job.name):
         state = "failing"
     else:
-        state = "ready" if any(list(job.versions()) for job in jobs) else "waiting"
+        state = "ready" if list(job.versions()) else "waiting"
     row: dict[str, Any] = {
         "state": state,
         "builds": runner.builds,
-        "failures": runner.failures,
-        "settling": sum(job.settling for job in jobs),
+        "failures": job.failures,
+        "settling": job.settling,
     }
-    for job in jobs:
-        row |= job.summary()
+    row |= job.summary()
     if (report := runner.report).item:
         row["progress"] = {"item": report.item, "done": report.done, "total": report.total}
     return row
 
 
 def _problem(one: JobProblem) -> dict[str, Any]:
-    return {"job": one.group, **one.problem._asdict(), "message": _message(one.problem)}
+    return {"job": one.job, **one.problem._asdict(), "message": _message(one.problem)}
 
 
 def _message(problem: Problem) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.feeder.control import Events, FeederConfig, Keys, NewData
+from shardfeed.daemon.feeder.control import CurrentEvents, FeederConfig, Keys, NewData
 from shardfeed.daemon.supervisor.listeners import Listeners
 from shardfeed.daemon.watching.listing import Rescan, WatcherConfig, WatchSpec
 from shardfeed.daemon.workers.pool import Pool
@@ -22,7 +22,7 @@ class Workers:
         self.listeners = Listeners()
         self.feeders: list[WorkerSlot] = []
         self._feeders_made_for: object = None
-        self._events = Events([])
+        self._events = CurrentEvents([])
         self._watcher_config: WatcherConfig | None = None
         role = Role("watcher", "shardfeed.daemon.watching.watcher")
         self._watcher = pool.add(WorkerSlot(role, lambda: [self._watcher_config], from_watcher))
@@ -73,11 +73,11 @@ class Workers:
     def rescan(self, jobs: list[str]) -> None:
         self._watcher.send(Rescan(jobs))
 
-    def announce(self, events: Events) -> None:
+    def announce(self, events: CurrentEvents) -> None:
         self._events = events
         self.tell_feeders(events)
 
-    def tell_feeders(self, message: Events | NewData) -> None:
+    def tell_feeders(self, message: CurrentEvents | NewData) -> None:
         for slot in self.feeders:
             slot.send(message)
 

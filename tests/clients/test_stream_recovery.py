@@ -21,8 +21,8 @@ from shardfeed.protocol.streams.state import StateWriter
 from shardfeed.protocol.streams.world import World
 from shardfeed.protocol.wire.pages import write_cursor
 from shardfeed.protocol.wire.requests import write_step
+from tests.support.in_process import Jobs
 from tests.support.scripted import answer, refusal
-from tests.support.workers import Runners
 
 SETTINGS = CalibrationSettings(("v6",), 100, 0, 64, 1)
 
@@ -176,7 +176,7 @@ def test_a_shortcut_that_cannot_be_opened_is_given_up_for_one_epoch(scripted, lo
 
 def test_a_shortcut_that_fails_halfway_goes_on_over_the_socket(scripted, local, root):
     root.calibration()
-    jobs = Runners(root, [CalibrationJob])
+    jobs = Jobs(root, kinds=[CalibrationJob])
     jobs.refresh()
     jobs.close()
     (file,) = root.stored("calibration")

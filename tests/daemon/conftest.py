@@ -1,14 +1,12 @@
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 
-from tests.support.workers import Runners
+from tests.support.in_process import Jobs
 
 
 @pytest.fixture
 def start_jobs(root):
-    """Starts jobs on `root`, in this process. Close one set before starting the next."""
+    """Starts these kinds of job on `root`, in this process. Close one set before starting the next."""
     with ExitStack() as stack:
-        yield lambda *kinds, **options: stack.enter_context(
-            closing(Runners(root, kinds, **options))
-        )
+        yield lambda *kinds, **options: stack.enter_context(Jobs(root, kinds=kinds, **options))

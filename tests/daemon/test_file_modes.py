@@ -161,7 +161,7 @@ def test_shards_that_are_closed_to_the_daemon_too(root, monkeypatch):
 
 def test_a_private_shard_is_noticed_without_a_whole_scan(root):
     with Jobs(root) as jobs:
-        spec = jobs.scheduler.specs["shards"]
+        spec = jobs.scheduler.specs["val"]
     before = scan(spec)
     (root / SHARD).chmod(0o600)
     assert before.gates < scan_again(spec, before, {"web/a.bin"}, id).gates == scan(spec).gates

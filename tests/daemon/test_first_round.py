@@ -4,10 +4,7 @@ import numpy as np
 import pytest
 
 from shardfeed import NotReadyError, RejectedInputError
-from shardfeed.daemon.config.load import load_config
-from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
-from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.daemon.store.pins import Pins
 from shardfeed.protocol import llmc
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -29,14 +26,11 @@ class Served:
     def __init__(self, root, start_jobs):
         self.root = root.configure(shards={"dtype": "uint32", "separator": 4})
         root.numbered_shard("web.bin", 0, 20_000)
-        self.jobs = start_jobs(ShardsJob, ValJob, CorpusJob)
+        self.jobs = start_jobs(ShardsJob)
 
     def round(self, settings=WHOLE_EPOCH, cursor=START, run=None, unsettled=()):
         """Of the files and the configuration as they are now."""
-        self.jobs.context.config = load_config(self.root.path)
-        for job in self.jobs.context.jobs:
-            job.reloaded()
-        self.jobs.refresh(unsettled=unsettled)
+        self.jobs.reload().refresh(unsettled=unsettled)
         return Subscriptions(self.jobs).read_round(settings, cursor, run)
 
     def pinned_version(self, run):
@@ -105,11 +99,11 @@ def test_a_shard_named_as_validation_needs_val_reserved(served, reserved, traine
     served.root.numbered_shard("web_val.bin", 1, 20_000)
     with pytest.raises(RejectedInputError, match=r"web_val\.bin.*val\.reserved = \[\]"):
         served.round()
-    assert mentions(served.jobs.problems(), "web_val.bin", "refused")
+    assert mentions(served.jobs.problems, "web_val.bin", "refused")
     assert served.round(mixture({"web.bin": 1})).shards == {"web.bin"}
     served.root.configure(val={"reserved": reserved})
     assert served.round()[:2] == (trained, "")
-    assert served.jobs.problems() == ""
+    assert served.jobs.problems == ""
 
 
 def test_a_validation_shard_that_lands_later_is_left_out_until_the_key_is_set(served):
@@ -259,4 +253,4 @@ def test_a_val_bin_that_cannot_be_written_is_pinned_all_the_same(served):
     served.root.configure(val={"path": "file/val.bin"}).land("file", b"no folder")
     assert served.round(run="job").shards == {"web.bin"}
     assert served.pinned_version("job") == served.root.stored("val")[0].name
-    assert "file" in served.jobs.problems()
+    assert "file" in served.jobs.problems

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
-from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.protocol.streams.tokens import shard as shard_module
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from tests.support.subscribing import Subscriptions
@@ -16,7 +14,7 @@ MANY = 300
 @pytest.fixture
 def jobs(root, start_jobs):
     root.configure(shards={"dtype": "uint32"}, val={"sources": []})
-    return start_jobs(ShardsJob, ValJob, CorpusJob)
+    return start_jobs(ShardsJob)
 
 
 def rows_of(one):
@@ -40,7 +38,7 @@ def test_it_keeps_its_count_however_many_others_come_and_go(
     root.numbered_shard("zz.bin", 2 * MANY, 50_000)
     jobs.refresh()
     if not daemon_remembers:
-        monkeypatch.setattr(jobs[ShardsJob].prefixes, "of", lambda _: {})
+        monkeypatch.setattr(jobs[ShardsJob].surveys.prefixes, "of", lambda _: {})
     digests, digest = [], shard_module.sampled_digest
     monkeypatch.setattr(
         shard_module, "sampled_digest", lambda *at: digests.append(at) or digest(*at)

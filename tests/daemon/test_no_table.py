@@ -7,7 +7,6 @@ from tokenizers import Tokenizer, models
 
 from shardfeed.daemon.cli.decoding import decoder_of_root
 from shardfeed.daemon.cli.inspection import describe
-from shardfeed.daemon.feeder.control import LocateOutput
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError
 from tests.support import tokenizers
@@ -51,7 +50,7 @@ def refusals(jobs, error):
     """What a fetch of each output says."""
     for name in OUTPUTS:
         with pytest.raises(error) as caught:
-            jobs.resolver.answer(LocateOutput(name, None))
+            jobs.service.locate_output(name, None)
         yield str(caught.value)
 
 
@@ -67,7 +66,7 @@ def test_another_kind_is_no_fault(root, form):
     with Jobs(root) as jobs:
         jobs.run()
         assert (jobs.versions, jobs.scheduler.health.count("error")) == ({}, 0)
-        assert jobs.scheduler.runners["bpe"].failures == 0
+        assert jobs.scheduler.runners["bpe"].job.failures == 0
         for said in (jobs.problems, *refusals(jobs, RejectedInputError)):
             assert mentions(said, "tokenizer", kind, "not BPE", "bpe.source")
 

@@ -76,7 +76,7 @@ OTHERS = {
 
 
 def passed_over(jobs):
-    rows = jobs.scheduler.context.job(ShardsJob).status_sections()["passed_over"]
+    rows = jobs.context.job(ShardsJob).status_sections()["passed_over"]
     return {name: row["reason"] for row in rows for name in row["files"]}
 
 

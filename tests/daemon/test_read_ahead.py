@@ -8,9 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
-from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
-from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.protocol.streams import read_ahead
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -27,7 +25,7 @@ def feeder(root, start_jobs, monkeypatch):
     root.calibration(samples=300, width=64)
     for number in range(3):
         root.numbered_shard(f"{number}.bin", number, 30_000)
-    jobs = start_jobs(CalibrationJob, ShardsJob, CorpusJob, ValJob)
+    jobs = start_jobs(CalibrationJob, ShardsJob)
     jobs.refresh()
     return Subscriptions(jobs)
 

@@ -9,8 +9,8 @@ import pytest
 
 from shardfeed import NotReadyError
 from shardfeed.daemon.build.task import Outcome
-from shardfeed.daemon.feeder.control import FindNewest, Locate, Objects
-from shardfeed.daemon.jobs.val import assemble
+from shardfeed.daemon.feeder.control import Objects
+from shardfeed.daemon.jobs.shards.val import assemble
 from tests.support import shards, tokenizers
 from tests.support.building import mentions
 from tests.support.in_process import Jobs
@@ -41,6 +41,7 @@ OWN_SETTINGS = {
     "compile_set": {"calibration": {"dim": 4}},
     "export_table": {"bpe": {"entries": "bytes"}},
 }
+STAGES_OF_ONE_JOB = {"survey_shards", "assemble"}
 
 
 def fill(root):
@@ -76,7 +77,7 @@ def lead_to(task, jobs):
         jobs.scan().run()
         jobs.wait(15 * DAY)
     elif task == "find_damaged":
-        jobs.scheduler.context.inventory.damage_reported = True
+        jobs.context.inventory.damage_reported = True
     builder = jobs.scan().run(until=task)
     assert builder
     return builder
@@ -105,7 +106,7 @@ def test_a_change_during_a_build_causes_another(root, tmp_path, task):
             builder = jobs.run(until=task)
             stale = builder.run()
             mapped[:] = mapped[:].replace(old, new)
-            jobs.scan(rewritten=path)
+            jobs.scan(rewritten=[path.name])
             builder.answer(stale)
             jobs.wait(1).run()
             assert jobs.versions == built_afresh(root, tmp_path / "after") != before
@@ -121,32 +122,31 @@ def test_a_reload_that_changes_nothing_ends_no_build(root, task):
 
 @pytest.mark.parametrize("changed", OWN_SETTINGS)
 @pytest.mark.parametrize("task", OWN_SETTINGS)
-def test_only_a_build_whose_own_settings_changed_starts_over(root, tmp_path, task, changed):
+def test_only_a_job_whose_own_settings_changed_starts_over(root, tmp_path, task, changed):
     with Jobs(fill(root)) as jobs:
         in_hand = lead_to(task, jobs).task
         root.configure(**OWN_SETTINGS[changed])
         started_over = jobs.reload().run(until=task).task is not in_hand
-        assert started_over == (task == changed)
+        assert started_over == (task == changed or {task, changed} == STAGES_OF_ONE_JOB)
         jobs.run()
         assert jobs.versions == built_afresh(root, tmp_path / "afresh")
 
 
 def test_no_run_is_pinned_to_data_from_before_a_reload(root):
-    """The reload comes in the middle of a pass, whose later jobs then finish on the old surveys."""
+    """The reload comes while val.bin is being assembled from the old surveys."""
     root.shard("a.bin", documents(1))
     other = root.land("other/b.bin", val_of(documents(2)))
     with Jobs(root) as jobs:
-        builder = jobs.run(until="assemble")
+        assert jobs.run(until="assemble")
         root.configure(shards={"dir": other.parent.name})
         jobs.reload()
-        builder.answer(builder.run())
         assert jobs.run(until="assemble")
         for kind in ("val", "corpus"):
             with pytest.raises(NotReadyError):
-                jobs.resolver.answer(FindNewest(Objects(kind)))
+                jobs.service.newest(Objects(kind))
         jobs.run()
         assert root.val == val_of(documents(2))
-        pinned = jobs.resolver.answer(FindNewest(Objects("val")))
+        pinned = jobs.service.newest(Objects("val"))
         assert pinned == jobs.versions["val.bin"]
 
 
@@ -212,9 +212,9 @@ def test_a_snapshot_is_not_called_gone_while_its_audit_fails(root):
     with Jobs(root) as jobs:
         jobs.run(until="find_damaged").die_starting()
         with pytest.raises(NotReadyError):
-            jobs.resolver.answer(Locate(Objects("val"), pinned))
+            jobs.service.locate(Objects("val"), pinned)
         jobs.wait(60).run()
-        assert jobs.resolver.answer(Locate(Objects("val"), pinned))
+        assert jobs.service.locate(Objects("val"), pinned)
 
 
 @EACH_INPUT
@@ -332,5 +332,5 @@ def test_an_index_that_is_rewritten_through_a_map_has_its_shard_read_again(root)
             jobs.run()
             assert root.val == val_of([[70, 80, 90], [50, 60]])
             mapped[:] = files["a.idx"]
-            jobs.scan(rewritten=index).run()
+            jobs.scan(rewritten=[index.name]).run()
             assert root.val == val_of(docs)

@@ -1,19 +1,25 @@
-"""A group of jobs and its builder, with no process and a clock that the test moves."""
+"""A job and its builder, with no process and a clock that the test moves."""
+
+from functools import partial
+
+import pytest
 
 from shardfeed.daemon.build.job import Job
+from shardfeed.daemon.build.runner import JobRunner
 from shardfeed.daemon.build.task import BuilderError, Outcome, Task
-from shardfeed.daemon.workers.heartbeat import Report
-from tests.support.workers import HANG_SECONDS
+from shardfeed.daemon.workers.heartbeat import Progress, Report
+from shardfeed.daemon.workers.slot import WorkerSlot
+from tests.support.workers import HANG_SECONDS, Process
 
 
 def echo(progress, value):
     return value
 
 
-class First(Job):
-    """It has two tasks in each pass."""
+class Slow(Job):
+    """It has two tasks each time that it reconciles."""
 
-    name, group = "first", "both"
+    name = "slow"
 
     def __init__(self, context):
         super().__init__(context)
@@ -21,111 +27,104 @@ class First(Job):
 
     def reconcile(self):
         for number in (1, 2):
-            self.outcomes.append((yield Task(echo, f"{self.name} {number}")))
+            self.outcomes.append((yield Task(echo, number)))
 
 
-class Second(First):
-    name = "second"
+class Quick(Slow):
+    name, is_quick = "quick", True
 
 
-class Restless(First):
-    def reconcile(self):
-        self.wake()
-        yield from super().reconcile()
-
-
-class Follower(First):
-    name, group = "follower", "apart"
+class Follower(Slow):
+    name = "follower"
 
     def follows(self, other):
-        return isinstance(other, Second)
+        return other.name == "quick"
 
 
-class Quick(First):
-    is_quick = True
+@pytest.fixture
+def begin(start_jobs):
+    """Gives a runner of this kind of job, with the first task in its builder's hands."""
+
+    def begun(kind):
+        jobs = start_jobs(kind)
+        runner = JobRunner(jobs[kind], partial(WorkerSlot, spawn=Process, clock=jobs.clock))
+        runner.start()
+        runner.slot.poll(HANG_SECONDS)
+        return runner
+
+    return begun
 
 
-def begun(jobs):
-    """The runner, with the first task in its builder's hands."""
-    runner = jobs.runners["both"]
-    runner.start_pass()
-    runner.slot.poll(HANG_SECONDS)
-    return runner
-
-
-def test_a_job_that_is_always_due_does_not_starve_the_next(start_jobs):
-    jobs = start_jobs(Restless, Second)
-    runner, counts = begun(jobs), []
-    while runner.busy and len(counts) < 10:
-        assert len(runner.slot.process.inbox) == 1
-        jobs.do_task(runner)
-        counts.append((len(jobs[Restless].outcomes), len(jobs[Second].outcomes)))
-    assert counts == [(1, 0), (2, 0), (2, 1), (2, 2)]
-    assert runner.due <= jobs.clock()
+def finish(runner):
+    slot = runner.slot
+    while runner.busy:
+        if slot.process is None:
+            clock = runner.job.context.clock
+            clock.now = max(clock.now, slot.due)
+            slot.poll(HANG_SECONDS)
+        (task,) = slot.process.inbox
+        slot.process.inbox.clear()
+        slot.heard([task.run(Progress())])
 
 
 def test_a_job_runs_only_when_it_is_due_or_follows_one_that_ran(start_jobs):
-    jobs = start_jobs(First, Second, Follower)
+    jobs = start_jobs(Slow, Quick, Follower)
     jobs.run()
     before = [len(job.outcomes) for job in jobs.context.jobs]
-    jobs[Second].wake(jobs.clock() + 5)
-    jobs.wait(4)
+    jobs[Quick].wake(jobs.clock() + 5)
+    jobs.wait(4).run()
     assert [len(job.outcomes) for job in jobs.context.jobs] == before
-    jobs.wait(1)
+    jobs.wait(1).run()
     assert [len(job.outcomes) for job in jobs.context.jobs] == [2, 4, before[2] + 2]
 
 
-def test_a_builder_that_dies_fails_its_own_task_and_no_other(start_jobs):
-    jobs = start_jobs(First)
-    runner = begun(jobs)
+def test_a_builder_that_dies_fails_its_own_task_and_no_other(begin):
+    runner = begin(Slow)
     runner.slot.heard([Report("a.bin", is_input=True)])
     runner.slot.exited()
-    jobs.run()
-    (_, failure), second = jobs[First].outcomes
+    finish(runner)
+    (_, failure), second = runner.job.outcomes
     assert isinstance(failure, BuilderError)
-    assert (failure.input, second) == ("a.bin", Outcome("first 2"))
+    assert (failure.input, second) == ("a.bin", Outcome(2))
 
 
-def test_a_builder_that_never_starts_fails_its_task_and_blames_no_input(start_jobs):
-    jobs = start_jobs(First)
-    runner = begun(jobs)
-    jobs.clock.advance(HANG_SECONDS + 1)
+def test_a_builder_that_never_starts_fails_its_task_and_blames_no_input(begin):
+    runner = begin(Slow)
+    runner.job.context.clock.advance(HANG_SECONDS + 1)
     runner.slot.poll(HANG_SECONDS)
-    ((_, failure),) = jobs[First].outcomes
+    ((_, failure),) = runner.job.outcomes
     assert (failure.reason, failure.input) == ("did not start within 10 s", None)
 
 
-def test_a_builder_that_dies_between_tasks_fails_none(start_jobs):
-    jobs = start_jobs(Quick)
-    jobs.run()
-    jobs.runners["both"].slot.exited()
-    jobs[Quick].wake()
-    jobs.run()
-    assert jobs[Quick].outcomes == [Outcome("first 1"), Outcome("first 2")] * 2
+def test_a_builder_that_dies_between_tasks_fails_none(begin):
+    runner = begin(Quick)
+    finish(runner)
+    runner.slot.exited()
+    runner.start()
+    finish(runner)
+    assert runner.job.outcomes == [Outcome(1), Outcome(2)] * 2
 
 
-def test_a_builder_of_long_work_does_not_outstay_its_pass(start_jobs):
-    jobs = start_jobs(First)
-    builder = begun(jobs).slot.process
-    jobs.run()
+def test_a_builder_of_long_work_ends_with_its_last_task(begin):
+    runner = begin(Slow)
+    builder = runner.slot.process
+    finish(runner)
     assert builder.has_ended
 
 
-def test_an_abandoned_job_gets_no_outcome_and_starts_over(start_jobs):
-    jobs = start_jobs(First, Second)
-    runner = begun(jobs)
-    builder = runner.slot.process
-    runner.abandon(jobs[Second])
-    assert not builder.has_ended
-    runner.abandon(jobs[First])
-    assert (builder.has_ended, jobs[First].is_running, jobs[First].outcomes) == (True, False, [])
-    jobs.run()
-    assert jobs[First].outcomes == [Outcome("first 1"), Outcome("first 2")]
-    assert len(jobs[Second].outcomes) == 2
+def test_an_abandoned_job_gets_no_outcome_and_starts_over(begin):
+    runner = begin(Slow)
+    builder, job = runner.slot.process, runner.job
+    runner.abandon()
+    assert (builder.has_ended, job.is_running, job.outcomes) == (True, False, [])
+    assert runner.due <= job.context.clock()
+    runner.start()
+    finish(runner)
+    assert job.outcomes == [Outcome(1), Outcome(2)]
 
 
-def test_a_dead_builder_leaves_no_scratch_file(start_jobs, root):
-    runner = begun(start_jobs(First))
+def test_a_dead_builder_leaves_no_scratch_file(begin, root):
+    runner = begin(Slow)
     own = root.land(f".shardfeed/tmp/shardfeed-{runner.slot.process.pid}-0", b"half")
     anothers = root.land(".shardfeed/tmp/shardfeed-1-0", b"half")
     runner.slot.exited()

@@ -5,16 +5,12 @@ import pytest
 from shardfeed import NotReadyError, RejectedInputError, UsageError
 from shardfeed.daemon import writing
 from shardfeed.daemon.feeder import subscription as subscription_module
-from shardfeed.daemon.feeder.control import FindNewest, FindPin, Objects
+from shardfeed.daemon.feeder.control import Objects
 from shardfeed.daemon.feeder.segments.tokens import join
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
-from shardfeed.daemon.jobs.corpus.job import CorpusJob
-from shardfeed.daemon.jobs.retention.audit import AuditJob
-from shardfeed.daemon.jobs.retention.expiry import ExpiryJob
-from shardfeed.daemon.jobs.shards import job as shards_job
+from shardfeed.daemon.jobs.retention import RetentionJob
+from shardfeed.daemon.jobs.shards import surveys
 from shardfeed.daemon.jobs.shards.job import ShardsJob
-from shardfeed.daemon.jobs.val.job import ValJob
-from shardfeed.daemon.supervisor.resolver import Resolver
 from shardfeed.protocol.streams.calibration.plan import EpochPlan
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.tokens.plan import RoundPlan
@@ -29,16 +25,15 @@ CALIBRATION, TOKENS = CalibrationSettings(("v6",), 64, 0, 1000, 1), TokenSetting
 
 def test_a_run_that_starts_with_the_daemon_does_not_pin_an_outdated_val(root, start_jobs):
     root.shard("a.bin", documents(1))
-    before = start_jobs(ShardsJob, ValJob)
+    before = start_jobs(ShardsJob)
     before.refresh()
     before.close()
     root.shard("b.bin", documents(2))
-    jobs = start_jobs(ShardsJob, ValJob)
-    resolver, request = Resolver(jobs.context), FindNewest(Objects("val"))
+    jobs = start_jobs(ShardsJob)
     with pytest.raises(NotReadyError, match="still looking"):
-        resolver.answer(request)
+        jobs.service.newest(Objects("val"))
     jobs.refresh()
-    assert resolver.answer(request) == root.manifest["version"]
+    assert jobs.service.newest(Objects("val")) == root.manifest["version"]
 
 
 def test_after_a_lost_catalog_nothing_expires_until_each_job_knows_its_needs(root, start_jobs):
@@ -49,14 +44,12 @@ def test_after_a_lost_catalog_nothing_expires_until_each_job_knows_its_needs(roo
         before.refresh()
     before.close()
     (root / ".shardfeed" / "catalog.sqlite").unlink()
-    jobs = start_jobs(AuditJob, ExpiryJob, CalibrationJob)
-    jobs.run("store")
-    jobs.clock.advance(3600)
-    jobs.wall_clock.advance(3600)
-    jobs.run("store")
+    jobs = start_jobs(RetentionJob, CalibrationJob)
+    jobs.run(until="read_contents")
+    assert jobs.wait(3600).run(until="read_contents")
     assert len(root.stored("calibration")) == 2
     jobs.refresh()
-    jobs.wait(3600)
+    jobs.wait(3600).run()
     (kept,) = root.stored("calibration")
     assert jobs[CalibrationJob].current("v6") == f"calibration/{kept.name}"
 
@@ -76,7 +69,7 @@ def stocked(root, start_jobs):
     root.configure(shards={"dtype": "uint32"}, val={"sources": []})
     root.calibration()
     root.numbered_shard("a.bin", 0, 9000)
-    jobs = start_jobs(CalibrationJob, ShardsJob, ValJob, CorpusJob)
+    jobs = start_jobs(CalibrationJob, ShardsJob)
     jobs.refresh()
     return jobs
 
@@ -111,12 +104,12 @@ def test_ranks_share_the_supervisors_answers_for_a_second(stocked):
         feeder.asked.clear()
         subscription = feeder.open(TOKENS, World(rank, 16), run="job")
         assert batches_of(subscription)
-        return subscription, [type(question) for question in feeder.asked]
+        return subscription, list(feeder.asked)
 
     _held, _ = open_rank(0)
     assert open_rank(1)[1] == []
     feeder.clock.advance(1)
-    assert {FindPin, FindNewest} <= set(open_rank(2)[1])
+    assert {"find_pin", "newest"} <= set(open_rank(2)[1])
 
 
 def test_a_build_syncs_each_piece_only_while_trainers_read(root, start_jobs, monkeypatch):
@@ -146,10 +139,10 @@ def test_a_client_that_cannot_send_the_ledger_back_is_refused_at_once(stocked, m
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_SHARDS", 1), ("MAX_NAMES_BYTES", 9)])
 def test_a_root_past_a_limit_is_refused_by_its_name(root, start_jobs, monkeypatch, limit, value):
-    monkeypatch.setattr(shards_job, limit, value)
+    monkeypatch.setattr(surveys, limit, value)
     root.shard("a.bin", documents(1))
     root.shard("b.bin", documents(2))
-    jobs = start_jobs(ShardsJob, ValJob, CorpusJob)
+    jobs = start_jobs(ShardsJob)
     jobs.refresh()
     with pytest.raises(RejectedInputError, match=f"the limit is {value}. .*two roots"):
         Subscriptions(jobs).open(TOKENS)

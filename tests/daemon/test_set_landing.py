@@ -10,8 +10,8 @@ from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.daemon.jobs.calibration.names import set_files
 from shardfeed.daemon.watching.listing import Listing
 from tests.support.building import mentions
+from tests.support.in_process import Jobs
 from tests.support.root import Root, SampleSet
-from tests.support.workers import Runners
 
 TEXT, QUERIES, DOCS = set_files("v6")
 DAY = 86_400
@@ -86,15 +86,15 @@ def test_which_files_are_left_behind(root, jobs, history, is_new, behind):
     old = snapshot(jobs)
     for step in history.split():
         if step.isdigit():
-            jobs.wait(int(step))
+            jobs.wait(int(step)).run()
         else:
             for action in step.split(","):
                 act(root, action)
             jobs.refresh()
-    jobs.wait(61)
+    jobs.wait(61).run()
     assert (snapshot(jobs) != old, waiting_for(jobs)) == (is_new, behind)
     assert len(root.stored("calibration")) == 1 + is_new
-    assert mentions(jobs.problems(), "half replaced", *behind) if behind else not jobs.problems()
+    assert mentions(jobs.problems, "half replaced", *behind) if behind else not jobs.problems
     assert not jobs[CalibrationJob].may_build("v6")
 
 
@@ -102,12 +102,12 @@ def test_new_tokens_are_never_published_with_old_embeddings_that_follow_in_time(
     old = snapshot(jobs)
     land_new_tokens(root)
     jobs.refresh()
-    jobs.wait(59)
+    jobs.wait(59).run()
     assert (snapshot(jobs), waiting_for(jobs)) == (old, [QUERIES, DOCS])
     root.calibration(seed=2)
     jobs.refresh()
     assert snapshot(jobs) != old
-    assert (len(root.stored("calibration")), jobs.problems()) == (2, "")
+    assert (len(root.stored("calibration")), jobs.problems) == (2, "")
 
 
 def test_after_the_wait_it_is_an_error_and_trainers_are_warned(root, jobs):
@@ -116,9 +116,9 @@ def test_after_the_wait_it_is_an_error_and_trainers_are_warned(root, jobs):
     jobs.scan()
     assert jobs[CalibrationJob].may_build("v6")
     jobs.run()
-    jobs.wait(59)
-    assert (jobs.problems(), told(jobs), jobs[CalibrationJob].may_build("v6")) == ("", "", False)
-    jobs.wait(2)
+    jobs.wait(59).run()
+    assert (jobs.problems, told(jobs), jobs[CalibrationJob].may_build("v6")) == ("", "", False)
+    jobs.wait(2).run()
     assert [problem.level for problem in jobs[CalibrationJob].problems()] == ["error"]
     assert mentions(told(jobs), f"{QUERIES} and {DOCS} did not change", "last good set", "touch")
     assert told(jobs, "other") == ""
@@ -132,13 +132,13 @@ def test_a_restart_neither_ends_the_wait_nor_begins_it_again(root, jobs, start_j
     old = snapshot(jobs)
     land_new_tokens(root)
     jobs.refresh()
-    jobs.wait(40)
+    jobs.wait(40).run()
     jobs.close()
     restarted = start_jobs(CalibrationJob, wall_clock=jobs.wall_clock)
     restarted.refresh()
-    assert restarted.problems() == ""
-    restarted.wait(21)
-    assert (snapshot(restarted), "half replaced" in restarted.problems()) == (old, True)
+    assert restarted.problems == ""
+    restarted.wait(21).run()
+    assert (snapshot(restarted), "half replaced" in restarted.problems) == (old, True)
 
 
 def test_the_wait_runs_while_no_daemon_does(root, jobs, start_jobs):
@@ -158,7 +158,7 @@ def test_build_reports_it_at_once_and_forgets_an_earlier_touch(root, jobs, start
             act(root, action)
         jobs = start_jobs(CalibrationJob, serving=False)
         jobs.refresh()
-    assert (snapshot(jobs), "half replaced" in jobs.problems()) == (old, True)
+    assert (snapshot(jobs), "half replaced" in jobs.problems) == (old, True)
 
 
 def test_new_settings_do_not_end_the_wait(root, jobs, start_jobs):
@@ -170,7 +170,7 @@ def test_new_settings_do_not_end_the_wait(root, jobs, start_jobs):
     jobs = start_jobs(CalibrationJob)
     jobs.refresh()
     assert isinstance(jobs[CalibrationJob].explain_lag("v6"), NotReadyError)
-    jobs.wait(61)
+    jobs.wait(61).run()
     assert isinstance(jobs[CalibrationJob].explain_lag("v6"), RejectedInputError)
     assert snapshot(jobs) == old
 
@@ -180,11 +180,11 @@ def test_a_lost_snapshot_is_not_rebuilt_from_half_of_a_new_set(root, jobs):
     jobs.refresh()
     jobs.context.inventory.remove(snapshot(jobs))
     jobs[CalibrationJob].notice_losses()
-    jobs.wait(61)
+    jobs.wait(61).run()
     refusal = jobs[CalibrationJob].explain_absence("v6")
     assert (snapshot(jobs), type(refusal)) == (None, RejectedInputError)
     assert "half replaced" in str(refusal)
-    assert "stays in service" not in jobs.problems()
+    assert "stays in service" not in jobs.problems
 
 
 @pytest.mark.parametrize("copy", [shutil.copy, shutil.copy2], ids=["cp -r", "cp -a"])
@@ -196,10 +196,10 @@ def test_a_copy_of_the_root_changes_nothing(root, jobs, tmp_path, copy, is_half_
     jobs.refresh()
     jobs.close()
     shutil.copytree(root, tmp_path / "copy", copy_function=copy)
-    copied = Runners(Root(tmp_path / "copy"), [CalibrationJob], serving=False)
+    copied = Jobs(Root(tmp_path / "copy"), kinds=[CalibrationJob], serving=False)
     copied.refresh()
     copied.close()
-    assert (snapshot(copied), "half replaced" in copied.problems()) == (old, is_half_replaced)
+    assert (snapshot(copied), "half replaced" in copied.problems) == (old, is_half_replaced)
 
 
 def test_a_text_that_is_replaced_in_a_copy_of_the_root_waits_for_its_embeddings(
@@ -209,35 +209,31 @@ def test_a_text_that_is_replaced_in_a_copy_of_the_root_waits_for_its_embeddings(
     jobs.close()
     shutil.copytree(root, tmp_path / "copy", copy_function=shutil.copy)
     land_new_tokens(copy := Root(tmp_path / "copy"))
-    copied = Runners(copy, [CalibrationJob], serving=False)
+    copied = Jobs(copy, kinds=[CalibrationJob], serving=False)
     copied.refresh()
     copied.close()
-    assert (snapshot(copied), "half replaced" in copied.problems()) == (old, True)
+    assert (snapshot(copied), "half replaced" in copied.problems) == (old, True)
 
 
 def test_a_text_that_lands_during_the_last_version_s_build_waits_too(root, jobs):
-    old, runner = snapshot(jobs), jobs.runners["calibration"]
+    old = snapshot(jobs)
     root.calibration(seed=2)
-    jobs.scan()
-    runner.start_pass()
-    jobs.do_task(runner)
+    assert jobs.scan().run(until="compile_set")
     act(root, "t3")
     jobs.refresh()
-    jobs.wait(5)
+    jobs.wait(5).run()
     assert (snapshot(jobs), waiting_for(jobs)) == (old, [QUERIES, DOCS])
 
 
 def test_a_writer_that_paused_may_finish_the_last_file(root, jobs):
-    old, runner = snapshot(jobs), jobs.runners["calibration"]
+    old = snapshot(jobs)
     text = root.calibration(seed=2).text
     (root / TEXT).write_text(text[:100])
-    jobs.scan()
-    runner.start_pass()
-    jobs.do_task(runner)
+    assert jobs.scan().run(until="compile_set")
     (root / TEXT).write_text(text)
     jobs.refresh()
-    jobs.wait(5)
-    assert (snapshot(jobs) != old, jobs.problems()) == (True, "")
+    jobs.wait(5).run()
+    assert (snapshot(jobs) != old, jobs.problems) == (True, "")
 
 
 def test_trainers_hear_of_all_that_bears_on_their_set(root, jobs):
@@ -255,7 +251,7 @@ def test_trainers_hear_of_all_that_bears_on_their_set(root, jobs):
     (root / DOCS).unlink()
     (root / DOCS).symlink_to("nowhere")
     jobs.refresh()
-    jobs.wait(61)
+    jobs.wait(61).run()
     assert mentions(told(jobs), f"lacks {DOCS}")
     assert mentions(told(jobs), DOCS, "target is missing")
     jobs[CalibrationJob].observe(Listing(hung=str(root)))
@@ -267,11 +263,11 @@ def test_a_folder_that_was_set_and_does_not_exist_is_named(root, start_jobs):
     root.configure(calibration={"dir": "stes"})
     jobs = start_jobs(CalibrationJob)
     jobs.refresh()
-    assert mentions(jobs.problems(), "calibration.dir", "stes", "does not exist")
+    assert mentions(jobs.problems, "calibration.dir", "stes", "does not exist")
     assert "calibration.dir" in str(jobs[CalibrationJob].explain_absence("v6"))
     Root(root / "stes").calibration()
     jobs.refresh()
-    assert (bool(snapshot(jobs)), jobs.problems()) == (True, "")
+    assert (bool(snapshot(jobs)), jobs.problems) == (True, "")
 
 
 def test_a_set_is_not_read_while_one_of_its_files_is_being_written(root, jobs):
@@ -284,14 +280,14 @@ def test_a_set_is_not_read_while_one_of_its_files_is_being_written(root, jobs):
 
 
 def test_a_set_that_is_rewritten_with_no_new_stamp_during_its_build_is_read_again(root, jobs):
-    old, runner = snapshot(jobs), jobs.runners["calibration"]
+    old = snapshot(jobs)
     root.calibration(seed=2)
-    jobs.scan()
-    runner.start_pass()
-    jobs.do_task(runner)  # it finds out what the files hold
-    jobs.do_task(runner, before_answer=lambda: jobs.scan(rewritten=[TEXT, QUERIES, DOCS]))
+    builder = jobs.scan().run(until="compile_set")
+    outcome = builder.run()
+    jobs.scan(rewritten=[TEXT, QUERIES, DOCS])
+    builder.answer(outcome)
     assert snapshot(jobs) == old
-    jobs.wait(1)
+    jobs.wait(1).run()
     assert snapshot(jobs) != old
 
 
@@ -299,9 +295,9 @@ def test_a_new_timestamp_makes_no_new_snapshot(root, jobs):
     before = [path.stat().st_ino for path in root.stored("calibration")]
     os.utime(root / QUERIES, (1, 1))
     jobs.refresh()
-    jobs.wait(61)
+    jobs.wait(61).run()
     assert [path.stat().st_ino for path in root.stored("calibration")] == before
-    assert (waiting_for(jobs), jobs.problems()) == ([], "")
+    assert (waiting_for(jobs), jobs.problems) == ([], "")
 
 
 def test_a_set_whose_files_vanish_stays_in_service_for_the_retention_time(root, jobs):
@@ -309,8 +305,8 @@ def test_a_set_whose_files_vanish_stays_in_service_for_the_retention_time(root, 
     for name in (TEXT, QUERIES, DOCS):
         (root / name).unlink()
     jobs.refresh()
-    jobs.wait(6 * DAY)
+    jobs.wait(6 * DAY).run()
     assert snapshot(jobs) == old
-    assert "stays in service" in jobs.problems()
-    jobs.wait(2 * DAY)
-    assert (snapshot(jobs), jobs.problems()) == (None, "")
+    assert "stays in service" in jobs.problems
+    jobs.wait(2 * DAY).run()
+    assert (snapshot(jobs), jobs.problems) == (None, "")

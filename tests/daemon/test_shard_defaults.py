@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 from shardfeed.daemon.cli.init.command import init
-from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.shards.position import first_of_each_series
-from shardfeed.daemon.jobs.val.job import ValJob
 from shardfeed.daemon.problems import warning
 from tests.support import shards
 from tests.support.building import mentions
@@ -32,7 +30,7 @@ def as_raw(tokens, name="a.bin"):
 
 
 def surveys(jobs):
-    return jobs.scheduler.context.job(ShardsJob)
+    return jobs[ShardsJob].surveys
 
 
 @pytest.mark.parametrize(
@@ -206,11 +204,14 @@ def test_what_was_built_under_a_warning_does_not_outlive_the_rejection(root, has
 def test_tokens_past_a_header_take_the_survey_of_an_earlier_release_with_them(root, start_jobs):
     first = shards.npy(DOCS)["a.npy"]
     root.land("tokenized/a.npy", first)
-    jobs = start_jobs(ShardsJob, ValJob, CorpusJob)
+    jobs = start_jobs(ShardsJob)
     jobs.refresh()
-    targets, told = jobs[ShardsJob]._surveys, warning("a.npy", "bytes follow", "They are ignored")
+    targets, told = (
+        jobs[ShardsJob].surveys._surveys,
+        warning("a.npy", "bytes follow", "They are ignored"),
+    )
     targets.amend("a.npy", replace(targets.last_good("a.npy"), warnings=(told,)))
     root.land("tokenized/a.npy", first * 2)
     jobs.refresh()
-    assert mentions(jobs.problems(), "a.npy", "bytes follow", "one header")
-    assert jobs[ShardsJob].heads() == {}
+    assert mentions(jobs.problems, "a.npy", "bytes follow", "one header")
+    assert jobs[ShardsJob].surveys.heads() == {}

@@ -1,24 +1,24 @@
-"""The jobs that turn shards into val.bin and the corpus, run in this process."""
+"""The job that turns shards into val.bin and the corpus, run in this process."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from shardfeed.daemon.jobs.corpus.job import CorpusJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
-from shardfeed.daemon.jobs.val.job import ValJob
+from shardfeed.daemon.watching.listing import ListingUpdate
+from shardfeed.daemon.watching.scan import scan
 from tests.support.building import mentions
 from tests.support.root import documents, flat, val_of
-
-KINDS = ShardsJob, ValJob, CorpusJob
 
 
 @pytest.fixture
 def jobs(start_jobs):
-    return start_jobs(*KINDS)
+    return start_jobs(ShardsJob)
 
 
 def readable(jobs):
-    return sorted(shard.name for shard in jobs[ShardsJob].readable_shards())
+    return sorted(shard.name for shard in jobs[ShardsJob].surveys.readable_shards())
 
 
 def test_a_shard_is_not_read_while_it_is_being_written(root, jobs):
@@ -56,7 +56,7 @@ def test_a_volume_that_comes_back_is_not_read_again(root, jobs):
     (root / "unmounted").rename(root / "tokenized")
     jobs.read.clear()
     jobs.refresh()
-    assert (jobs.read, jobs.problems()) == (set(), "")
+    assert (jobs.read, jobs.problems) == (set(), "")
 
 
 def test_a_shard_that_kills_builders_holds_up_no_other_in_its_task(root, jobs):
@@ -65,14 +65,14 @@ def test_a_shard_that_kills_builders_holds_up_no_other_in_its_task(root, jobs):
     jobs.refresh()
     assert root.val == val_of(docs[0], docs[2])
     for _ in range(2):
-        jobs.wait(1)
-    assert mentions(jobs.problems(), "b.bin", "set aside")
+        jobs.wait(1).run()
+    assert mentions(jobs.problems, "b.bin", "set aside")
     jobs.crashes_on = set()
-    jobs.wait(3600)
+    jobs.wait(3600).run()
     assert readable(jobs) == ["a.bin", "c.bin"]
     jobs[ShardsJob].reloaded()
     jobs.run()
-    assert (root.val, jobs.problems()) == (val_of(*docs), "")
+    assert (root.val, jobs.problems) == (val_of(*docs), "")
 
 
 def test_a_shard_that_cannot_be_examined_is_not_taken_for_deleted(root, jobs):
@@ -82,7 +82,7 @@ def test_a_shard_that_cannot_be_examined_is_not_taken_for_deleted(root, jobs):
     jobs.refresh()
     target.unlink()
     jobs.refresh()
-    assert mentions(jobs.problems(), "b.bin", "target is missing")
+    assert mentions(jobs.problems, "b.bin", "target is missing")
     assert root.val == val_of(first, second)
 
 
@@ -92,5 +92,34 @@ def test_a_head_that_was_cut_by_the_old_separator_stays_out_of_the_new_val(root,
     jobs.close()
     new = np.array(flat(documents(2), separator=9), "<u2").tobytes()
     root.configure(shards={"separator": 9}).land("tokenized/b.bin", new)
-    start_jobs(*KINDS).refresh()
+    start_jobs(ShardsJob).refresh()
     assert root.val == new
+
+
+def scan_with_one_hanging(jobs, watch):
+    """Scan, with the watcher reporting that the volume behind one of its watches does not answer."""
+    for name, spec in jobs.scheduler.specs.items():
+        listing = replace(scan(spec), scanned_at=jobs.clock())
+        if name == watch:
+            last = jobs[ShardsJob].listing if name == "val" else jobs[ShardsJob].output_listing
+            listing = replace(last, hung="/the/volume")
+        jobs.scheduler.observe(ListingUpdate.between(name, None, listing))
+    jobs.run()
+
+
+def test_val_is_put_back_while_the_shards_volume_hangs(root, jobs):
+    docs = root.shard("a.bin", documents(1))
+    jobs.refresh()
+    jobs.read.clear()
+    (root / "val.bin").unlink()
+    scan_with_one_hanging(jobs, "val")
+    assert (root.val, jobs.read) == (val_of(docs), set())
+    assert "/the/volume" in jobs.problems
+
+
+def test_shards_join_the_corpus_while_the_outputs_volume_hangs(root, jobs):
+    docs = root.shard("a.bin", documents(1))
+    jobs.refresh()
+    root.shard("b.bin", documents(2))
+    scan_with_one_hanging(jobs, "val outputs")
+    assert (jobs[ShardsJob].status_sections()["corpus"]["shards"], root.val) == (2, val_of(docs))

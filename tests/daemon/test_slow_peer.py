@@ -9,7 +9,7 @@ import msgpack
 import pytest
 import zmq
 
-from shardfeed.daemon.feeder.control import Events, FeederConfig, Listener
+from shardfeed.daemon.feeder.control import CurrentEvents, FeederConfig, Listener
 from shardfeed.daemon.feeder.loop import Feeder
 from shardfeed.daemon.feeder.router import reply
 from tests.support.daemon import until
@@ -38,7 +38,7 @@ def behind(tmp_path):
 
 def test_it_is_kept_and_gets_the_latest_events(behind):
     for number in range(1000):
-        behind.feeder._hear([Events([{"version": number}])])
+        behind.feeder._hear([CurrentEvents([{"version": number}])])
         behind.tick()
     assert len(behind.feeder._peers) == 1
 

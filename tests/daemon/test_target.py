@@ -112,11 +112,11 @@ def test_a_new_input_does_not_pay_for_the_failures_of_the_old_one(targets, clock
 
 def test_a_retry_lasts_only_while_the_job_asks_for_the_target(targets):
     attempt(targets, OLD, FULL_DISK)
-    targets.end_pass()
+    targets.forget_unwanted_retries()
     targets.needs_build("a", OLD)
-    targets.end_pass()
+    targets.forget_unwanted_retries()
     assert "a" in targets.retries
-    targets.end_pass()
+    targets.forget_unwanted_retries()
     assert targets.retries == {}
 
 

@@ -8,7 +8,6 @@ import pytest
 from tokenizers import normalizers
 
 from shardfeed.daemon.build.task import Outcome
-from shardfeed.daemon.feeder.control import LocateOutput
 from shardfeed.daemon.jobs.encoder import export
 from shardfeed.daemon.jobs.encoder.compile import compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import EncoderFile
@@ -44,7 +43,7 @@ def lowercasing():
 
 
 def locate(jobs):
-    return jobs.resolver.answer(LocateOutput(ENCODER, None))
+    return jobs.service.locate_output(ENCODER, None)
 
 
 @pytest.fixture

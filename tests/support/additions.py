@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardfeed.daemon.build.job import SOLE, Version
-from shardfeed.daemon.build.output_job import OutputJob
+from shardfeed.daemon.build.builds import SOLE
+from shardfeed.daemon.build.outputs import OutputJob
+from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.feeder.segments.interface import Segment, Segments
@@ -64,13 +65,13 @@ def publish(progress, store, key, output):
     return [output.publish([store.read(key)])]
 
 
-class NotesJob(OutputJob):
-    name = group = "notes"
+class NotesJob(OutputJob, Product):
+    name = "notes"
     stores = (ObjectKind("notes", "notes"),)
 
     def __init__(self, context):
         super().__init__(context)
-        self._notes = self.targets("notes", Notes, lambda notes: (notes.key,))
+        self._notes = self.builds.targets("notes", Notes, lambda notes: (notes.key,))
 
     @classmethod
     def inputs(cls, config):
@@ -81,13 +82,13 @@ class NotesJob(OutputJob):
         path = config.root / "loud.txt"
         return [Output("loud.txt", path, "notes", config.root, config.state_dir, read_object_chunk)]
 
-    def reconcile(self):
+    def make_outputs(self):
         config, store = self.context.config, self.context.inventory.store
         path = config.root / "notes.txt"
         if self.listing.files and not self.listing.unsettled:
             fingerprint = Fingerprint(tuple(self.listing.files.items()))
             task = Task(capitalise, store, path)
-            yield from self.build(self._notes, SOLE, fingerprint, task, path)
+            yield from self.builds.run(self._notes, SOLE, fingerprint, task, path)
         if key := self.current(None):
             yield from self.keep_outputs(key, Task(publish, store, key, *self.outputs(config)))
 

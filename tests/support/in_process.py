@@ -6,20 +6,25 @@ from dataclasses import replace
 
 from shardfeed.daemon.build.scheduler import Scheduler
 from shardfeed.daemon.jobs.registry import JOBS
-from shardfeed.daemon.jobs.val import assemble
+from shardfeed.daemon.jobs.shards.val import assemble
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.supervisor.configuration import read_config
-from shardfeed.daemon.supervisor.resolver import Resolver
+from shardfeed.daemon.supervisor.service import Service
 from shardfeed.daemon.watching.listing import ListingUpdate
 from shardfeed.daemon.watching.scan import scan
 from shardfeed.daemon.workers.heartbeat import Progress, Report
 from shardfeed.daemon.workers.pool import Pool
 from shardfeed.daemon.workers.slot import Exit, WorkerSlot
+from tests.support.clock import Clock
 from tests.support.daemon import notable
 
 
+class _Crash(BaseException):
+    """Ends a task as a signal would, since nothing in a task catches it."""
+
+
 class Builder(WorkerSlot):
-    """A slot that is never polled, and so has no process."""
+    """A builder's slot that is never polled, and so has no process. The test runs its tasks."""
 
     @property
     def task(self):
@@ -30,8 +35,8 @@ class Builder(WorkerSlot):
         function, _, _ = self.task._call
         return function.__name__
 
-    def run(self):
-        return self.task.run(Progress())
+    def run(self, hear=lambda report: None):
+        return self.task.run(Progress(hear))
 
     def answer(self, outcome):
         self._on_message(self, outcome)
@@ -39,46 +44,65 @@ class Builder(WorkerSlot):
     def die_starting(self):
         self._on_exit(Exit(None, "did not start within 20 s", Report()))
 
-    def die_reading(self):
-        """Die with the report that the task makes as it opens its first input."""
-        reports = []
-        self.task.run(Progress(reports.append))
-        self._on_exit(Exit(None, "was killed by SIGBUS", next(r for r in reports if r.is_input)))
+    def die_reading(self, report=None):
+        """Die after `report`, or by default as the task opens its first input."""
+        if report is None:
+            reports = []
+            self.run(reports.append)
+            report = next(one for one in reports if one.is_input)
+        self._on_exit(Exit(None, "was killed by SIGBUS", report))
 
 
 class Jobs:
-    def __init__(self, root, serving=True, seconds_ahead=0):
-        self.root, self._ahead, self._cleanup = root, seconds_ahead, ExitStack()
+    """The real scheduler with some of the jobs, by default all. Time moves only when the test waits."""
+
+    def __init__(self, root, serving=True, seconds_ahead=0, *, kinds=JOBS, wall_clock=None):
+        self.root, self._cleanup = root, ExitStack()
+        self.clock, self.wall_clock = Clock(), wall_clock or Clock(time.time() + seconds_ahead)
+        self.read = set()
+        """The inputs that builders have begun to read."""
+        self.crashes_on = set()
+        """The inputs that kill the builder that reads them."""
         assemble._cached.clear()  # as in a new builder
         config = read_config(root.path)
         self.scheduler = Scheduler(
-            JOBS,
+            kinds,
             config,
             self._cleanup.enter_context(closing(StateFolder(config.state_dir, "serve"))),
             Pool(config.server.hang_seconds),
             lambda _: None,
             serving=serving,
             new_slot=Builder,
-            clock=self._clock,
-            wall_clock=lambda: time.time() + self._ahead,
+            clock=self.clock,
+            wall_clock=self.wall_clock,
         )
         self._cleanup.callback(self.scheduler.close)
-        self.resolver = Resolver(self.scheduler.context)
+        self.context = self.scheduler.context
+        self.service = Service(self.context, rescan=lambda _: None, get_status=dict)
         self.scan()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        self.close()
+
+    def __getitem__(self, kind):
+        return self.context.job(kind)
+
+    def close(self):
         self._cleanup.close()
 
-    def scan(self, rewritten=None):
-        """`rewritten` is a file that a writer has closed."""
-        for job, spec in self.scheduler.specs.items():
-            listing = replace(scan(spec), scanned_at=self._clock())
-            names = frozenset(name for name in listing.files if spec.folder / name == rewritten)
-            listing = replace(listing, rewritten=names)
-            self.scheduler.observe(ListingUpdate.between(job, None, listing))
+    def scan(self, *, unsettled=(), rewritten=()):
+        """Do the watcher's work. Files are named from their job's folder."""
+        for name, spec in self.scheduler.specs.items():
+            listing = replace(
+                scan(spec),
+                scanned_at=self.clock(),
+                unsettled=frozenset(filter(spec.wants, unsettled)),
+                rewritten=frozenset(filter(spec.wants, rewritten)),
+            )
+            self.scheduler.observe(ListingUpdate.between(name, None, listing))
         return self
 
     def reload(self):
@@ -86,19 +110,27 @@ class Jobs:
         return self.scan()
 
     def wait(self, seconds):
-        self._ahead += seconds
+        self.clock.advance(seconds)
+        self.wall_clock.advance(seconds)
         return self
 
+    def refresh(self, **files):
+        self.scan(**files).run()
+
     def run(self, until=None):
-        """Do all that is due but the task named `until`. Returns the builder that has it, if any."""
+        """Do all that is due but the task named `until`. Return the builder that has that task, if any."""
+        runners = self.scheduler.runners.values()
         for _ in range(200):
             self.scheduler.advance()
-            busy = [runner.slot for runner in self.scheduler.runners.values() if runner.busy]
+            busy = [runner.slot for runner in runners if runner.busy]
             if others := [builder for builder in busy if builder.task_name != until]:
-                others[0].answer(others[0].run())
-            elif all(runner.due > self._clock() for runner in self.scheduler.runners.values()):
-                self.wait(0.25).scheduler.advance()  # past the delay of a save and its report
-                if not (busy or self.scheduler.context.serving):
+                self._do_task(others[0])
+            elif all(runner.due > self.clock() for runner in runners):
+                self.clock.advance(0.25)  # past the delay of a save and its report
+                self.scheduler.advance()
+                if any(runner.busy and runner.slot not in busy for runner in runners):
+                    continue
+                if not (busy or self.context.serving):
                     self.scheduler.run_until_idle()
                 return next(iter(busy), None)
         raise AssertionError("the jobs never come to rest")
@@ -111,5 +143,16 @@ class Jobs:
     def problems(self):
         return "\n".join(notable(str(one.problem) for one in self.scheduler.health.problems))
 
-    def _clock(self):
-        return time.monotonic() + self._ahead
+    def _do_task(self, builder):
+        def hear(report):
+            if report.is_input:
+                self.read.add(report.item)
+                if report.item in self.crashes_on:
+                    raise _Crash(report)
+
+        try:
+            outcome = builder.run(hear)
+        except _Crash as crash:
+            builder.die_reading(*crash.args)
+        else:
+            builder.answer(outcome)

@@ -12,8 +12,8 @@ from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.world import World
+from tests.support.in_process import Jobs
 from tests.support.root import SampleSet
-from tests.support.workers import Runners
 
 
 class Served(NamedTuple):
@@ -30,13 +30,11 @@ def land_lines(root, lines, width=12):
 
 def build_set(root):
     """What `build` makes of the set v6."""
-    with closing(Runners(root, [CalibrationJob], serving=False)) as jobs:
+    with closing(Jobs(root, kinds=[CalibrationJob], serving=False)) as jobs:
         jobs.refresh()
         (status,) = jobs[CalibrationJob].status_sections()["sets"]
         key = jobs[CalibrationJob].current("v6")
-        return Served(
-            key and _rows(jobs.context.inventory.store.path(key)), status, jobs.problems()
-        )
+        return Served(key and _rows(jobs.context.inventory.store.path(key)), status, jobs.problems)
 
 
 def _rows(path):

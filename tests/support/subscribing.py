@@ -2,15 +2,12 @@
 
 from typing import NamedTuple
 
-from shardfeed.daemon.feeder.control import CatchUp, FeederConfig, FollowConfig, PinQuestion
+from shardfeed.daemon.feeder.cache import RecentAnswers, WeakCache
+from shardfeed.daemon.feeder.control import FeederConfig
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.resolve import resolve
 from shardfeed.daemon.feeder.router import MAX_TURN_BYTES
-from shardfeed.daemon.feeder.sharing import RecentAnswers, SharedWork
 from shardfeed.daemon.feeder.subscription import Subscription
-from shardfeed.daemon.store.pins import Pins
-from shardfeed.daemon.supervisor.pinning import answer_about_pins
-from shardfeed.daemon.supervisor.resolver import Resolver
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.interface import uncached
 from shardfeed.protocol.streams.tokens.kind import open_reader
@@ -29,25 +26,31 @@ class Round(NamedTuple):
     steps: list
 
 
+class _Recorded:
+    """Passes calls on to the service, and lists their names.
+
+    A call that would wait gives a generator, which nobody runs: the test has already run the jobs.
+    """
+
+    def __init__(self, service, names):
+        self._service, self._names = service, names
+
+    def __getattr__(self, name):
+        self._names.append(name)
+        return getattr(self._service, name)
+
+
 class Subscriptions:
     def __init__(self, jobs):
         config = jobs.context.config
         self._config = FeederConfig((), None, config.state_dir, config.root / "tokenized", ())
-        self._resolver, self._pins = Resolver(jobs.context), Pins(config.state_dir)
         self.clock, self.asked = Clock(), []
-        self._shared = SharedWork(), RecentAnswers(self.clock)
-
-    def _ask(self, question):
-        self.asked.append(question)
-        if isinstance(question, CatchUp | FollowConfig):
-            return None  # the test is the watcher, and has run the jobs
-        if isinstance(question, PinQuestion):
-            return answer_about_pins(self._pins, question)
-        return self._resolver.answer(question)
+        self._service = _Recorded(jobs.service, self.asked)
+        self._shared = WeakCache(), RecentAnswers(self.clock)
 
     def open(self, settings, world=ALONE, credit=1, compact=True, run=None, cursor=START):
         """To the segment that begins at `cursor`, as a client opens it."""
-        host = DaemonHost(self._config, self._ask, *self._shared, settings, run)
+        host = DaemonHost(self._config, self._service, *self._shared, settings, run)
         resolved = resolve(
             ResolveRequest(settings, world, cursor, run, None, cursor == START), host
         )

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.build.job import SOLE, JobContext, Steps, Version
-from shardfeed.daemon.build.output_job import OutputJob, publish_object
+from shardfeed.daemon.build.builds import SOLE, Steps, lost_build
+from shardfeed.daemon.build.job import JobContext
+from shardfeed.daemon.build.outputs import OutputJob, publish_object
+from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import HUB_PREFIX, Config
@@ -30,14 +32,13 @@ _OUTPUT = "tokenizer.bpe.bin"
 _UNLESS_UNRELATED = "If the shards come from another tokenizer, set bpe.matches_shards = false"
 
 
-class BpeJob(OutputJob):
+class BpeJob(OutputJob, Product):
     name = "bpe"
-    group = "bpe"
     stores = (ObjectKind("bpe", "BPE table"), ObjectKind("pipeline", "loaded tokenizer"))
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
-        self._table = self.targets("bpe", Exported, lambda exported: (exported.key,))
+        self._table = self.builds.targets("bpe", Exported, lambda exported: (exported.key,))
         self._reloaded_at = context.wall_clock()
         self.making_way: Callable[[Exported], Callable[[], None] | None] = lambda _: None
         """Set by the encoder job. Gives what the builder calls just before it replaces the table."""
@@ -87,14 +88,14 @@ class BpeJob(OutputJob):
             self._table.invalidate(SOLE)
         super().observe(listing)
 
-    def reconcile(self) -> Steps:
-        assert self.listing is not None
+    def make_outputs(self) -> Steps:
         if self.context.config.bpe.is_off:
             return
+        listing = self.listing or Listing()  # a tokenizer on the hub has no files to watch
         if self._is_absent():
             self._table.withdraw_rejection(SOLE)
-        elif not (self.listing.unsettled or self.listing.unreadable):
-            yield from self._export(self.listing)
+        elif not (listing.unsettled or listing.unreadable):
+            yield from self._export(listing)
         if exported := self._table.last_good(SOLE):
             (output,) = self.outputs(self.context.config)
             store = self.context.inventory.store
@@ -146,7 +147,7 @@ class BpeJob(OutputJob):
         elif record and record.rejection:
             yield record.rejection
         if record and record.lost:
-            yield self.lost_build(self.outputs(config)[0].path)
+            yield lost_build(self.outputs(config)[0].path)
         is_unreadable = self.listing is not None and bool(self.listing.unreadable)
         is_named = config.bpe.is_set("source") and not is_unreadable
         if self._is_absent() and (exported or is_named):
@@ -154,7 +155,7 @@ class BpeJob(OutputJob):
         if exported is None or other_kind:
             return
         yield from (problem for problem in exported.warnings if not concerns_shards(problem))
-        if config.bpe.matches_shards and self.context.job(ShardsJob).has_shards:
+        if config.bpe.matches_shards and self.context.job(ShardsJob).surveys.has_shards:
             for problem in _mismatches(config, exported):
                 yield problem._replace(remedy=f"{problem.remedy}. {_UNLESS_UNRELATED}")
 
@@ -181,7 +182,9 @@ class BpeJob(OutputJob):
             stamps = {}
         store, before = self.context.inventory.store, self._table.last_good(SOLE)
         task = Task(export_table, store, settings, source_location(config), stamps, before)
-        yield from self.build(self._table, SOLE, fingerprint, task, settings.source, self._register)
+        yield from self.builds.run(
+            self._table, SOLE, fingerprint, task, settings.source, self._register
+        )
 
     def _register(self, exported: Exported) -> Exported:
         self.context.inventory.register(exported.pipeline)

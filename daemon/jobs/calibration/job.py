@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.build.job import Job, JobContext, Steps, Version
+from shardfeed.daemon.build.builds import Steps, lost_build
+from shardfeed.daemon.build.job import Job, JobContext
+from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Fingerprint, Record, settings_text
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import Config
@@ -37,15 +39,14 @@ class _Gap:
     since: float
 
 
-class CalibrationJob(Job):
+class CalibrationJob(Job, Product):
     name = "calibration"
-    group = "calibration"
     stores = (ObjectKind("calibration", "such set", is_mapped=True),)
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
-        self._sets = self.targets("sets", BuiltSet, lambda built: (built.snapshot.key,))
-        self._landings = self.targets("set_landings", Landing, lambda _: ())
+        self._sets = self.builds.targets("sets", BuiltSet, lambda built: (built.snapshot.key,))
+        self._landings = self.builds.targets("set_landings", Landing, lambda _: ())
         self._gaps = context.catalog.table("set_changes", _Gap)
 
     @classmethod
@@ -136,7 +137,7 @@ class CalibrationJob(Job):
             yield self._missing_folder
         for state in map(self._state, self._names()):
             if state.record.lost:
-                yield self.lost_build(state.text_file)
+                yield lost_build(state.text_file)
             yield from state.problems()
 
     def problems_for(self, name: str | None) -> Iterator[Problem]:
@@ -252,7 +253,9 @@ class CalibrationJob(Job):
         state, fingerprint = self._state(name), self._files_fingerprint(name)
         task = Task(read_contents, state.folder, name, tuple(dict(fingerprint.files).values()))
         to_result = functools.partial(self._next_landing, state)
-        yield from self.build(self._landings, name, fingerprint, task, state.text_file, to_result)
+        yield from self.builds.run(
+            self._landings, name, fingerprint, task, state.text_file, to_result
+        )
 
     def _next_landing(self, state: SetState, contents: Contents) -> Landing:
         now, retry = self.context.wall_clock(), self._sets.retries.get(state.name)
@@ -277,7 +280,7 @@ class CalibrationJob(Job):
             compile_set, context.inventory.store, state.folder, name, stamps, settings, paced
         )
         to_result = functools.partial(BuiltSet, stamps=stamps, digests=digests)
-        yield from self.build(self._sets, name, fingerprint, task, state.text_file, to_result)
+        yield from self.builds.run(self._sets, name, fingerprint, task, state.text_file, to_result)
         record = self._sets.records.get(name, Record())
         is_rejected = record.rejection and record.fingerprint == fingerprint
         if is_rejected and record.result and record.result.was_compiled_unchecked_from(stamps):

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps, Version
-from shardfeed.daemon.build.output_job import OutputJob, publish_object
+from shardfeed.daemon.build.builds import SOLE, Steps, lost_build
+from shardfeed.daemon.build.job import Job, JobContext
+from shardfeed.daemon.build.outputs import OutputJob, publish_object
+from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import ENCODER_NAME, Config
@@ -30,14 +32,15 @@ from shardfeed.protocol.errors import RejectedInputError, ShardfeedError
 from shardfeed.protocol.objects import version_of
 
 
-class EncoderJob(OutputJob):
+class EncoderJob(OutputJob, Product):
     name = "encoder"
-    group = "encoder"
     stores = (ObjectKind("encoder", "encoder file"),)
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
-        self._encoder = self.targets("encoder", Encoder, lambda one: (one.key,) if one.key else ())
+        self._encoder = self.builds.targets(
+            "encoder", Encoder, lambda one: (one.key,) if one.key else ()
+        )
         self._bpe.making_way = self._making_way
         # What is installed may have changed since a tokenizer was refused.
         if (encoder := self._encoder.last_good(SOLE)) and encoder.key is None:
@@ -61,7 +64,7 @@ class EncoderJob(OutputJob):
     def follows(self, other: Job) -> bool:
         return isinstance(other, BpeJob)
 
-    def reconcile(self) -> Steps:
+    def make_outputs(self) -> Steps:
         config, store = self.context.config, self.context.inventory.store
         table = self._bpe.in_service
         if config.encoder_file is None or table is None or not table.pipeline:
@@ -75,7 +78,7 @@ class EncoderJob(OutputJob):
             source = table.settings.source
             fingerprint = Fingerprint(settings=f"{table.pipeline} {source} {REVISION}")
             export = Task(export_encoder, store, source, table.pipeline)
-            yield from self.build(self._encoder, SOLE, fingerprint, export, source)
+            yield from self.builds.run(self._encoder, SOLE, fingerprint, export, source)
         if key := self._key():
             yield from self.keep_outputs(key, Task(publish_object, store, key, output))
 
@@ -104,7 +107,7 @@ class EncoderJob(OutputJob):
     def own_problems(self) -> Iterator[Problem]:
         path, record = self.context.config.encoder_file, self._encoder.records.get(SOLE)
         if path and record and record.lost and not self._bpe.is_off:
-            yield self.lost_build(path)
+            yield lost_build(path)
         if encoder := self._of_the_table():
             yield from encoder.warnings
 

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from shardfeed.daemon.feeder.sharing import RecentWork, SharedWork
+from shardfeed.daemon.feeder.cache import RecentCache, WeakCache
 
 
 def test_ranks_that_ask_together_wait_for_the_first():
-    work, all_asking, made = SharedWork(), threading.Semaphore(0), []
+    work, all_asking, made = WeakCache(), threading.Semaphore(0), []
 
     def make():
         made.append(object())
@@ -28,7 +28,7 @@ def test_ranks_that_ask_together_wait_for_the_first():
 
 
 def test_a_result_lasts_only_while_it_is_held():
-    work = SharedWork()
+    work = WeakCache()
     held = work.result("plan", lambda: 1)
     assert work.result("plan", lambda: 2).value == 1
     del held
@@ -36,7 +36,7 @@ def test_a_result_lasts_only_while_it_is_held():
 
 
 def test_a_failure_is_not_shared():
-    work = SharedWork()
+    work = WeakCache()
     # The traceback holds the result, as a rank that waits for it would.
     with pytest.raises(ZeroDivisionError) as _held:
         work.result("plan", lambda: 1 / 0)
@@ -44,7 +44,7 @@ def test_a_failure_is_not_shared():
 
 
 def test_past_its_bytes_the_result_that_was_used_longest_ago_goes():
-    recent, made = RecentWork(5 << 20), []
+    recent, made = RecentCache(5 << 20), []
     for key in "abacab":
         recent(key, lambda key=key: made.append(key) or np.empty(2 << 20, np.uint8))
     assert made == list("abcb")

@@ -1,4 +1,4 @@
-"""What a job's outputs are made from, and who may read that. No I/O: it goes by the listings."""
+"""Who may read the inputs that a job's outputs are made from. This goes by the listings, with no I/O."""
 
 import errno
 import os
@@ -11,8 +11,8 @@ from shardfeed.protocol.files import EVERYONE, OWNER, Audience
 _DENIED = os.strerror(errno.EACCES)
 
 
-def sources_of(job: Job) -> list[Job]:
-    """`job` and the jobs that it follows, directly or not."""
+def jobs_behind(job: Job) -> list[Job]:
+    """Return `job` and the jobs that it follows, directly or not."""
     chain = [job]
     for follower in chain:  # the list grows as it is walked
         chain += [one for one in job.context.jobs if follower.follows(one) and one not in chain]
@@ -20,25 +20,25 @@ def sources_of(job: Job) -> list[Job]:
 
 
 def is_listed(job: Job) -> bool:
-    """Whether a scan of the job's inputs has ended, if it has any."""
+    """Return whether a scan of the job's inputs has finished, if it has any inputs."""
     if not job.inputs(job.context.config):
         return True
     return job.listing is not None and not (job.listing.hung and not job.listing.scanned_at)
 
 
-def audience_of_inputs(sources: list[Job], own: Listing) -> Audience:
-    """Who may read the outputs of the listing `own`, going by the inputs as they are now."""
+def audience_of_inputs(jobs: list[Job], outputs: Listing) -> Audience:
+    """Return who may read these outputs, going by the jobs' inputs as they are now."""
     audience = EVERYONE
-    for job in sources:
+    for job in jobs:
         if job.listing:
-            audience &= audience_past(job.listing.gates, own.output_paths)
+            audience &= audience_past(job.listing.gates, outputs.output_paths)
             if _was_shut_out(job, job.listing):
                 return OWNER
     return audience
 
 
 def is_of_listed_files(job: Job) -> bool:
-    """Whether each of the job's last good results was built from files that are still as they were."""
+    """Return whether each of the job's last good results was built from files that have not changed."""
     listed = (job.listing or Listing()).files.items()
     return not job.is_hung and all(
         record.fingerprint is not None
@@ -49,7 +49,7 @@ def is_of_listed_files(job: Job) -> bool:
 
 
 def _was_shut_out(job: Job, listing: Listing) -> bool:
-    """Whether a result was built from a file that the daemon itself may no longer look at."""
+    """Return whether a result was built from a file that the daemon itself may no longer look at."""
     denied = Listing(
         unreadable={at: why for at, why in listing.unreadable.items() if why == _DENIED}
     )

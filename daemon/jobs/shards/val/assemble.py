@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardfeed.daemon.jobs.val.plan import Part, Plan, documents_in
+from shardfeed.daemon.jobs.shards.val.plan import Part, Plan, documents_in
 from shardfeed.daemon.problems import InputError
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.outputs import Output, Published

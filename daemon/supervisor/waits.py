@@ -4,11 +4,10 @@ Each function is a generator that yields for as long as the stream must wait. A 
 changing is landing, and is not waited for. Nor is a volume that hangs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from shardfeed.daemon.build.job import Job
-from shardfeed.daemon.supervisor.config_watch import ConfigWatch
-from shardfeed.daemon.timing import Clock
+from shardfeed.daemon.supervisor.reload import ConfigWatch
 
 
 def catch_up_with_config(watch: ConfigWatch, asked_at: float) -> Iterator[None]:
@@ -19,19 +18,15 @@ def catch_up_with_config(watch: ConfigWatch, asked_at: float) -> Iterator[None]:
         yield
 
 
-def catch_up_with_files(
-    jobs: Sequence[Job], may_build: Callable[[], bool], asked_at: float, clock: Clock
-) -> Iterator[None]:
-    """`jobs` are in the order in which they run. `may_build` says whether the stream's data may change."""
-    for job in jobs:
-        if job.inputs(job.context.config):
-            yield from until_settled(job, asked_at)
-    for job in jobs:
-        since = clock()
-        while (job.is_running or job.due <= clock()) and job.reconciled_since < since:
-            if not may_build() or any(member.is_hung for member in jobs):
-                return
-            yield
+def catch_up_with_files(job: Job, names: Sequence[str | None], asked_at: float) -> Iterator[None]:
+    """Wait until the job has built its objects of these names from a scan made after `asked_at`."""
+    yield from until_settled(job, asked_at)
+    clock = job.context.clock
+    since = clock()
+    while (job.is_running or job.due <= clock()) and job.reconciled_since < since:
+        if job.is_hung or not any(map(job.may_build, names)):
+            return
+        yield
 
 
 def until_scanned(watched: Job | ConfigWatch, since: float) -> Iterator[None]:
@@ -40,7 +35,7 @@ def until_scanned(watched: Job | ConfigWatch, since: float) -> Iterator[None]:
 
 
 def until_settled(watched: Job | ConfigWatch, since: float) -> Iterator[None]:
-    """Until each file that a new scan finds unsettled has settled, or has changed again."""
+    """Wait until each file that a new scan finds unsettled has either settled or changed again."""
     yield from until_scanned(watched, since)
     assert watched.listing is not None
     landed = {name: watched.listing.files.get(name) for name in watched.listing.unsettled}

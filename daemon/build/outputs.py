@@ -1,24 +1,26 @@
-"""A job with outputs: files outside the store, which it keeps equal to one stored version.
+"""Outputs: files outside the store, such as val.bin, that a job keeps equal to one stored version.
 
-It also keeps them from users who cannot read its inputs, which are the files of its own listing and
-those of the jobs that it follows. The outputs' **audience** shrinks as soon as the inputs' does,
-before anything is written. It grows only once the version in service is made from the files that are
-there now, since a last good build may hold what a private file gave before it was removed.
+A job also keeps its outputs from users who cannot read its inputs, or those of a job that it follows.
+The outputs' **audience** shrinks as soon as the inputs' does, before anything is written. It grows only
+once the version in service is made from the files that are there now, since a last good build may
+hold what a private file gave before it was removed.
 """
 
 import logging
+from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.build.inputs import (
+from shardfeed.daemon.build.audience import (
     audience_of_inputs,
     is_listed,
     is_of_listed_files,
-    sources_of,
+    jobs_behind,
 )
-from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps
+from shardfeed.daemon.build.builds import SOLE, Steps
+from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Outcome, Task
 from shardfeed.daemon.config.schema import Config
@@ -36,26 +38,38 @@ log = logging.getLogger(__name__)
 class Written:
     key: str
     stamps: tuple[Stamp | None, ...]
-    """Of the outputs, when they last held that version."""
+    """The outputs' stamps when they were last known to hold that version."""
 
 
 class OutputJob(Job):
-    """Writing the outputs is a target of its own, so putting them back clears no other problem."""
+    """A job with outputs. A subclass writes them in `make_outputs`, by calling `keep_outputs`.
+
+    Writing the outputs is a target of its own, so putting them back clears no other problem.
+    """
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
-        self._written = self.targets(f"{self.name}_outputs", Written, lambda _: ())
+        self._written = self.builds.targets(f"{self.name}_outputs", Written, lambda _: ())
         self._written_at = 0.0
+
+    @abstractmethod
+    def make_outputs(self) -> Steps:
+        """Build the newest version, and have the outputs hold it."""
 
     @property
     def is_behind(self) -> bool:
-        """Whether the version in service lags the results of the jobs that this one follows."""
+        """Whether the version in service is older than the results that it is made from."""
         return False
 
-    def observe(self, listing: Listing) -> None:
-        super().observe(listing)
+    def reconcile(self) -> Steps:
+        if (yield from self.narrow_audience()):
+            yield from self.make_outputs()
+            yield from self.widen_audience()
+
+    def observe_outputs(self, listing: Listing) -> None:
+        super().observe_outputs(listing)
         record = self._written.records.get(SOLE)
-        # A scan that overlapped the writing may have seen either file.
+        # A scan that overlapped the writing may have seen either the old file or the new one.
         is_telling = not self.is_running and listing.scanned_at > self._written_at
         if not (is_telling and record and record.result and record.fingerprint):
             return
@@ -68,9 +82,9 @@ class OutputJob(Job):
         return written is not None and written.key == key
 
     def keep_outputs(self, key: str, task: Task) -> Steps:
-        """Run `task`, which writes all the outputs, unless they hold the version `key` already."""
+        """Run `task`, which writes all the outputs, unless they already hold the version `key`."""
         file = self.outputs(self.context.config)[0].path
-        yield from self.build(
+        yield from self.builds.run(
             self._written,
             SOLE,
             Fingerprint(settings=key),
@@ -80,39 +94,45 @@ class OutputJob(Job):
         )
 
     def wrote_outputs(self, key: str, published: Sequence[Published]) -> None:
-        """For a job whose build writes them itself."""
+        """Record that a build has written the outputs itself."""
         outcome = Outcome(self._as_written(key, published))
-        self.record(self._written, SOLE, Fingerprint(settings=key), outcome, published[0].path)
+        fingerprint = Fingerprint(settings=key)
+        self.builds.record(self._written, SOLE, fingerprint, outcome, published[0].path)
+
+    def removed_outputs(self) -> None:
+        self._written.forget(SOLE)
 
     def summary(self) -> dict[str, Any]:
         for version in self.versions():
             return {"version": version.version, "built": version.built}
         return {"version": None, "built": None}
 
-    def _reconcile_once(self) -> Steps:
-        sources = sources_of(self)
-        if not all(map(is_listed, sources)):
-            return  # the job whose listing is awaited wakes this one
-        if not (yield from self._set_audience(sources, may_grow=False)):
-            return
-        yield from super()._reconcile_once()
-        yield from self._set_audience(sources, may_grow=True)
+    def narrow_audience(self) -> Generator[Task, Outcome, bool]:
+        """Close the outputs to users who cannot read the inputs. Return whether they may be written.
 
-    def _set_audience(
-        self, sources: list[Job], *, may_grow: bool
-    ) -> Generator[Task, Outcome, bool]:
-        """False if the audience could not be recorded. That is tried again."""
-        outputs = self.outputs(self.context.config)
-        if not (outputs and self.listing):
+        They may not while an input has yet to be listed, or if the audience could not be recorded.
+        The job reconciles again in either case.
+        """
+        if not all(map(is_listed, jobs_behind(self))):
+            return False
+        return (yield from self._set_audience(may_grow=False))
+
+    def widen_audience(self) -> Steps:
+        """Open the outputs to all who can read the inputs, if they are made from those alone."""
+        yield from self._set_audience(may_grow=True)
+
+    def _set_audience(self, *, may_grow: bool) -> Generator[Task, Outcome, bool]:
+        outputs, jobs = self.outputs(self.context.config), jobs_behind(self)
+        if not (outputs and self.output_listing):
             return True
-        before, allowed = _recorded_audience(outputs), audience_of_inputs(sources, self.listing)
+        before, allowed = _recorded_audience(outputs), audience_of_inputs(jobs, self.output_listing)
         audience = allowed & (before or OWNER)
         if may_grow and audience != allowed and not self.is_behind:
-            audience = allowed if all(map(is_of_listed_files, sources)) else audience
+            audience = allowed if all(map(is_of_listed_files, jobs)) else audience
         if audience == before:
             return True
         task = Task(set_audience, outputs, audience)
-        if not (yield from self.run_once("audience", task, outputs[0].path)):
+        if not (yield from self.builds.run_once("audience", task, outputs[0].path)):
             return False
         self._written.invalidate(SOLE)
         if may_grow:
@@ -135,13 +155,13 @@ def publish_object(
     output: Output,
     before_replacing: Callable[[], None] | None = None,
 ) -> list[Published]:
-    """The task for an output that is a copy of one object."""
+    """Write an output that is a copy of one stored object. This is a task."""
     progress.begin(output.name)
     return [output.publish([store.read(key)], before_replacing)]
 
 
 def set_audience(progress: Progress, outputs: list[Output], audience: Audience) -> bool:
-    """The task that sets who may read a job's outputs."""
+    """Set who may read a job's outputs. This is a task."""
     for output in outputs:
         progress.begin(output.name)
         output.set_audience(audience)
@@ -149,7 +169,7 @@ def set_audience(progress: Progress, outputs: list[Output], audience: Audience) 
 
 
 def _recorded_audience(outputs: list[Output]) -> Audience | None:
-    """None if the records cannot be read, or differ because a builder died between them."""
+    """Return the outputs' audience, or None if its records are unreadable or a crash left them unequal."""
     try:
         audiences = {output.audience() for output in outputs}
     except OSError:
@@ -158,14 +178,14 @@ def _recorded_audience(outputs: list[Output]) -> Audience | None:
 
 
 def check_outputs(config: Config, jobs: Iterable[type[Job]]) -> None:
-    """No output may land on another, on the configuration, or on an input."""
+    """Raise if an output would overwrite another, the configuration, or an input."""
     taken: dict[Path, str] = {config.file: "the configuration", config.socket: "the socket"}
     outputs = []
     for job in jobs:
         outputs += job.outputs(config)
         if (spec := job.inputs(config)) and spec.folder:
-            place = spec.folder / spec.names if isinstance(spec.names, str) else spec.folder
-            taken[place] = f"the input of the {job.name} job"
+            path = spec.folder / spec.names if isinstance(spec.names, str) else spec.folder
+            taken[path] = f"the input of the {job.name} job"
     for output in outputs:
         if clash := "a folder" if output.path.is_dir() else taken.get(output.path):
             cause = f"{output.name} would be written to {output.path}, which is {clash}"

@@ -1,31 +1,43 @@
-"""The supervisor, as a feeder sees it: it answers questions, and is told what the trainers do."""
+"""A feeder's link to the supervisor. It carries calls, and reports of what the trainers do."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
-from shardfeed.daemon.feeder.control import Activity, Answer, Ask, Question
+from shardfeed.daemon.feeder.control import Activity, Answer, Call, SupervisorService
 from shardfeed.daemon.feeder.peer import Peer
 from shardfeed.daemon.workers.link import Link
 
 _SECONDS_A_TRAINER, _LONGEST_SILENCE_SECONDS = 0.01, 3.0
 
 
-class Supervisor:
+class _Remote:
+    """Turns each call of a method into `call(name, *arguments)`."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, method)
+
+
+class SupervisorLink:
     def __init__(self, link: Link) -> None:
         self._link = link
+        self.service = cast(SupervisorService, _Remote(self._call))
         self._tickets = itertools.count()
         self._asked: dict[int, Future[Any]] = {}
         self._samples = self._bytes = 0
         self._last_activity: Activity | None = None
         self.activity_due = 0.0
 
-    def ask(self, question: Question) -> Any:
-        """From a working thread, which waits until the loop has passed on the answer."""
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """Send a call from a working thread, and wait until the feeder's loop passes on the answer."""
         ticket = next(self._tickets)
         answer = self._asked[ticket] = Future()
-        self._link.send(Ask(ticket, question))
+        self._link.send(Call(ticket, method, arguments))
         return answer.result()
 
     def answered(self, answer: Answer) -> None:
@@ -39,7 +51,7 @@ class Supervisor:
         self._bytes += size
 
     def tell_activity(self, peers: Collection[Peer], now: float) -> None:
-        """Less often the more trainers there are, so that describing them takes a fixed share."""
+        """Report on the trainers. The more there are, the less often, so that the cost stays level."""
         if now < self.activity_due:
             return
         trainers = [peer.describe(now) for peer in peers if peer.is_trainer]

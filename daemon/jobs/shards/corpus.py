@@ -1,27 +1,30 @@
-"""The corpus job: store the list of the readable shards whenever it changes."""
+"""The shards job's last stage: store the list of the readable shards whenever it changes."""
 
-from collections.abc import Iterable, Iterator
+import glob
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps
+from shardfeed.daemon.build.builds import SOLE, Builds
+from shardfeed.daemon.build.job import JobContext, problems_of_listing
+from shardfeed.daemon.build.product import Product
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Outcome
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.corpus import holdouts
+from shardfeed.daemon.corpus.objections import objections_to_settings
 from shardfeed.daemon.corpus.snapshot import CorpusFacts, pack_corpus, unpack_corpus
-from shardfeed.daemon.jobs.corpus.facts import gather_facts
-from shardfeed.daemon.jobs.corpus.sources import by_source
-from shardfeed.daemon.jobs.corpus.warnings import holdout_warnings
-from shardfeed.daemon.jobs.shards.job import ShardsJob
-from shardfeed.daemon.jobs.shards.selection import Selection, select
-from shardfeed.daemon.jobs.val.job import ValJob
+from shardfeed.daemon.jobs.shards.selection import Selection, select, source_names
+from shardfeed.daemon.jobs.shards.surveys import Surveys, shards_spec
+from shardfeed.daemon.jobs.shards.val.stage import ValBin
+from shardfeed.daemon.jobs.shards.validation_names import looks_like_validation
 from shardfeed.daemon.problems import Problem, hung_volume, warning
-from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError, ShardfeedError
 from shardfeed.protocol.objects import DamagedObjectError, version_of
+from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.tokens.shard import Shard
+from shardfeed.protocol.text import listed
 
 
 @dataclass(frozen=True)
@@ -33,43 +36,32 @@ class Corpus:
     """The `shards.dir` that it lists."""
 
 
-class CorpusJob(Job):
-    name = "corpus"
-    group = "val"
-    is_quick = True
-    stores = (ObjectKind("corpus", "shard that token streams can read"),)
+class CorpusStage(Product):
+    """The corpus that is in service."""
+
     serves_while_starting = False  # a list of shards from before a restart may be unreadable now
 
-    def __init__(self, context: JobContext) -> None:
-        super().__init__(context)
-        self._corpus = self.targets("corpus", Corpus, lambda corpus: (corpus.key,))
+    def __init__(self, context: JobContext, builds: Builds, surveys: Surveys, val: ValBin) -> None:
+        self.context, self.builds, self._surveys, self._val = context, builds, surveys, val
+        self._corpus = self.builds.targets("corpus", Corpus, lambda corpus: (corpus.key,))
         self._shards: list[Shard] | None = None
         self._warnings: list[Problem] = []
         self._unmatched: list[Problem] = []
         self._facts: CorpusFacts | None = None
         self._sources: list[dict[str, Any]] = []
         self._listed_for: object = None
+        self._folder_is_checked = False
+        """Whether the shards have been looked for in the `shards.dir` that is configured now."""
         self._serve_from_folder()
 
-    @classmethod
-    def settings(cls, config: Config) -> object:
-        return (
-            config.val.reserved,
-            config.val.is_set("reserved"),
-            config.val.is_set("docs_per_source"),
-        )
-
-    def follows(self, other: Job) -> bool:
-        return isinstance(other, ShardsJob | ValJob)
-
     def reloaded(self) -> None:
-        super().reloaded()
+        self._folder_is_checked = False
         self._facts = None
 
-    def reconcile(self) -> Steps:
-        surveys, self._facts = self.context.job(ShardsJob), None
-        # After a reload in the middle of a pass, the surveys are still those of the old settings.
-        if not (surveys.caught_up and surveys.found) or surveys.is_past_limit:
+    def update(self) -> None:
+        surveys, self._facts = self._surveys, None
+        self._folder_is_checked = True
+        if not surveys.found or surveys.is_past_limit:
             return
         shards, folder = self._with_holdouts(surveys), self.context.config.shards.dir
         if not shards and self._is_of_another_folder():
@@ -79,13 +71,12 @@ class CorpusJob(Job):
             self._corpus.invalidate(SOLE)
         fingerprint = Fingerprint(settings=folder)
         if not shards:
-            self.context.inventory.touch(self.objects())
+            self.context.inventory.touch(self.builds.objects())
             self._corpus.forget(SOLE)
         elif self._corpus.needs_build(SOLE, fingerprint):
             state_dir = self.context.config.state_dir
-            self.record(self._corpus, SOLE, fingerprint, self._store(shards), state_dir)
+            self.builds.record(self._corpus, SOLE, fingerprint, self._store(shards), state_dir)
         self._serve_from_folder()
-        yield from ()
 
     def current(self, name: str | None) -> str | None:
         corpus = self._corpus.last_good(SOLE)
@@ -93,21 +84,21 @@ class CorpusJob(Job):
 
     def explain_lag(self, name: str | None) -> ShardfeedError | None:
         """The last corpus stays in service for streams that are under way, but no new one takes it."""
-        surveys = self.context.job(ShardsJob)
+        surveys = self._surveys
         why = " ".join(str(self.context.shortened(one)) for one in self.problems_for(name))
         if surveys.is_past_limit or self._is_of_another_folder():
             return RejectedInputError(f"No new token stream starts on the last good shards. {why}")
-        if surveys.found == 0 and not surveys.is_hung:
+        if surveys.found == 0 and not (surveys.listing and surveys.listing.hung):
             cause = (
                 f"{self.context.config.shards.dir} holds no shard now. Check that it is mounted."
             )
             return NotReadyError(f"{cause} {why}".strip())
         return None
 
-    def own_problems(self) -> Iterator[Problem]:
+    def problems(self) -> Iterator[Problem]:
         yield from self._warnings
         yield from self._unmatched
-        if self.caught_up and self._is_of_another_folder():
+        if self._folder_is_checked and self._is_of_another_folder():
             cause = (
                 f"it holds no readable shard, so token streams still read {self.context.shards_dir}"
             )
@@ -120,7 +111,7 @@ class CorpusJob(Job):
         snapshot = version_of(corpus.key) or None
         if self._listed_for != (listed_for := (corpus.key, self.context.config.val.group_by)):
             self._listed_for = listed_for
-            self._sources = by_source(self._last_shards() if corpus.key else [], listed_for[1])
+            self._sources = _by_source(self._last_shards() if corpus.key else [], listed_for[1])
         return {
             "corpus": {"snapshot": snapshot, "shards": corpus.shards, "tokens": corpus.tokens},
             "corpus_sources": self._sources,
@@ -128,18 +119,23 @@ class CorpusJob(Job):
 
     def facts(self) -> CorpusFacts:
         if self._facts is None:
-            self._facts = gather_facts(self.context, self._last_shards(), self._reserved())
+            self._facts = _gather_facts(
+                self._surveys, self._val, self._last_shards(), self._reserved()
+            )
         return self._facts
 
     def look_up(self, keys: Iterable[str]) -> dict[str, str]:
-        return self.context.job(ShardsJob).prefixes.of(keys)
+        return self._surveys.prefixes.of(keys)
 
     def problems_for(self, name: str | None) -> Iterator[Problem]:
         """Those of the whole folder. A stream finds those of its own shards in `facts`."""
-        config, surveys = self.context.config, self.context.job(ShardsJob)
+        config, surveys = self.context.config, self._surveys
         whole = {str(config.file), str(config.resolve(config.shards.dir))}
+        yield from self.builds.problems()
         yield from (problem for problem in self.problems() if problem not in self._warnings)
-        yield from (problem for problem in surveys.problems() if problem.file in whole)
+        of_listing = problems_of_listing(surveys.listing, shards_spec(config))
+        of_surveys = (*of_listing, *surveys.builds.problems(), *surveys.problems())
+        yield from (problem for problem in of_surveys if problem.file in whole)
         if surveys.listing and surveys.listing.hung:
             yield hung_volume(surveys.listing.hung)
 
@@ -153,14 +149,14 @@ class CorpusJob(Job):
         config, corpus = self.context.config, self._corpus.last_good(SOLE)
         self.context.shards_dir = config.resolve((corpus and corpus.folder) or config.shards.dir)
 
-    def _with_holdouts(self, surveys: ShardsJob) -> list[Shard]:
+    def _with_holdouts(self, surveys: Surveys) -> list[Shard]:
         config, surveyed = self.context.config, surveys.readable_shards()
         reserved = self._reserved()
         # While an earlier val.bin stays in service, so must the hold-outs that it was cut under.
-        floor = self._last_shards() if self.context.job(ValJob).is_behind else []
+        floor = self._last_shards() if self._val.is_behind else []
         shards = holdouts.for_corpus(surveyed, reserved.shards, floor)
-        self._facts = gather_facts(self.context, shards, reserved)
-        self._warnings = list(holdout_warnings(config, surveyed, shards, self._facts))
+        self._facts = _gather_facts(self._surveys, self._val, shards, reserved)
+        self._warnings = list(_holdout_warnings(config, surveyed, shards, self._facts))
         self._unmatched = [
             warning(
                 config.file,
@@ -175,7 +171,7 @@ class CorpusJob(Job):
 
     def _reserved(self) -> Selection:
         """Until the folder has been listed, it goes by the names in the last corpus."""
-        entries, surveys = self.context.config.val.reserved, self.context.job(ShardsJob)
+        entries, surveys = self.context.config.val.reserved, self._surveys
         if not entries:
             return select((), [], [], None)
         return select(
@@ -196,3 +192,65 @@ class CorpusJob(Job):
             return Outcome(None, failure)
         tokens = sum([shard.tokens for shard in shards])
         return Outcome(Corpus(key, len(shards), tokens, self.context.config.shards.dir))
+
+
+def _gather_facts(
+    surveys: Surveys, val_bin: ValBin, corpus: Sequence[Shard], reserved: Selection
+) -> CorpusFacts:
+    """`reserved` is what `val.reserved` matches."""
+    context = surveys.context
+    shards, val = context.config.shards, context.config.val
+    problems: dict[str, dict[str, str]] = {"error": {}, "warning": {}}
+    for name, problem in surveys.problems_by_shard():
+        # No stream reads a reserved shard, but its fault may be that of a setting which all share.
+        level = "warning" if name in reserved.shards else problem.level
+        problems[level].setdefault(name, str(context.shortened(problem)))
+    trained = (shard.name for shard in corpus if not shard.is_held_out_whole)
+    is_before, positions = shards.separator_position == "before", surveys.separators_before()
+    return CorpusFacts(
+        separator=Separator(shards.separator, is_before),
+        other_position=frozenset(name for name in positions if positions[name] != is_before),
+        unseparated=frozenset(surveys.unseparated()),
+        has_validation=val_bin.has_sources,
+        reserved=reserved.shards,
+        reserved_content=tuple(shard for shard in corpus if shard.name in reserved.shards),
+        missing_reserved=tuple(entry for entry in reserved.missing if not glob.has_magic(entry)),
+        named_as_validation=frozenset(
+            () if val.is_set("reserved") else filter(looks_like_validation, trained)
+        ),
+        default_documents=None if val.is_set("docs_per_source") else val.docs_per_source,
+        rejected=problems["error"],
+        doubted=problems["warning"],
+        landing=frozenset(surveys.landing()),
+    )
+
+
+def _holdout_warnings(
+    config: Config, surveyed: Sequence[Shard], corpus: Sequence[Shard], facts: CorpusFacts
+) -> Iterator[Problem]:
+    folder = config.resolve(config.shards.dir)
+    for objection in objections_to_settings(corpus, facts):
+        cause = f"{objection.cause}, so token streams that are new are refused"
+        yield warning(config.file, cause, objection.remedy)
+    whole = (shard.name for shard in surveyed if shard.is_held_out_whole)
+    if short := sorted(name for name in whole if name not in facts.reserved):
+        yield warning(
+            folder,
+            f"too few documents leave nothing to train on in {listed(short)}: a shard with no more "
+            f"than val.docs_per_source = {config.val.docs_per_source:,} is held out whole",
+            "Check shards.separator, or lower that key, or list such shards in val.exclude to train on "
+            "them, or in val.reserved if this is meant",
+        )
+
+
+def _by_source(shards: Sequence[Shard], group_by: str | None) -> list[dict[str, Any]]:
+    """The largest first. `tokens` are those to train on."""
+    rows: dict[str, dict[str, Any]] = {}
+    names = source_names([shard.name for shard in shards], group_by)
+    for name, shard in zip(names, shards, strict=True):
+        row = rows.setdefault(name, {"name": name, "shards": 0, "tokens": 0, "held_out": 0})
+        held_out = min(shard.held_out, shard.tokens)
+        row["shards"] += 1
+        row["tokens"] += shard.tokens - held_out
+        row["held_out"] += held_out
+    return sorted(rows.values(), key=lambda row: (-row["tokens"], row["name"]))

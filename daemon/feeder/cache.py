@@ -25,7 +25,7 @@ class Result(Generic[T]):
         self.lock = threading.Lock()
 
 
-class SharedWork:
+class WeakCache:
     def __init__(self) -> None:
         self._results: WeakValueDictionary[Hashable, Result[Any]] = WeakValueDictionary()
         self._lock = threading.Lock()
@@ -40,11 +40,11 @@ class SharedWork:
         return result
 
 
-class RecentWork:
+class RecentCache:
     """Holds the results that were used last, for ranks that come a little later than the first."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._work, self._lock, self._room = SharedWork(), threading.Lock(), most_bytes
+        self._work, self._lock, self._room = WeakCache(), threading.Lock(), most_bytes
         self._held: OrderedDict[Result[Any], int] = OrderedDict()
 
     def __call__(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -66,7 +66,7 @@ class RecentAnswers:
     """
 
     def __init__(self, clock: Clock = time.monotonic) -> None:
-        self._work, self._clock = RecentWork(_RECENT_ANSWERS * _LEAST_BYTES), clock
+        self._work, self._clock = RecentCache(_RECENT_ANSWERS * _LEAST_BYTES), clock
         self._generation = 0
 
     def __call__(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -1,28 +1,28 @@
-"""The val job: assemble val.bin and val.json whenever the heads that they are made of change."""
+"""The shards job's second stage: assemble val.bin and val.json when the shards' heads change."""
 
 import difflib
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from shardfeed.daemon.build.job import SOLE, Job, JobContext, Steps, Version
-from shardfeed.daemon.build.output_job import OutputJob
+from shardfeed.daemon.build.builds import SOLE, Steps, lost_build
+from shardfeed.daemon.build.job import problems_of_listing
+from shardfeed.daemon.build.outputs import OutputJob
+from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
-from shardfeed.daemon.jobs.val.assemble import (
+from shardfeed.daemon.jobs.shards.surveys import Surveys
+from shardfeed.daemon.jobs.shards.val.assemble import (
     Assembled,
     ValVersion,
     assemble,
-    pieces_of,
     restore,
     withdraw,
 )
-from shardfeed.daemon.jobs.val.fetch import read_val_bin_chunk, read_val_json_chunk
-from shardfeed.daemon.jobs.val.plan import Plan, documents_in, plan_val
+from shardfeed.daemon.jobs.shards.val.fetch import read_val_bin_chunk, read_val_json_chunk
+from shardfeed.daemon.jobs.shards.val.plan import Plan, documents_in, plan_val
 from shardfeed.daemon.problems import Problem, warning
-from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
 from shardfeed.protocol.objects import version_of
 from shardfeed.protocol.streams.validation.format import Encoding
@@ -32,33 +32,18 @@ _MANY_SOURCES = 64
 _MOST_COMPARISONS = 2000
 
 
-class ValJob(OutputJob):
-    name = "val"
-    group = "val"
-    is_quick = True
-    stores = (ObjectKind("val", "val.bin", refers_to="piece", references=pieces_of),)
+class ValBin(Product):
+    """The version of val.bin that is in service. `job` writes the outputs for it."""
+
     serves_while_starting = False  # a run keeps the first version that it gets
 
-    def __init__(self, context: JobContext) -> None:
-        super().__init__(context)
-        self._val = self.targets("val", ValVersion, lambda val: (val.key, *val.joined_pieces))
+    def __init__(self, job: OutputJob, surveys: Surveys) -> None:
+        self._job, self._surveys, self.context, self.builds = job, surveys, job.context, job.builds
+        self._val = self.builds.targets(
+            "val", ValVersion, lambda val: (val.key, *val.joined_pieces)
+        )
         self._plan: Plan | None = None
         """None until the shards have been surveyed. It is too long to be a fingerprint."""
-
-    @classmethod
-    def outputs(cls, config: Config) -> list[Output]:
-        path = config.resolve(config.val.path)
-        beside = path.parent / f"{path.stem}.json"
-        return [
-            Output("val.bin", path, "val.path", config.root, config.state_dir, read_val_bin_chunk),
-            Output(
-                "val.json", beside, "val.path", config.root, config.state_dir, read_val_json_chunk
-            ),
-        ]
-
-    @classmethod
-    def settings(cls, config: Config) -> object:
-        return config.val.model_dump(exclude={"reserved"}), _encoding(config)
 
     @property
     def is_behind(self) -> bool:
@@ -74,27 +59,24 @@ class ValJob(OutputJob):
         """Whether any shard gives val.bin a document today."""
         return bool(self._plan)
 
-    def follows(self, other: Job) -> bool:
-        return isinstance(other, ShardsJob)
-
-    def reconcile(self) -> Steps:
+    def update(self) -> Steps:
         config, store = self.context.config, self.context.inventory.store
-        outputs, encoding = self.outputs(config), _encoding(config)
+        outputs, encoding = val_outputs(config), val_encoding(config)
         self._update_plan()
         if self._plan:
             has_version = self._val.last_good(SOLE) is not None
             task = Task(assemble, store, outputs, encoding, self._plan, has_version)
             fingerprint = _fingerprint(config)
-            yield from self.build(
+            yield from self.builds.run(
                 self._val, SOLE, fingerprint, task, outputs[0].path, self._assembled
             )
         elif self._plan is not None:
             self._val.withdraw_rejection(SOLE)
-            if self.context.job(ShardsJob).is_val_refuted and SOLE in self._val.records:
+            if self._surveys.is_val_refuted and SOLE in self._val.records:
                 yield from self._withdraw(outputs)
                 return
         if (val := self._val.last_good(SOLE)) and SOLE not in self._val.retries:
-            yield from self.keep_outputs(val.key, Task(restore, store, outputs, val.key))
+            yield from self._job.keep_outputs(val.key, Task(restore, store, outputs, val.key))
 
     def current(self, name: str | None) -> str | None:
         val = self._val.last_good(SOLE)
@@ -107,9 +89,8 @@ class ValJob(OutputJob):
 
     def summary(self) -> dict[str, Any]:
         if (val := self._val.last_good(SOLE)) is None:
-            return super().summary()
-        sizes = {"sources": val.sources, "documents": val.documents, "tokens": val.tokens}
-        return sizes | super().summary()
+            return {}
+        return {"sources": val.sources, "documents": val.documents, "tokens": val.tokens}
 
     def status_sections(self) -> dict[str, Any]:
         plan = self._plan or []
@@ -117,13 +98,13 @@ class ValJob(OutputJob):
             "sources": [{"name": name, "documents": documents_in(parts)} for name, parts in plan]
         }
 
-    def own_problems(self) -> Iterator[Problem]:
-        config, shards = self.context.config, self.context.job(ShardsJob)
-        path, record = self.outputs(config)[0].path, self._val.records.get(SOLE)
+    def problems(self) -> Iterator[Problem]:
+        config, shards = self.context.config, self._surveys
+        path, record = val_outputs(config)[0].path, self._val.records.get(SOLE)
         if record and record.rejection:
             yield record.rejection
         if record and record.lost:
-            yield self.lost_build(path)
+            yield lost_build(path)
         if shards.names:
             yield from _unmatched(config, shards.selection.missing, shards.names)
         if self._plan is None:
@@ -142,7 +123,9 @@ class ValJob(OutputJob):
             yield warning(path, cause, "Remove the copy, or list it in val.exclude")
 
     def problems_for(self, name: str | None) -> Iterator[Problem]:
-        shards = self.context.job(ShardsJob)
+        shards = self._surveys
+        yield from problems_of_listing(self._job.output_listing)
+        yield from self.builds.problems()
         yield from self.problems()
         of_sources = (
             one for name, one in shards.problems_by_shard() if name in shards.selection.shards
@@ -151,13 +134,13 @@ class ValJob(OutputJob):
 
     def _withdraw(self, outputs: list[Output]) -> Steps:
         """Take a version out of service that was cut from shards which were read wrongly."""
-        if (yield from self.run_once("withdraw", Task(withdraw, outputs), outputs[0].path)):
-            self.context.inventory.touch(self.objects())  # its time in retention starts now
+        if (yield from self.builds.run_once("withdraw", Task(withdraw, outputs), outputs[0].path)):
+            self.context.inventory.touch(self.builds.objects())  # its time in retention starts now
             self._val.forget(SOLE)
-            self._written.forget(SOLE)
+            self._job.removed_outputs()
 
     def _update_plan(self) -> None:
-        shards = self.context.job(ShardsJob)
+        shards = self._surveys
         if shards.found is None or shards.is_past_limit:
             self._plan = None
             return
@@ -169,16 +152,25 @@ class ValJob(OutputJob):
 
     def _assembled(self, assembled: Assembled) -> ValVersion:
         if assembled.published:  # otherwise `keep_outputs` tries again, and reports the cause
-            self.wrote_outputs(assembled.version.key, assembled.published)
+            self._job.wrote_outputs(assembled.version.key, assembled.published)
         return assembled.version
 
 
-def _encoding(config: Config) -> Encoding:
+def val_outputs(config: Config) -> list[Output]:
+    path = config.resolve(config.val.path)
+    beside = path.parent / f"{path.stem}.json"
+    return [
+        Output("val.bin", path, "val.path", config.root, config.state_dir, read_val_bin_chunk),
+        Output("val.json", beside, "val.path", config.root, config.state_dir, read_val_json_chunk),
+    ]
+
+
+def val_encoding(config: Config) -> Encoding:
     return Encoding(config.val.format, config.shards.dtype, config.shards.separator)
 
 
 def _fingerprint(config: Config) -> Fingerprint:
-    return Fingerprint(settings=repr(_encoding(config)))
+    return Fingerprint(settings=repr(val_encoding(config)))
 
 
 def _copies(plan: Plan) -> list[list[str]]:

@@ -1,1 +1,0 @@
-"""The corpus: the list of shards that token streams read."""

@@ -1,0 +1,394 @@
+"""The shards job's first stage: survey each shard that has changed."""
+
+import itertools
+import os
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from shardfeed.daemon.build.builds import Builds, Steps, lost_build
+from shardfeed.daemon.build.job import JobContext
+from shardfeed.daemon.build.target import Fingerprint, settings_text
+from shardfeed.daemon.build.task import BuilderError, Outcome, Task
+from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.jobs.shards.folder import (
+    SortedFiles,
+    is_excluded,
+    sort_files,
+    unmatched_entries,
+    watch_spec,
+)
+from shardfeed.daemon.jobs.shards.history import (
+    after,
+    after_contradiction,
+    edited_warning,
+    readable_shard,
+)
+from shardfeed.daemon.jobs.shards.layout import ContradictionError
+from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
+from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
+from shardfeed.daemon.jobs.shards.passed_over import PassedOver, as_status, no_shard, passed_over
+from shardfeed.daemon.jobs.shards.position import first_of_each_series, firsts_before
+from shardfeed.daemon.jobs.shards.prefixes import Prefix, Prefixes
+from shardfeed.daemon.jobs.shards.repeats import without_repeats
+from shardfeed.daemon.jobs.shards.selection import Selection, select
+from shardfeed.daemon.jobs.shards.survey import (
+    JUDGED_KEYS,
+    Head,
+    Survey,
+    SurveyRequest,
+    SurveySettings,
+    no_longer_held,
+    survey_shards,
+)
+from shardfeed.daemon.problems import Problem, error, missing_folder, warning
+from shardfeed.daemon.watching.listing import Listing, WatchSpec
+from shardfeed.protocol.streams.tokens.ledger import MAX_NAMES_BYTES, MAX_SHARDS
+from shardfeed.protocol.streams.tokens.names import ending_of, is_companion, is_shard_name
+from shardfeed.protocol.streams.tokens.shard import Shard
+
+_SHARDS_A_TASK = 512
+_LONGEST_RECHECK_SECONDS = 3600
+
+
+class Surveys:
+    """The last good survey of each shard. `wake` has the job reconcile again at a given time."""
+
+    def __init__(self, context: JobContext, builds: Builds, wake: Callable[[float], None]) -> None:
+        self.context, self.builds, self._wake = context, builds, wake
+        self.listing: Listing | None = None
+        self._surveys = self.builds.targets("shards", Survey, _objects_of)
+        self.prefixes = Prefixes(context.catalog)
+        self.selection = Selection([], frozenset(), [])
+        self.names: Collection[str] = ()
+        """What `selection` was made from."""
+        self._selected_by: object = None
+        self._names_bytes = 0
+        self.found: int | None = None
+        """How many shards the folder holds. None until it has been listed."""
+        self._sorted = Listing(), SortedFiles({}, {})
+        """The listing that was last reconciled, and what its files are."""
+        self._recheck_at = self._recheck_after = 0.0
+        self._firsts: Collection[str] = ()
+        """Those of `names` that are the first of a series."""
+        self._followed: Collection[str] = ()
+        """The firsts of the series in which `[val]` matches a later shard."""
+        self._unreadable: dict[str, str] = {}
+        """What the watcher could not examine, whether it is excluded or not."""
+        self._unmatched: list[tuple[str, str]] = []
+
+    @property
+    def has_shards(self) -> bool:
+        records = self._surveys.records.values()
+        return any(one.rejection or (one.result and not one.result.not_a_shard) for one in records)
+
+    @property
+    def is_past_limit(self) -> bool:
+        return (self.found or 0) > MAX_SHARDS or self._names_bytes > MAX_NAMES_BYTES
+
+    @property
+    def is_val_refuted(self) -> bool:
+        """Whether a head that val.bin took has proved wrong, and no other is left to replace it."""
+        surveys = [one.result for one in self._surveys.records.values() if one.result]
+        return any(one.is_refuted for one in surveys) and not any(one.head for one in surveys)
+
+    def heads(self) -> dict[str, Head]:
+        """The last good ones. One cut under another dtype or separator would corrupt val.bin."""
+        shards = self.context.config.shards
+        return {
+            name: head
+            for name, record in self._surveys.records.items()
+            if record.result and not record.lost and (head := record.result.head)
+            if head.dtype == shards.dtype and head.separator == shards.separator
+        }
+
+    def readable_shards(self) -> list[Shard]:
+        return list(filter(None, map(readable_shard, self._surveys.records.values())))
+
+    def unseparated(self) -> set[str]:
+        records = self._surveys.records.items()
+        return {name for name, one in records if one.result and one.result.is_unseparated}
+
+    def problems_by_shard(self) -> Iterator[tuple[str, Problem]]:
+        """The problems of the files that have settled. A folder's name ends in a slash."""
+        if self.listing is None:
+            return
+        folder, (_, files) = shards_folder(self.context.config), self._sorted
+        for name, cause in self.listing.unreadable.items():
+            is_file = is_shard_name(name) and ending_of(name)
+            yield (
+                name if is_file else f"{name or '.'}/",
+                error(folder / name, cause, "Make it readable"),
+            )
+        for name in files.shards:
+            record, retry = self._surveys.records.get(name), self._surveys.retries.get(name)
+            if retry and retry.problem:
+                found = [retry.problem]
+            elif record and record.rejection:
+                found = [record.rejection]
+            elif record and record.result and record.result.was_edited:
+                found = [edited_warning(folder, [name])]
+            else:
+                found = list(record.result.warnings) if record and record.result else []
+            if found and self.listing.unsettled.isdisjoint(shard_files(name)):
+                yield from ((name, problem) for problem in found)
+
+    def landing(self) -> set[str]:
+        """The shards that are still being written."""
+        _, files = self._sorted
+        unsettled = self.listing.unsettled if self.listing else frozenset()
+        return {*self._unfinished(), *(unsettled & files.shards.keys())}
+
+    def separators_before(self) -> dict[str, bool]:
+        """For each readable shard, whether its separators come before its documents."""
+        return {
+            name: record.result.is_before
+            for name, record in self._surveys.records.items()
+            if record.result and readable_shard(record)
+        }
+
+    def reloaded(self) -> None:
+        """Dismiss the warnings about shards that were modified in place."""
+        for name, record in self._surveys.records.items():
+            if record.result and record.result.was_edited:
+                self._surveys.amend(name, replace(record.result, was_edited=False))
+
+    def observe(self, listing: Listing) -> Listing:
+        """Take a listing of the shards, and return it without the problems of files that are excluded."""
+        for name in listing.rewritten:
+            self._surveys.invalidate(name)
+        if companions := set(filter(is_companion, listing.rewritten)):
+            for name in listing.files:
+                if not companions.isdisjoint(shard_files(name)):
+                    self._surveys.invalidate(name)
+        settings = self.context.config.shards
+        self._unreadable = listing.unreadable
+        unreadable = {
+            n: why for n, why in listing.unreadable.items() if not is_excluded(n, settings)
+        }
+        self.listing = replace(listing, unreadable=unreadable)
+        return self.listing
+
+    def update(self) -> Steps:
+        assert self.listing is not None
+        listing, records = self.listing, self._surveys.records
+        files = sort_files(listing.files, self.context.config.shards)
+        self._sorted, shards = (listing, files), files.shards
+        self.found, self._names_bytes = len(shards), len(os.fsencode("".join(shards)))
+        if self.is_past_limit:
+            return
+        self._unmatched = unmatched_entries(
+            replace(listing, unreadable=self._unreadable), self.context.config.shards
+        )
+        # No shard at all may be an unmounted volume or a wrong setting, so then nothing is forgotten.
+        if shards:
+            for name in records.keys() - shards.keys():
+                if name not in listing.unsettled and not listing.hides(name):
+                    self._surveys.forget(name)
+        self._select(shards.keys() | records.keys())
+        self._recheck_unfinished()
+        outdated = self._outdated(shards)
+        ready = [
+            request
+            for request in outdated
+            if listing.unsettled.isdisjoint(shard_files(request.name))
+            and self._surveys.needs_build(request.name, _fingerprint(request))
+        ]
+        for first in range(0, len(ready), _SHARDS_A_TASK):
+            yield from self._survey(ready[first : first + _SHARDS_A_TASK])
+        if shards:
+            waiting = [
+                r.name for r in outdated if not self._surveys.is_current(r.name, _fingerprint(r))
+            ]
+            yield from self._withdraw([*waiting, *(records.keys() - shards.keys())])
+        if self._unfinished():
+            self._wake(self._recheck_at)
+
+    def problems(self) -> Iterator[Problem]:
+        folder = shards_folder(self.context.config)
+        if (self.found or 0) > MAX_SHARDS:
+            cause = f"it holds {self.found:,} shards, and the limit is {MAX_SHARDS:,}"
+            yield error(folder, cause, "Merge some, or use two roots")
+        elif self.is_past_limit:
+            cause = (
+                f"its shards' paths take {self._names_bytes:,} bytes together, and the limit is "
+                f"{MAX_NAMES_BYTES:,}"
+            )
+            yield error(folder, cause, "Shorten them, merge some shards, or use two roots")
+        yield from self._problems_of_settings()
+        records = self._surveys.records.items()
+        if edited := [name for name, one in records if one.result and one.result.was_edited]:
+            yield edited_warning(folder, edited)
+        if self.found is not None and not self._holds_a_shard() and (found := self._passed_over()):
+            yield no_shard(folder, found)
+        yield from without_repeats(self._problems_of_surveys())
+
+    def status_sections(self) -> dict[str, Any]:
+        return as_status(self._passed_over())
+
+    def _problems_of_settings(self) -> Iterator[Problem]:
+        config = self.context.config
+        if self.listing and self.listing.is_missing and config.shards.is_set("dir"):
+            yield missing_folder(config.file, "shards.dir", shards_folder(config))
+            return
+        for key, entry in self._unmatched:
+            cause = f"no file in {config.shards.dir} matches {entry}"
+            yield warning(config.file, cause, "Correct it, unless the file has yet to land", key)
+
+    def _problems_of_surveys(self) -> Iterator[Problem]:
+        folder = shards_folder(self.context.config)
+        present = self.listing.files if self.listing else {}
+        for name, record in self._surveys.records.items():
+            if record.lost:
+                yield lost_build(folder / name)
+            if name not in present:
+                continue
+            if record.rejection:
+                yield record.rejection
+            elif record.result:
+                yield from record.result.warnings
+
+    def _holds_a_shard(self) -> bool:
+        """Or a file that may prove to be one."""
+        _, files = self._sorted
+        return not all(map(self._why_not_a_shard, files.shards))
+
+    def _passed_over(self) -> PassedOver:
+        listing, files = self._sorted
+        by_content = {name: what for name in files.shards if (what := self._why_not_a_shard(name))}
+        return passed_over(listing, files, by_content, other_inputs_of(self.context.config))
+
+    def _why_not_a_shard(self, name: str) -> str:
+        record = self._surveys.records.get(name)
+        return (
+            record.result.not_a_shard if record and record.result and not record.rejection else ""
+        )
+
+    def _select(self, names: Collection[str]) -> None:
+        val = self.context.config.val
+        if (names, val) != (self.names, self._selected_by):
+            self.names, self._selected_by = names, val
+            self.selection = select(names, val.sources, val.exclude, val.group_by)
+            self._firsts = firsts = first_of_each_series(names)
+            self._followed = firsts_before(self.selection.shards, firsts)
+
+    def _unfinished(self) -> list[str]:
+        records = self._surveys.records.items()
+        return [
+            name
+            for name, one in records
+            if one.result and one.result.unfinished and not one.rejection
+        ]
+
+    def _recheck_unfinished(self) -> None:
+        """A shard that is filled through a map may change with no new stamp and no event."""
+        if (now := self.context.clock()) < self._recheck_at:
+            return
+        unfinished = self._unfinished()
+        for name in unfinished:
+            self._surveys.invalidate(name)
+        # Less and less often, since a shard may end in zeros for good.
+        wait = 2 * self._recheck_after if unfinished else 0
+        least = self.context.config.watch.rescan_seconds * (1 + len(unfinished) // 100)
+        self._recheck_after = max(least, min(wait, _LONGEST_RECHECK_SECONDS))
+        self._recheck_at = now + self._recheck_after
+
+    def _outdated(self, shards: dict[str, ShardFiles]) -> list[SurveyRequest]:
+        """A request for each shard that was not surveyed as it is now, by name."""
+        config = self.context.config
+        choices = {}
+        for role in itertools.product((False, True), repeat=3):
+            settings = _survey_settings(config, *role)
+            choices[role] = settings, settings_text(settings)
+        requests, records, matched = [], self._surveys.records, self.selection.shards
+        for name, files in shards.items():  # each landing runs this for every shard
+            settings, text = choices[name in matched, name in self._firsts, name in self._followed]
+            record = records.get(name)
+            if record is None or record.fingerprint != (files, text):
+                requests.append(SurveyRequest(name, files, settings))
+        return sorted(requests, key=lambda request: request.name)
+
+    def _survey(self, requests: list[SurveyRequest]) -> Steps:
+        folder = shards_folder(self.context.config)
+        for request in requests:
+            self._surveys.begin_attempt(request.name)
+        outcomes, failure = yield Task(
+            survey_shards, folder, self.context.inventory.store, requests
+        )
+        if failure is None:
+            for request, outcome in zip(requests, outcomes, strict=True):
+                self._record(request, outcome, folder / request.name)
+        elif isinstance(failure, BuilderError) and failure.input is not None:
+            (culprit,) = [request for request in requests if request.name == failure.input]
+            self._record(culprit, Outcome(None, failure), folder / culprit.name)
+            if innocent := [request for request in requests if request is not culprit]:
+                yield from self._survey(innocent)
+        else:
+            for request in requests:
+                self._record(request, Outcome(None, failure), folder)
+
+    def _record(self, request: SurveyRequest, outcome: Outcome, file: Path) -> None:
+        before = self._surveys.last_good(request.name)
+        if outcome.value:
+            if shard := outcome.value.shard:
+                self.prefixes.add(
+                    shard.digest, Prefix(outcome.value.prefix, self.context.wall_clock())
+                )
+            outcome = Outcome(after(before, outcome.value, request.files))
+        elif before and isinstance(outcome.failure, ContradictionError):
+            self._surveys.amend(request.name, after_contradiction(before, request.settings))
+        self.builds.record(self._surveys, request.name, _fingerprint(request), outcome, file)
+
+    def _withdraw(self, names: list[str]) -> Steps:
+        """Keep new rounds away from a shard that is being rewritten, before it has settled."""
+        folder, records = shards_folder(self.context.config), self._surveys.records
+        surveys = {
+            name: survey for name in names if name in records and (survey := records[name].result)
+        }
+        if shards := [survey.shard for survey in surveys.values() if survey.shard]:
+            lost = yield from self.builds.run_once(
+                "withdraw", Task(no_longer_held, folder, shards), folder
+            )
+            for name in lost or ():
+                self._surveys.amend(name, replace(surveys[name], shard=None))
+
+
+def shards_spec(config: Config) -> WatchSpec:
+    return watch_spec(shards_folder(config), config.shards, other_inputs_of(config))
+
+
+def shards_folder(config: Config) -> Path:
+    return config.resolve(config.shards.dir)
+
+
+def other_inputs_of(config: Config) -> OtherInputs:
+    return OtherInputs.within(shards_folder(config), config)
+
+
+def unset_keys(config: Config) -> tuple[str, ...]:
+    return tuple(key for key in JUDGED_KEYS if not config.shards.is_set(key))
+
+
+def _survey_settings(
+    config: Config, is_matched: bool, is_first: bool, is_followed: bool
+) -> SurveySettings:
+    shards = config.shards
+    return SurveySettings(
+        shards.dtype,
+        shards.separator,
+        before=shards.separator_position == "before",
+        allow_zero_tail=shards.allow_zero_tail,
+        documents=config.val.docs_per_source if is_matched else 0,
+        unset=unset_keys(config),
+        is_first=is_first and (is_matched or is_followed),
+        is_followed=is_followed,
+    )
+
+
+def _fingerprint(request: SurveyRequest) -> Fingerprint:
+    return Fingerprint(request.files, settings_text(request.settings))
+
+
+def _objects_of(survey: Survey) -> tuple[str, ...]:
+    return (survey.head.piece,) if survey.head else ()

@@ -1,0 +1,102 @@
+"""Running the feeders' calls, and holding back the answers that must wait.
+
+A trainer may ask just after its files have landed, before the watcher has reported them. So a refusal
+is held back until the files have been scanned again, and the call is then made once more. A method
+that is a generator is answered when it ends.
+"""
+
+import time
+from collections.abc import Callable, Generator, Hashable, Iterator
+from typing import NamedTuple
+
+from shardfeed.daemon.build.job import Job, JobContext
+from shardfeed.daemon.feeder.control import Answer, Call
+from shardfeed.daemon.problems import problem_of
+from shardfeed.daemon.supervisor.service import Service
+from shardfeed.daemon.supervisor.waits import until_scanned
+from shardfeed.protocol.errors import (
+    NotReadyError,
+    RejectedInputError,
+    ShardfeedError,
+    SnapshotGoneError,
+    UnknownNameError,
+)
+
+_REFUSALS = UnknownNameError, RejectedInputError, SnapshotGoneError
+_LONGEST_HOLD_SECONDS = 5
+_PAUSE_SECONDS = 5
+"""A trainer that was told to ask again, and has not done so by then, has left."""
+
+
+class _Held(NamedTuple):
+    answers: Iterator[Answer | None]
+    """Yields None for as long as the call is held, and then the answer."""
+    send: Callable[[Answer], None]
+
+
+class Calls:
+    def __init__(
+        self, service: Service, context: JobContext, rescan: Callable[[list[str]], None]
+    ) -> None:
+        self._service, self._context, self._rescan = service, context, rescan
+        self._held: list[_Held] = []
+        self._paused: dict[Hashable, tuple[Iterator[None], float]] = {}
+        """The waits whose trainers were told to ask again, and when they were told."""
+
+    def take(self, call: Call, send: Callable[[Answer], None]) -> None:
+        answer = self._run(call)
+        if isinstance(answer.value, Generator):
+            self._advance(_Held(self._after_wait(call, answer.value), send))
+        elif isinstance(answer.error, _REFUSALS) and (job := self._service.job_behind(call)):
+            self._advance(_Held(self._after_scan(call, job), send))
+        else:
+            send(answer)
+
+    def answer_held(self) -> None:
+        held, self._held = self._held, []
+        for one in held:
+            self._advance(one)
+
+    def _advance(self, held: _Held) -> None:
+        if answer := next(held.answers):
+            held.send(answer)
+        else:
+            self._held.append(held)
+
+    def _run(self, call: Call) -> Answer:
+        try:
+            return Answer(call.ticket, getattr(self._service, call.method)(*call.arguments), None)
+        except ShardfeedError as failure:
+            return Answer(call.ticket, None, failure)
+        except OSError as failure:
+            problem = problem_of(failure, self._context.config.state_dir)
+            return Answer(call.ticket, None, NotReadyError(str(problem)))
+
+    def _after_scan(self, call: Call, job: Job) -> Iterator[Answer | None]:
+        if job.inputs(self._context.config):
+            asked_at = time.monotonic()
+            self._rescan([job.name])
+            for _ in until_scanned(job, asked_at):
+                if time.monotonic() - asked_at > _LONGEST_HOLD_SECONDS:
+                    break
+                yield None
+        yield self._run(call)
+
+    def _after_wait(self, call: Call, new_wait: Iterator[None]) -> Iterator[Answer | None]:
+        """Answer when the wait ends. If it is long, have the trainer ask again, and go on with it then."""
+        asked_at, key, failure = time.monotonic(), (call.method, call.arguments), None
+        self._paused = {
+            other: (wait, at)
+            for other, (wait, at) in self._paused.items()
+            if asked_at - at < _PAUSE_SECONDS
+        }
+        wait, _ = self._paused.pop(key, (new_wait, asked_at))
+        try:
+            for _waiting in wait:
+                if (now := time.monotonic()) - asked_at > _LONGEST_HOLD_SECONDS:
+                    self._paused[key] = wait, now
+                    raise NotReadyError("The daemon is still reading its files as they are now.")
+                yield None
+        except ShardfeedError as error:
+            failure = error
+        yield Answer(call.ticket, None, failure)
