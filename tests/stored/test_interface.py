@@ -11,7 +11,11 @@ from tests.support.root import Root
 RECORDED = json.loads((RELEASES / "4330472/interface.json").read_text())
 
 CHANGES = {
-    "shardfeed": {"Stream.step_rows": "(self, batch)"},
+    "shardfeed": {
+        "Stream.step_rows": "(self, batch)",
+        "Batch.place": None,  # the manual never showed it
+        "Batch.position": "attribute",
+    },
     "shardfeed.clients.torch": {"Loader.steps": "(self, accumulation)"},
     "shardfeed.clients.transformers": {
         # It is still a Trainer, and these members override the Trainer's own.
