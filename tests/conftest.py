@@ -1,14 +1,13 @@
-import inspect
 import os
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import daemon
 from tests.support.autostarted import stop_daemons_on
-from tests.support.building import build
 from tests.support.clock import Clock
-from tests.support.daemon import free_port, serving, shardfeed
+from tests.support.daemon import free_port, serving
 from tests.support.exclusive import ExclusiveFiles
 from tests.support.root import Root
 
@@ -49,13 +48,8 @@ def pytest_xdist_auto_num_workers():
     return min(cores * 3 // 2, 12)
 
 
-def pytest_itemcollected(item):
-    """A test is slow if it gets a daemon from a fixture, or itself calls `build` or `shardfeed`."""
-    test = inspect.unwrap(item.function)
-    called = [test.__globals__.get(name) for name in test.__code__.co_names]
-    runs_a_command = any(one is build or one is shardfeed for one in called)
-    if runs_a_command or {"serve", "served", "autostarts"} & set(item.fixturenames):
-        item.add_marker(pytest.mark.slow)
+def pytest_runtest_setup(item):
+    daemon.is_in_quick_test = item.get_closest_marker("slow") is None
 
 
 @pytest.fixture

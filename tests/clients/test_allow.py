@@ -10,6 +10,8 @@ from shardfeed import Client, StateError, UsageError
 from tests.support.batches import digests, indices, window_starts
 from tests.support.daemon import until
 
+pytestmark = pytest.mark.slow
+
 
 def resumed(stream, earlier, *allow):
     stream.load_state_dict(json.loads(json.dumps(earlier.state_dict())), allow=allow)

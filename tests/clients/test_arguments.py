@@ -45,6 +45,7 @@ def test_a_progress_that_is_no_function_and_a_batch_that_is_none(tmp_path):
         cu_seqlens(None)
 
 
+@pytest.mark.slow
 def test_a_loop_after_skipping_past_the_end_raises(served):
     by_steps, by_epoch, exactly = (Client(served.root).tokens(8, 4) for _ in range(3))
     start = by_steps.state_dict()

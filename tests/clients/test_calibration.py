@@ -6,6 +6,8 @@ from shardfeed import Client, UsageError
 from tests.support.batches import assert_rows, digests, indices
 from tests.support.daemon import until
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_sets_in_the_order_given(served, client):
     batches = list(client.calibration(["v7", "v6"], 400))

@@ -10,6 +10,8 @@ from tests.support.batches import assert_rows, digests, indices
 from tests.support.daemon import until
 from tests.support.root import BOS, EOS, SampleSet
 
+pytestmark = pytest.mark.slow
+
 LONG = list(range(100, 119))
 
 

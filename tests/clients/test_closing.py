@@ -107,6 +107,7 @@ def test_events_go_on_after_the_client_closes_and_end_after_their_own_close():
         assert list(events) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closer", ["thread", "signal handler"])
 def test_no_batch_is_lost_or_repeated(client, closer, on_signal):
     expected = digests(client.tokens(4, 1))
@@ -174,6 +175,7 @@ def test_a_client_holds_nothing_alive_and_can_be_pickled(tmp_path):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_trainer_exits_and_forks_while_its_prefetch_thread_reads(served):
     code = f"""
 import atexit, os, threading, time

@@ -74,6 +74,7 @@ def test_no_daemon(tmp_path):
         next(Client(f"tcp://127.0.0.1:{free_port()}", timeout=0.2).events())
 
 
+@pytest.mark.slow
 def test_a_silent_replica_is_passed_over(served):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         replicas = [f"tcp://127.0.0.1:{silent.getsockname()[1]}", served.tcp]

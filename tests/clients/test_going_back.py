@@ -8,6 +8,8 @@ import pytest
 from shardfeed import StreamExhaustedError, UsageError
 from tests.support.batches import digests
 
+pytestmark = pytest.mark.slow
+
 KINDS = {
     "calibration": lambda client: client.calibration("v6", 900, epochs=2),
     "tokens": lambda client: client.tokens(8, 4, refresh_windows=18, epochs=2),

@@ -10,6 +10,8 @@ from shardfeed import Client, UsageError
 from tests.support.batches import digests
 from tests.support.daemon import until
 
+pytestmark = pytest.mark.slow
+
 STREAMS = {
     "tokens": ("tokens", 8, 2, {"refresh_windows": 13}),
     "mixture": ("tokens", 8, 2, {"refresh_windows": 13, "mix": {"0.bin": 1, "*": 2}}),

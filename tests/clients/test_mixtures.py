@@ -16,6 +16,7 @@ from tests.support.root import SEP, documents
 MIX = {"*": 1, "1.bin": 3}
 
 
+@pytest.mark.slow
 def test_rows_come_by_weight_and_name_their_source(client, caplog):
     batches = list(client.tokens(8, 4, mix=MIX, refresh_windows=32))
     sources = np.concatenate([batch["source"] for batch in batches])
@@ -25,6 +26,7 @@ def test_rows_come_by_weight_and_name_their_source(client, caplog):
     assert caplog.text.count("begins another pass") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("refresh", [32, 65_536])
 def test_the_warning_comes_with_the_first_repeat_or_a_skip_past_it(client, caplog, refresh):
     seen, said = [], "'1.bin' of mix has been read through"
@@ -39,6 +41,7 @@ def test_the_warning_comes_with_the_first_repeat_or_a_skip_past_it(client, caplo
     assert said in caplog.text
 
 
+@pytest.mark.slow
 def test_every_way_and_every_number_of_ranks_gives_the_same_rows(client, served):
     options = {"mix": MIX, "refresh_windows": 25, "epochs": None, "run": "mixed", "documents": True}
     alone = list(islice(Client(served.root).tokens(8, 2, **options), 3 * 60))
@@ -49,6 +52,7 @@ def test_every_way_and_every_number_of_ranks_gives_the_same_rows(client, served)
         np.testing.assert_array_equal(*([one[key] for one in way] for way in (alone, together)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mix", "complaint"),
     [
@@ -64,6 +68,7 @@ def test_a_source_with_nothing_to_read_is_an_error_and_pins_nothing(served, mix,
     assert sorted((served.root / ".shardfeed").glob("pins/*")) == pins
 
 
+@pytest.mark.slow
 def test_an_epoch_of_less_than_a_step_is_an_error(served):
     with pytest.raises(UsageError, match=r"An epoch of this mix has 29 windows.*takes 32"):
         next(Client(served.root).tokens(8, 32, mix={"1.bin": 1}))
@@ -77,6 +82,7 @@ def positions_in(row, is_before):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tokens", "validation"])
 def test_documents_adds_positions_and_changes_no_row(client, kind):
     batches, plain = (list(getattr(client, kind)(40, 3, documents=on)) for on in (True, False))
@@ -107,6 +113,7 @@ def test_cu_seqlens_pads_or_says_why_not():
         cu_seqlens({"tokens": None})
 
 
+@pytest.mark.slow
 def test_a_stream_and_its_runs_late_ranks_keep_the_separator_over_a_reload(root, serve):
     root.configure(shards={"separator_position": "before"}, val={"sources": []})
     root.shard("a.bin", documents(1, 60, longest=9))
@@ -123,6 +130,7 @@ def test_a_stream_and_its_runs_late_ranks_keep_the_separator_over_a_reload(root,
         assert batch["position_ids"].tolist() == [positions_in(row, True) for row in rows]
 
 
+@pytest.mark.slow
 def test_a_shard_with_an_index_and_no_separators_gets_a_warning(root, serve, caplog):
     root.configure(val={"docs_per_source": 1})
     shards.put(root, shards.megatron(documents(1, 30), ending=()))
@@ -135,6 +143,7 @@ def test_a_shard_with_an_index_and_no_separators_gets_a_warning(root, serve, cap
     assert caplog.text.count("a.bin has an index but no shards.separator") == 1
 
 
+@pytest.mark.slow
 def test_a_new_epoch_takes_a_shard_at_its_new_size_and_repeats_nothing_early(root, serve):
     root.configure(shards={"dtype": "uint32"}, val={"sources": []})
     root.numbered_shard("a.bin", 0, 8 * 10 + 1)

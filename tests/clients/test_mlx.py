@@ -9,6 +9,8 @@ from shardfeed import Client, UnknownNameError, UsageError
 from shardfeed.clients.mlx import cali_stream_state, get_cali_stream, to_mlx
 from tests.support.batches import assert_rows
 
+pytestmark = pytest.mark.slow
+
 dx = pytest.importorskip("mlx.data")
 mx = pytest.importorskip("mlx.core")
 

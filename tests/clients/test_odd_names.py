@@ -37,6 +37,7 @@ def test_a_path_that_cannot_be_written(tmp_path, path):
         Client(tmp_path, timeout=0).fetch("val.bin", path)
 
 
+@pytest.mark.slow
 def test_bytes_that_are_not_utf_8_reach_the_daemon(served, tmp_path):
     link = tmp_path / "r\udcff"
     try:

@@ -26,6 +26,7 @@ def opened(request):
     return KINDS[request.param]
 
 
+@pytest.mark.slow
 def test_every_way_and_prefetch_depth_gives_the_same_batches(served, client, opened):
     expected = digests(opened(Client(served.root)))
     assert len(set(expected)) == len(expected) > 4
@@ -33,6 +34,7 @@ def test_every_way_and_prefetch_depth_gives_the_same_batches(served, client, ope
         assert digests(opened(client, prefetch=prefetch)) == expected
 
 
+@pytest.mark.slow
 def test_resuming_at_every_step(client, opened):
     stream = opened(client)
     states, batches = [stream.state_dict()], []
@@ -46,6 +48,7 @@ def test_resuming_at_every_step(client, opened):
         assert digests(resumed) == batches[taken:]
 
 
+@pytest.mark.slow
 def test_ranks_take_equal_steps_with_equal_states(client, opened):
     streams = [opened(client, rank=rank, world_size=3, run="equal") for rank in range(3)]
     for step in zip(*streams, strict=True):
@@ -54,6 +57,7 @@ def test_ranks_take_equal_steps_with_equal_states(client, opened):
         assert streams[0].state_dict() == streams[1].state_dict() == streams[2].state_dict()
 
 
+@pytest.mark.slow
 def test_arrays_are_the_trainers_own(served, client, opened):
     kept = list(opened(client)) + list(client.calibration("wide", 3000))
     before = digests(kept)
@@ -65,6 +69,7 @@ def test_arrays_are_the_trainers_own(served, client, opened):
     assert digests(opened(client)) == before[: len(list(opened(client)))]
 
 
+@pytest.mark.slow
 def test_a_break_continues_and_an_ended_stream_refuses(client, opened):
     expected, stream = digests(opened(client)), opened(client)
     start = digests(islice(stream, 2))
@@ -74,6 +79,7 @@ def test_a_break_continues_and_an_ended_stream_refuses(client, opened):
         iter(stream)
 
 
+@pytest.mark.slow
 def test_a_snapshot_that_is_not_there(client):
     for stream in (
         client.calibration("v6", snapshot="0" * 32),
@@ -84,6 +90,7 @@ def test_a_snapshot_that_is_not_there(client):
             next(stream)
 
 
+@pytest.mark.slow
 def test_a_forked_child_goes_on_by_itself(served, opened):
     expected, stream = digests(opened(Client(served.tcp))), opened(Client(served.tcp))
     next(stream)

@@ -8,6 +8,8 @@ torch = pytest.importorskip("torch")
 
 from shardfeed.clients.torch import StreamDataset  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 
 def dataset(served):
     return StreamDataset(Client(served.tcp).calibration("v6", 400, epochs=2))

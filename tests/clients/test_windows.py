@@ -8,6 +8,8 @@ import pytest
 from shardfeed import UsageError
 from tests.support.batches import window_starts
 
+pytestmark = pytest.mark.slow
+
 
 def test_windows_leave_out_only_validation_and_the_remainders(served, client):
     batches = list(client.tokens(16, 1, refresh_windows=7))

@@ -3,7 +3,6 @@ import json
 import os
 import struct
 import tomllib
-from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
@@ -15,9 +14,9 @@ from shardfeed.daemon.jobs.bpe.table import BpeTable
 from tests.support import tokenizers
 from tests.support.building import build, mentions
 from tests.support.daemon import notable, shardfeed
+from tests.support.repository import REPOSITORY
 from tests.support.root import documents
 
-REPOSITORY = Path(__file__).parents[2]
 # Checking a real tokenizer's encoder file takes most of a build, and tests/encoder covers that.
 TABLE_ONLY = {"encoder_path": False}
 GPT2_SHA256 = "3b78ec12c6347767645ea440eb41b129f277743d69506a32c8d533cfc67b4151"
@@ -43,6 +42,7 @@ def exported(tokenizer, entries):
     return read_table(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("entries", "size", "sha256"),
     [
@@ -62,6 +62,7 @@ def test_gpt_neox_from_the_hub(root, entries, size, sha256):
     assert "pre-tokenizer" in output
 
 
+@pytest.mark.slow
 def test_gpt2_from_the_hub(root):
     tokenizers.require_hub("openai-community/gpt2")
     build(root.configure(bpe={"source": "hf:openai-community/gpt2"} | TABLE_ONLY))
@@ -114,6 +115,7 @@ def test_the_check_notices_wrong_merges(damage):
         extraction.verify(BpeTable(entries, damage(merges)).pack())
 
 
+@pytest.mark.slow
 def test_a_tokenizers_life(root):
     first = tokenizers.save(root, tokenizers.byte_level())
     root.configure(val={"docs_per_source": 1}).shard("a.bin", documents(1))
@@ -145,6 +147,7 @@ def test_a_tokenizers_life(root):
     assert table.read_bytes() == good
 
 
+@pytest.mark.slow
 def test_remote_code_never_runs(root):
     root.land("tokenizer/custom.py", f"open({str(root / 'ran')!r}, 'w')".encode())
     described = {
@@ -156,6 +159,7 @@ def test_remote_code_never_runs(root):
     assert not (root / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_lone_file_however_it_was_saved(root):
     root.land(
         "my.json",

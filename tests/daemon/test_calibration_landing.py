@@ -10,6 +10,8 @@ from tests.support.building import build, mentions
 from tests.support.daemon import shardfeed, until
 from tests.support.root import SampleSet
 
+pytestmark = pytest.mark.slow
+
 
 def waiting_for(daemon):
     return [one["waiting_for"] for one in daemon.status()["sets"]]

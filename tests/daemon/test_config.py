@@ -76,6 +76,7 @@ def test_an_open_bind_can_be_asked_for(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["build", "serve"])
 def test_a_bad_configuration_exits_with_2(root, command):
     result = shardfeed(command, root.configure(val={"docs": 3}))

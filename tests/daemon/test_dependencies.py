@@ -41,6 +41,7 @@ def test_every_imported_package_is_declared_with_a_lower_bound():
     assert undeclared == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [(["serve", "--help"], 0, "ROOT"), (["serve"], 2, "Missing argument")],

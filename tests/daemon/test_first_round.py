@@ -12,6 +12,8 @@ from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY, Validat
 from tests.support.building import mentions
 from tests.support.subscribing import START, Subscriptions
 
+pytestmark = pytest.mark.slow
+
 WHOLE_EPOCH, SHORT_ROUNDS = TokenSettings(100, 1, 0, 10_000), TokenSettings(100, 1, 0, 60)
 NO_SEPARATOR = np.arange(100, 900, dtype="<u4").tobytes()
 

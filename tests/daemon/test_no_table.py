@@ -71,6 +71,7 @@ def test_another_kind_is_no_fault(root, form):
             assert mentions(said, "tokenizer", kind, "not BPE", "bpe.source")
 
 
+@pytest.mark.slow
 def test_status_is_healthy_and_says_why(root, serve):
     tokenizers.save(root, wordpiece())
     status = serve(root).status()
@@ -121,6 +122,7 @@ def test_turned_off_and_on_again(root):
         assert (jobs.versions, jobs.problems) == (versions, "")
 
 
+@pytest.mark.slow
 def test_turned_off_from_the_start(root, serve):
     tokenizers.save(root.configure(bpe={"source": False}), tokenizers.byte_level())
     status = serve(root).status()

@@ -57,6 +57,7 @@ def test_megatron_bytes(root, dtype):
     assert survey(root, shards.megatron(SMALL, dtype))[1] == val_of(SMALL[:5])
 
 
+@pytest.mark.slow
 def test_all_formats_side_by_side_give_the_same_val(root):
     for number, files in enumerate(FORMS.values()):
         shards.put(root, {f"{number:02}/{name}": data for name, data in files.items()})
@@ -64,6 +65,7 @@ def test_all_formats_side_by_side_give_the_same_val(root):
     assert root.val == val_of(*[DOCS] * len(FORMS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "name", "dtype"), [
     ("raw", "raw", "uint16"), ("llm.c uint32", "llm.c", "uint32"), ("npy big-endian", "npy", "int32"),
     ("Megatron", "Megatron", "uint16"), ("datatrove uint32", "datatrove", "uint32"),
@@ -260,6 +262,7 @@ def test_a_tail_of_zeros_is_unfinished(root):
     assert survey(root, allow_zero_tail=True)[0].shard is not None
 
 
+@pytest.mark.slow
 def test_other_files_are_not_shards_and_no_error(root):
     others = "README.md a.json a.tmp a.bin.part .a.bin.x1y2z3 .cache/a.bin a_unshuffled.ds a.bin~ lone.idx"
     shards.put(root, dict.fromkeys(others.split(), FORMS["raw"]["a.bin"]))

@@ -11,6 +11,8 @@ from tests.support.building import build, mentions
 from tests.support.daemon import notable, shardfeed, until
 from tests.support.root import documents, flat, val_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_listed_sources_come_in_their_order_and_globs_by_name(root):
     names = [

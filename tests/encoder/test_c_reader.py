@@ -3,7 +3,6 @@
 import subprocess
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, models
@@ -11,7 +10,6 @@ from tokenizers import Tokenizer, models
 from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder.compile import compile_encoder
 from tests.encoder import pipelines
-from tests.encoder.fuzzing import SANITIZERS, fuzz
 from tests.encoder.texts import SENTENCES, texts
 from tests.support.building import mentions
 from tests.support.c_reader import (
@@ -24,8 +22,10 @@ from tests.support.c_reader import (
     run_compiler,
 )
 from tests.support.daemon import shardfeed
+from tests.support.repository import REPOSITORY
+from tests.tools.encoder.fuzzing import SANITIZERS, fuzz
 
-EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "round_trip.c"
+EXAMPLE = REPOSITORY / "docs" / "examples" / "round_trip.c"
 SOURCE = SOURCES / "shardfeed_bpe.c"
 
 
@@ -38,6 +38,7 @@ def raises(error):
     return pytest.raises(ReaderError, match=error)
 
 
+@pytest.mark.slow
 def test_the_example_with_the_files_that_the_command_writes(tmp_path):
     folder, program, file = tmp_path / "new" / "reader", tmp_path / "round_trip", tmp_path / "file"
     assert shardfeed("c-source", folder).returncode == 0

@@ -15,6 +15,7 @@ def described(path):
     return "\n".join(describe(path, None, None))
 
 
+@pytest.mark.slow
 def test_an_encoder_file(root):
     result = shardfeed("inspect", root.land("any name", pipelines.encoder_file("falcon")))
     assert (result.returncode, result.stderr) == (0, "")
@@ -39,6 +40,7 @@ def test_an_encoder_file_that_cannot_be_read(root, change, said):
         described(root.land("tokenizer.enc.bin", change(pipelines.encoder_file("gemma"))))
 
 
+@pytest.mark.slow
 def test_a_tokenizer_and_its_text_stays_text(root):
     tokenizer = tokenizers.byte_level()
     tokenizer.add_special_tokens(["\x1b[31m"])

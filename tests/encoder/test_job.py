@@ -56,6 +56,7 @@ def jobs(root):
         yield jobs
 
 
+@pytest.mark.slow
 def test_it_is_served_like_any_output(serve, tmp_path):
     root = with_metrics(Root(tmp_path / "root")).configure(watch={"settle_seconds": 0})
     first = tokenizers.save(root, tokenizers.byte_level())
@@ -78,6 +79,7 @@ def test_it_is_served_like_any_output(serve, tmp_path):
     assert (tmp_path / ENCODER).read_bytes() == old_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_turned_off", [True, False])
 def test_status_has_no_row_that_would_wait_for_ever(serve, root, is_turned_off):
     tokenizers.save(root, tokenizers.byte_level() if is_turned_off else lowercasing())

@@ -31,6 +31,7 @@ def as_nobody(groups, check):
     return os.waitpid(pid, 0)[1] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="changing user needs root")
 def test_a_trainer_under_another_user_needs_only_the_socket(serve):
     group = grp.getgrnam("daemon")
@@ -62,6 +63,7 @@ def test_a_trainer_under_another_user_needs_only_the_socket(serve):
         daemon.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="changing user needs root")
 def test_only_the_sockets_group_reads_what_is_made_from_private_inputs(serve):
     group = grp.getgrnam("daemon")
@@ -107,11 +109,13 @@ def test_only_the_sockets_group_reads_what_is_made_from_private_inputs(serve):
         daemon.stop()
 
 
+@pytest.mark.slow
 def test_the_log_of_an_autostarted_daemon_is_closed_to_other_users(root, autostarts):
     Client(root, autostart=True).status()
     assert not (root / ".shardfeed/daemon.log").stat().st_mode & stat.S_IRWXO
 
 
+@pytest.mark.slow
 def test_the_sockets_mode_and_a_path_that_is_no_socket(root, serve):
     root.land("precious", b"data")
     refused = shardfeed("serve", root.configure(server={"socket": "precious"}))
@@ -122,6 +126,7 @@ def test_the_sockets_mode_and_a_path_that_is_no_socket(root, serve):
     assert mentions(shardfeed("serve", thief).stderr, "another process listens")
 
 
+@pytest.mark.slow
 def test_keygen(tmp_path):
     assert shardfeed("keygen", "a.b", cwd=tmp_path).returncode == 0
     secret = tmp_path / "a.b.key_secret"
@@ -134,6 +139,7 @@ def test_keygen(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_curve(root, tcp, serve, monkeypatch):
     for name in ("server", "allowed/friend", "stranger"):
         shardfeed("keygen", root / name)

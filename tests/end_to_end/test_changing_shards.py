@@ -13,6 +13,8 @@ from shardfeed import Client, RejectedInputError, ShardChangedError
 from tests.support.batches import digests, window_starts
 from tests.support.daemon import until
 
+pytestmark = pytest.mark.slow
+
 SEQ_LEN, HELD_OUT = 8, 100
 
 

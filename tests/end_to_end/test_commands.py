@@ -17,6 +17,8 @@ from tests.support.building import mentions
 from tests.support.daemon import COMMAND, free_port, shardfeed, until
 from tests.support.root import documents
 
+pytestmark = pytest.mark.slow
+
 
 def test_demo():
     result = shardfeed("demo")
@@ -89,7 +91,6 @@ def test_fetch(root, tcp, serve, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(root):
     tokenizers.save(root, tokenizers.byte_level())
     # Short work shows no bar, so this build lasts until the bar has been seen.

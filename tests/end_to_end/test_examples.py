@@ -12,9 +12,12 @@ import psutil
 import pytest
 
 from tests.support.daemon import free_port
+from tests.support.repository import REPOSITORY
 from tests.support.root import BOS, SampleSet, val_of
 
-EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
+pytestmark = pytest.mark.slow
+
+EXAMPLES = REPOSITORY / "docs" / "examples"
 PROGRAMS = Path(sys.executable).parent
 
 

@@ -10,6 +10,8 @@ from tests.support.batches import digests
 from tests.support.daemon import until
 from tests.support.replicas import replica_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def stocked(root):

@@ -19,6 +19,8 @@ from tests.support.building import build, mentions
 from tests.support.daemon import COMMAND, shardfeed, until, with_hook
 from tests.support.root import Root, documents, val_of
 
+pytestmark = pytest.mark.slow
+
 
 def leftovers(root):
     return [

@@ -18,6 +18,8 @@ from tests.support.batches import assert_rows, digests
 from tests.support.daemon import memory_of, until
 from tests.support.wire import START, Wire, calibration_settings
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def daemon(root, tcp, serve):

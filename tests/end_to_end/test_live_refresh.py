@@ -11,6 +11,8 @@ from tests.support import tokenizers
 from tests.support.daemon import until
 from tests.support.root import documents, val_of
 
+pytestmark = pytest.mark.slow
+
 TRAINERS = {
     "client": """
 stream = Client(sys.argv[1]).calibration("v6", 500, epochs=None)

@@ -10,6 +10,8 @@ from tests.support.batches import digests
 from tests.support.daemon import until
 from tests.support.relay import Relay
 
+pytestmark = pytest.mark.slow
+
 FOLDER = "/".join(["d" * 200] * 4)
 SHARDS = 1500
 TABLE_BYTES = SHARDS * len(FOLDER)

@@ -10,6 +10,8 @@ from tests.support.building import build
 from tests.support.daemon import until
 from tests.support.root import documents
 
+pytestmark = pytest.mark.slow
+
 
 def replace_set(daemon, seed):
     before = daemon.snapshot()

@@ -11,6 +11,8 @@ from tests.support.daemon import shardfeed
 from tests.support.manual import code_under
 from tests.support.root import documents
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(root, serve):

@@ -1,9 +1,10 @@
 import pytest
 
-from tests.soak import soak
+from tests.tools.soak import soak
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     """`soak` itself compares every batch. Drift needs the long run: see docs/development.md."""
     result = soak(tmp_path, seconds=30, trainers=8, seed=1)

@@ -10,6 +10,8 @@ from tests.support.batches import digests
 from tests.support.daemon import until
 from tests.support.replicas import replica_of
 
+pytestmark = pytest.mark.slow
+
 KINDS = {
     "calibration": lambda client, **more: client.calibration("v6", 300, epochs=2, **more),
     "tokens": lambda client, **more: client.tokens(8, 2, refresh_windows=50, **more),

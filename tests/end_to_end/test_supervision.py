@@ -13,6 +13,8 @@ from tests.support.building import build, mentions
 from tests.support.daemon import free_port, is_running, notable, shardfeed, until, with_hook
 from tests.support.root import Root, documents, val_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
 def test_every_worker_is_replaced(root, tcp, serve, how):

@@ -1,11 +1,12 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-UNITS = Path(__file__).parents[2] / "systemd"
+from tests.support.repository import REPOSITORY
+
+UNITS = REPOSITORY / "systemd"
 
 
 def settings(name):

@@ -2,12 +2,12 @@
 
 from functools import partial
 from itertools import chain, repeat
-from pathlib import Path
 
 import pytest
 
 from shardfeed import Client, UsageError
 from tests.support import torchrun
+from tests.support.repository import REPOSITORY
 
 pytest.importorskip("accelerate")
 pytest.importorskip("lightning")
@@ -30,6 +30,8 @@ from tests.frameworks.accumulating import (
 )
 from tests.frameworks.lit import QUIET
 from tests.frameworks.models import SAMPLES, Tally, equal_counts, llama, rows_of
+
+pytestmark = pytest.mark.slow
 
 same = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
@@ -127,7 +129,7 @@ def test_step_rows_is_the_same_for_a_batch_that_was_weighed(sets):
 
 
 def test_the_manuals_step_for_manual_optimization_counts_samples_equally(sets):
-    manual, names = (Path(__file__).parents[2] / "docs/frameworks.md").read_text(), {}
+    manual, names = (REPOSITORY / "docs/frameworks.md").read_text(), {}
     start = manual.index("def training_step(self, batch, batch_idx)")
     exec(manual[start : manual.index("```", start)], names)
 

@@ -5,6 +5,8 @@ import pytest
 from tests.support.batches import digests
 from tests.support.root import documents
 
+pytestmark = pytest.mark.slow
+
 checkpoint = pytest.importorskip("torch.distributed.checkpoint")
 
 STREAMS = {

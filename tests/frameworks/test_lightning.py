@@ -22,6 +22,8 @@ from shardfeed.clients.torch import Loader, StreamDataset
 from tests.frameworks.lit import QUIET, Module
 from tests.frameworks.models import rows_of, same_weights, validation_loss
 
+pytestmark = pytest.mark.slow
+
 
 class RestoresLate(SingleDeviceStrategy):
     """As FSDP and DeepSpeed do."""

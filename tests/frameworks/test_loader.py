@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader  # noqa: E402
 from shardfeed.clients.torch import Loader, StreamDataset  # noqa: E402
 from tests.frameworks.models import rows_of  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 
 def test_batches_are_the_streams_with_int64_ids_and_a_weight(streams):
     def opened():

@@ -17,6 +17,8 @@ from shardfeed.clients.torch import Loader
 from shardfeed.clients.transformers import StreamTrainer
 from tests.frameworks.models import Bigram, llama, losses, rows_of
 
+pytestmark = pytest.mark.slow
+
 MIX = {"0.bin": 1, "1.bin": 3}
 
 

@@ -18,6 +18,8 @@ from transformers import TrainingArguments
 from shardfeed.clients.transformers import StreamTrainer
 from tests.frameworks.models import VOCABULARY, Bigram, llama
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
 MIXES = "lets documents see each other"
 

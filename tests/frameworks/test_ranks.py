@@ -13,6 +13,8 @@ torch = pytest.importorskip("torch")
 from tests.frameworks.job import ACCUMULATED, STEPS  # noqa: E402
 from tests.frameworks.models import Bigram, rows_of, same_weights, validation_loss  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 JOB = ["-m", "tests.frameworks.job"]
 RESUMED_AT = 2
 

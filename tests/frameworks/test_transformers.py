@@ -25,6 +25,8 @@ from tests.frameworks.models import (
     validation_loss,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def trainer_of(streams, tmp_path):

@@ -1,10 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from shardfeed.protocol.files import stamp_at
 from shardfeed.protocol.streams.calibration.snapshot import open_calibration_file
 from tests.support.building import build
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_shared_file_is_never_handed_out_while_it_closes(root):

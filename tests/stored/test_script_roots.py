@@ -6,6 +6,8 @@ from tests.stored.archives import releases_with, unpack
 from tests.stored.results import batches, encoder_tables, in_service, outputs
 from tests.stored.script_roots import example_configuration
 
+pytestmark = pytest.mark.slow
+
 CONFIGURED, UNCONFIGURED = "scripts_with_the_example_configuration", "scripts_with_no_configuration"
 
 

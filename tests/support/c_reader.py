@@ -8,11 +8,12 @@ import subprocess
 import tempfile
 from array import array
 from ctypes import POINTER, byref, c_char_p, c_size_t, c_ssize_t, c_uint, c_uint32, c_void_p
-from pathlib import Path
 
 import pytest
 
-SOURCES = Path(__file__).parents[2] / "clients" / "c"
+from tests.support.repository import REPOSITORY
+
+SOURCES = REPOSITORY / "clients" / "c"
 STRICT = "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"
 ADD_BOS, ADD_EOS, PLAIN_TEXT, SKIP_SPECIAL = 1, 2, 4, 8
 ERRORS = ["BAD_FILE", "NEWER_FILE", "NO_ROOM", "NO_WORK", "BAD_TEXT", "BAD_ID"]

@@ -23,6 +23,14 @@ def command_of(python):
 COMMAND = command_of(sys.executable)
 # The kernel gives outgoing connections ports from 32768 up, so it never takes one of these.
 _PORTS = range(20_000, 29_000, 2)
+is_in_quick_test = False
+"""conftest.py sets this for each test, so that none can start a command and not be marked slow."""
+
+
+def _require_slow_marker():
+    assert not is_in_quick_test, (
+        "This test runs shardfeed in a process, so mark it pytest.mark.slow."
+    )
 
 
 def until(condition, seconds=60, what=None):
@@ -35,6 +43,7 @@ def until(condition, seconds=60, what=None):
 
 
 def shardfeed(*arguments, **options):
+    _require_slow_marker()
     result = subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=180, **options
     )
@@ -113,6 +122,7 @@ class Daemon:
             return self.log
 
     def launch(self):
+        _require_slow_marker()
         command = [*self._command, "serve", str(self.root)]
         self.process = subprocess.Popen(command, stderr=self._log, **self._options)
         return self

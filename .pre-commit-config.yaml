@@ -1,0 +1,15 @@
+# After `pre-commit install`, each commit is linted and formatted by the ruff in .venv, which
+# constraints.txt pins. So the hooks and CI always agree.
+repos:
+  - repo: local
+    hooks:
+      - id: ruff-check
+        name: ruff check
+        entry: .venv/bin/ruff check --fix --force-exclude
+        language: system
+        types: [python]
+      - id: ruff-format
+        name: ruff format
+        entry: .venv/bin/ruff format --force-exclude
+        language: system
+        types: [python]
