@@ -1,4 +1,4 @@
-"""`python -m tests.tools.benchmarks`: ratios measured side by side, as medians of several runs. Linux only."""
+"""The benchmarks: ratios measured side by side, as medians of several runs. They need Linux."""
 
 import argparse
 import os
