@@ -18,7 +18,7 @@ class BatchInfo(NamedTuple):
 
 
 class BatchPosition(NamedTuple):
-    """Where in which stream a batch was taken."""
+    """The stream that a batch came from, and its position there."""
 
     stream: object
     """A token that identifies the stream, without keeping the stream alive."""

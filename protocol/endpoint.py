@@ -21,6 +21,14 @@ POINTER_NAME = ".shardfeed-socket"
 DEFAULT_STATE_DIR = ".shardfeed"
 SOCKET_NAME = "daemon.sock"
 MAX_SOCKET_PATH = 103  # macOS; Linux allows 107
+_HOST = re.compile(r"[\w.*:-]+", re.ASCII)
+
+# A daemon that a client starts prints any message for that client, and then one of these lines.
+READY = "ready"
+LOCKED = "locked"
+"""Another process on this host holds the root's lock, so a daemon is there or may be soon."""
+BAD_CONFIGURATION = "bad configuration"
+FAILED = "failed"
 
 
 def pointer_text(root: Path, socket: Path, group: str) -> bytes:
@@ -53,17 +61,6 @@ def short_path(socket: Path) -> Iterator[str]:
         link = Path(folder, "to")
         link.symlink_to(socket.parent)
         yield str(link / socket.name)
-
-
-# A daemon that a client starts prints any message for that client, and then one of these lines.
-READY = "ready"
-LOCKED = "locked"
-"""Another process on this host holds the root's lock, so a daemon is there or may be soon."""
-BAD_CONFIGURATION = "bad configuration"
-FAILED = "failed"
-
-
-_HOST = re.compile(r"[\w.*:-]+", re.ASCII)
 
 
 class Address(NamedTuple):

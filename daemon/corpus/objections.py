@@ -23,7 +23,7 @@ class Objection(NamedTuple):
     cause: str
     remedy: str
     meanwhile: str = "This stream is under way, and goes on"
-    """What a stream that is under way does about it."""
+    """A sentence on what a stream that is under way does about this objection."""
 
     @property
     def refusal(self) -> str:

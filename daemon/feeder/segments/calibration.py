@@ -126,10 +126,9 @@ class CalibrationSegments(Segments[CalibrationSettings]):
             del ledger["stretches"][: len(parts)]
             with suppress(SnapshotGoneError):  # no batch depends on the count
                 ended = with_samples(parts, self._locate_parts(parts))
-                earlier = dealt_before(cursor, epoch, ended[0][1])
-                ledger["dealt"] = dict(
-                    sorted((earlier + EarlierParts(epoch, ended).dealt()).items())
-                )
+                dealt = dealt_before(cursor, epoch, ended[0][1])
+                dealt += EarlierParts(epoch, ended).dealt()
+                ledger["dealt"] = dict(sorted(dealt.items()))
             cursor = cursor._replace(ledger=PagedLedger.of(ledger))
         return dict(cursor.ledger or {})
 

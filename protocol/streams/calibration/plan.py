@@ -61,7 +61,7 @@ class Rows(NamedTuple):
     stop: int
 
 
-class Dealt(NamedTuple):
+class PlannedBatch(NamedTuple):
     """One rank's batch, and the position after its step."""
 
     rows: Rows
@@ -87,7 +87,7 @@ class EpochPlan:
         self._measure = measure
         self._windows = order.windows
 
-    def deal(self, block: int, offset: int, world: World) -> Iterator[Dealt]:
+    def deal(self, block: int, offset: int, world: World) -> Iterator[PlannedBatch]:
         """Yield one rank's part of every step from the given position to the epoch's end."""
         step: list[_Batches] = []
         lacking = world.size
@@ -105,7 +105,7 @@ class EpochPlan:
                 last = stop == total and index + 1 == self._windows
                 if last or not lacking:
                     take = _take_from_short_step if lacking else _take
-                    yield Dealt(*take(step, world), index, stop, last)
+                    yield PlannedBatch(*take(step, world), index, stop, last)
                     if last:
                         return
                     step, lacking = [], world.size

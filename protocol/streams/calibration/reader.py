@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import islice
 
 from shardfeed.protocol.streams.calibration.ledger import EarlierParts, EpochPart, dealt_before
-from shardfeed.protocol.streams.calibration.plan import Dealt, EpochPlan
+from shardfeed.protocol.streams.calibration.plan import EpochPlan, PlannedBatch
 from shardfeed.protocol.streams.calibration.rows import Gatherer
 from shardfeed.protocol.streams.calibration.samples import Samples
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
@@ -79,7 +79,7 @@ class CalibrationReader:
         sizes = zip(self._settings.sets, self._samples.sizes, strict=True)
         return progress_of({name: (dealt[name], size) for name, size in sizes}, "samples")
 
-    def _deal(self, cursor: Cursor, world: World) -> Iterator[Dealt]:
+    def _deal(self, cursor: Cursor, world: World) -> Iterator[PlannedBatch]:
         self._require_unchanged()
         return self._plan.deal(cursor.block, cursor.offset, world)
 
@@ -99,14 +99,14 @@ class CalibrationReader:
     def _dealt_in_part(self) -> Counter[str]:
         return self._plan.order.dealt_in_all()
 
-    def _groups(self, dealt: Iterator[Dealt], world: World) -> Iterator[list[Dealt]]:
+    def _groups(self, dealt: Iterator[PlannedBatch], world: World) -> Iterator[list[PlannedBatch]]:
         """Yield the batches a few at a time. The first group is a single batch, so that it comes soon."""
         size, by_tokens = 1, _GROUP_TOKENS // self._settings.batch_tokens
         while group := list(islice(dealt, size)):
             yield group
             size = max(1, min(_GROUP_BATCHES, by_tokens, _JOB_BATCHES // world.size))
 
-    def _announce(self, group: list[Dealt]) -> None:
+    def _announce(self, group: list[PlannedBatch]) -> None:
         if self._probe.is_cold(self._gatherer.touch, [one.rows for one in group[::2]]):
             for one in group:
                 self._gatherer.will_read(one.rows)

@@ -225,7 +225,7 @@ def _read_mixture_record(
         stored = {name: plain.get(f"mix_{name}") for name in MixtureRecord._fields}
         record = read_record(MixtureRecord, stored)
     if not record.given:  # the mixture is new, or takes over from a stream that had no mix
-        given = _served_by_plain_stream(ledger, settings.seq_len)
+        given = served_by_plain_stream(ledger, settings.seq_len)
         record = record._replace(given=given, in_epoch=ledger.taken)
     by_source = record.retired, record.repeats, record.sharing, record.counts
     if set(map(len, by_source)) != {len(settings.sources)}:
@@ -239,7 +239,7 @@ def _read_mixture_record(
     return record
 
 
-def _served_by_plain_stream(ledger: Ledger, seq_len: int) -> list[int]:
+def served_by_plain_stream(ledger: Ledger, seq_len: int) -> list[int]:
     """Return the rows that each shard gave before the stream had a mix.
 
     A state of format 2 has no history of its earlier epochs. But those read all shards alike, so

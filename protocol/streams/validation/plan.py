@@ -21,7 +21,7 @@ class Row(NamedTuple):
     targets: int
 
 
-class Dealt(NamedTuple):
+class PlannedRows(NamedTuple):
     rows: list[Row]
     """The rank's rows. A rank with none of its own gets another's row, with no targets."""
     weight: float
@@ -48,7 +48,7 @@ class PassPlan:
         dealt = passes * sizes + np.clip(offset - self._first_row[:-1], 0, sizes)
         return list(zip(dealt.tolist(), sizes.tolist(), strict=True))
 
-    def deal(self, offset: int, world: World) -> Iterator[Dealt]:
+    def deal(self, offset: int, world: World) -> Iterator[PlannedRows]:
         """Yield one rank's part of every step from `offset` to the end."""
         total = offset + self.rows_left(offset)
         seq_len, stride = self._settings.seq_len, self._settings.batch_size * world.size
@@ -65,4 +65,4 @@ class PassPlan:
             columns = (column[low:high].tolist() for column in (sources, starts, targets))
             rows = list(map(Row, *columns)) or [Row(sources.item(0), starts.item(0), 0)]
             weight = sum([row.targets for row in rows]) * world.size / int(targets.sum())
-            yield Dealt(rows, weight, stop, stop == total)
+            yield PlannedRows(rows, weight, stop, stop == total)

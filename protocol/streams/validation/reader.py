@@ -20,7 +20,7 @@ from shardfeed.protocol.streams.documents import Separator, position_ids
 from shardfeed.protocol.streams.interface import Cache, SourceProgress, progress_of
 from shardfeed.protocol.streams.read_ahead import is_cold, one_ahead, will_read
 from shardfeed.protocol.streams.validation.format import Manifest, tokens_in
-from shardfeed.protocol.streams.validation.plan import Dealt, PassPlan, Row
+from shardfeed.protocol.streams.validation.plan import PassPlan, PlannedRows, Row
 from shardfeed.protocol.streams.validation.settings import ValidationSettings
 from shardfeed.protocol.streams.world import World
 
@@ -68,7 +68,7 @@ class ValidationReader:
     def _filled(self, rows: list[Row]) -> list[Row]:
         return rows + [rows[-1]._replace(targets=0)] * (self._settings.batch_size - len(rows))
 
-    def _announce(self, announced: set[int], group: list[Dealt]) -> None:
+    def _announce(self, announced: set[int], group: list[PlannedRows]) -> None:
         new = sorted({row.source for one in group for row in one.rows} - announced)
         announced.update(new)
         paths = [f"{self._store_dir}/{self._manifest.sources[source].piece}" for source in new]

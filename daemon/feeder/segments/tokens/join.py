@@ -21,7 +21,7 @@ from shardfeed.daemon.feeder.segments.tokens.warnings import (
     source_warnings,
 )
 from shardfeed.protocol.streams.cursor import Cursor
-from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.ledger import Ledger, served_by_plain_stream
 from shardfeed.protocol.streams.tokens.mixture import Mixture
 from shardfeed.protocol.streams.tokens.settings import TokenSettings, sources_of
 from shardfeed.protocol.streams.tokens.shard import Shard
@@ -67,6 +67,10 @@ def _join_mixture(
         ledger = _with_counts_of(settings, before, fresh, growth)
     else:
         ledger, changes = join(before, corpus, growth, takes_rewritten=True)
+    if not before.shards:  # rows from before the mixture can only now be divided among shards
+        assert ledger.mixture is not None
+        given = served_by_plain_stream(ledger, settings.seq_len)
+        ledger = replace(ledger, mixture=ledger.mixture._replace(given=given))
     # A shard may have been renamed out of every source.
     source_of = sources_of(ledger.table.names, settings.sources)
     carry = [slot for slot in ledger.carry if source_of[slot[0]] < len(settings.sources)]
