@@ -11,7 +11,8 @@ def weigh_step(batches: Sequence[Batch], rows: int, parts: int) -> None:
     """Set each batch's weight so that every row of the optimizer step counts equally.
 
     The step has `rows` rows on all ranks together. Its gradient is the sum of the weighted mean losses
-    of all its batches, divided by `parts`: the ranks times the accumulated batches. Filler keeps its 0.
+    of all its batches, divided by `parts`: the ranks times the accumulated batches. A filler batch, which
+    a rank gets when a step has too few samples for all, keeps its weight of 0.
     """
     for batch in batches:
         if batch.info.weight:

@@ -1,4 +1,8 @@
-"""Which framework asks for a stream's batches. None tells a dataset that it has wrapped it."""
+"""Which framework is asking for a stream's batches, as seen from the call stack.
+
+Some frameworks read ahead or shard a dataset again, which would spoil a resume, so those uses are
+refused. No framework tells a dataset that it has wrapped it, so the stack is the only evidence.
+"""
 
 import inspect
 import itertools
@@ -17,28 +21,31 @@ _LIGHTNING_PACKAGE = re.compile(
 )
 
 
-def callers() -> set[str]:
-    """The modules on the call stack, with Lightning's packages under one name."""
+def calling_modules() -> set[str]:
+    """Return the names of the modules on the call stack. Lightning's packages all count as `lightning`."""
     return set(map(_module_of, _frames()))
 
 
 def is_called_by_fit() -> bool:
-    """Whether Lightning's `fit` itself has called the function that asks, with no wrapper between."""
-    frames = itertools.islice(_frames(), 2, None)  # past this function, and the one that asks
+    """Return whether our caller was called by Lightning's `fit` directly, with no wrapper between."""
+    frames = itertools.islice(_frames(), 2, None)  # skip this function and its caller
     caller = next(frames, None)
     if caller is None or _module_of(caller) != LIGHTNING_READER:
         return False
     return any((_module_of(frame), frame.f_code.co_name) == _LIGHTNING_FIT for frame in frames)
 
 
-def refusal(message: str) -> Iterator[Batch]:
-    """Raises at the first batch. Lightning hides an error from `iter` behind one of its own."""
+def raise_at_first_batch(message: str) -> Iterator[Batch]:
+    """Return an iterator that raises `UsageError` when it is first read.
+
+    Raising from `__iter__` would not do, since Lightning hides such an error behind one of its own.
+    """
     yield from ()
     raise UsageError(message)
 
 
 def _frames() -> Iterator[FrameType]:
-    """From the function that iterates, outwards."""
+    """Yield the stack's frames, from the function that reads this generator outwards."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         yield frame

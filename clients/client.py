@@ -18,7 +18,7 @@ from shardfeed.clients.transport.endpoints import (
     Endpoint,
     PathLike,
     Route,
-    Target,
+    TargetLike,
     checked_path,
     parse_target,
 )
@@ -52,7 +52,7 @@ class Client:
 
     def __init__(
         self,
-        target: Target = None,
+        target: TargetLike = None,
         timeout: float | None = 60,
         *,
         server_key: PathLike | None = None,

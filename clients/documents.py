@@ -1,4 +1,4 @@
-"""Documents' bounds, as variable-length attention takes them."""
+"""The bounds of a batch's documents, in the form that variable-length attention takes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +12,10 @@ from shardfeed.protocol.streams.settings import MAX_BATCH_TOKENS
 
 
 def cu_seqlens(batch: Mapping[str, Any], pad_to: int | None = None) -> NDArray[np.int32]:
-    """Where documents begin in the flattened batch, and then its length.
+    """Return the offset of each document in the flattened batch, followed by the batch's length.
 
-    With `pad_to`, the last value is repeated up to that many, so that a compiled model sees one shape.
+    With `pad_to`, the last value is repeated until there are that many, so that a compiled model sees
+    one shape.
     """
     if not isinstance(batch, Mapping):
         raise UsageError(f"cu_seqlens takes a batch, not {batch!r:.60}.")

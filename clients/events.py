@@ -1,4 +1,4 @@
-"""Following what the daemon has in service."""
+"""The events of `Client.events`: each change in what the daemon serves, and each new problem."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -15,15 +15,15 @@ class Event(NamedTuple):
     type: str
     """The kind of thing that is in service, such as "val" or "calibration"; or "problem"."""
     name: str
-    """The output or the set; for a problem, the file."""
+    """The name of the output or of the set. For a problem, it is the file's name."""
     version: str
     level: str | None = None
-    """For a problem: "error" or "warning"."""
+    """A problem's level, "error" or "warning". Other events have None."""
     message: str | None = None
 
 
 class Events(Iterator[Event]):
-    """The daemon always sends everything that is current, and this gives what is new in it."""
+    """An iterator of new events. The daemon always sends all that is current, so repeats are dropped."""
 
     def __init__(self, route: Route) -> None:
         self._channel = Channel(route)
@@ -35,7 +35,7 @@ class Events(Iterator[Event]):
         return self._channel.guard.run(self._next_event, self._release)
 
     def close(self) -> None:
-        """End for good, as a generator does. Any thread or signal handler may call this."""
+        """End the iteration for good, as for a generator. Any thread or signal handler may call this."""
         self._has_ended = True
         self.disconnect()
 
@@ -51,12 +51,15 @@ class Events(Iterator[Event]):
         if self._has_ended:
             raise StopIteration
         while not self._new:
-            current = [_event(plain) for plain in required(self._next_message(), "events", list)]
+            current = [
+                _parse_event(plain) for plain in required(self._next_message(), "events", list)
+            ]
             self._new.extend(event for event in current if event not in self._known)
             self._known = set(current)
         return self._new.popleft()
 
     def _next_message(self) -> Header:
+        """Return the daemon's next list of events, subscribing first if there is no live subscription."""
         channel = self._channel
         if self._is_following:
             try:
@@ -74,12 +77,11 @@ class Events(Iterator[Event]):
         return header
 
 
-def _event(plain: Header) -> Event:
-    kind_name_and_version = (
-        required(plain, "type", str),
-        required(plain, "name", str),
-        required(plain, "version", str),
-    )
+def _parse_event(plain: Header) -> Event:
     return Event(
-        *kind_name_and_version, optional(plain, "level", str), optional(plain, "message", str)
+        type=required(plain, "type", str),
+        name=required(plain, "name", str),
+        version=required(plain, "version", str),
+        level=optional(plain, "level", str),
+        message=optional(plain, "message", str),
     )

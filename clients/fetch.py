@@ -19,12 +19,15 @@ def fetch(
     version: str | None,
     progress: Callable[[int, int], None] | None,
 ) -> str:
-    """Every chunk after the first names its version, so a refresh meanwhile cannot mix two."""
+    """Copy the output `name` to `path` in chunks, check its digest, and return its version.
+
+    Each request after the first names that version, so a rebuild during the copy cannot mix two versions.
+    """
     digest, offset, size = hashlib.sha256(), 0, 1
     # Several ranks may fetch to one path at once.
     temporary = path.parent / f".{path.name}.{secrets.token_hex(4)}.tmp"
     try:
-        # A copy that its owner has closed to others stays closed when it is fetched again.
+        # If the user has made an earlier copy private, the new copy is private too.
         audience = audience_of(path.stat()) if path.exists() else EVERYONE
         with written_whole(path, durable=True, temporary=temporary, audience=audience) as file:
             while offset < size:

@@ -1,4 +1,4 @@
-"""A trainer's rank, and the refusal of a launch of several processes that gives none.
+"""A trainer's rank, and the check that a trainer of several processes has not forgotten to give it.
 
 A launcher is recognised by the variables that it sets, or by the state of a framework that the
 trainer has already imported. Nothing here imports a framework or starts one.
@@ -24,14 +24,15 @@ _SIZE_VARIABLES = (
     "MLX_WORLD_SIZE",  # mlx.launch with NCCL
 )
 _RANK_VARIABLES = "SLURM_PROCID", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "MLX_RANK"
-"""Where a launcher gives no count, a rank above 0 still shows that there are others."""
+"""Variables that hold a rank. Where a launcher gives no count, a rank above 0 shows that others run."""
 _RANK_LIST_VARIABLES = "MLX_HOSTFILE", "MLX_IBV_DEVICES"
 """For its ring and JACCL backends, mlx.launch names a JSON file with one entry for each rank."""
 _LAST_SRUN_STEP = 0xFFFFFFF0
-"""Slurm's higher step ids stand for a batch script, an interactive shell and the like."""
+"""The highest id of a real job step. Higher ids stand for a batch script, a shell and the like."""
 
 
 def world_of(rank: int | None, world_size: int | None, settings: Settings) -> World:
+    """Return the checked rank and world size. If neither is given, this process must be the only one."""
     if (rank is None) != (world_size is None):
         raise UsageError("Pass both rank and world_size, or neither.")
     if rank is not None:
@@ -45,6 +46,7 @@ def world_of(rank: int | None, world_size: int | None, settings: Settings) -> Wo
 
 
 def _signs_of_other_ranks() -> Iterator[str]:
+    """Yield each sign that this process is one of several, worded for an error message."""
     for name in (*_SIZE_VARIABLES, *_srun_size_variables()):
         if _number(name) > 1:
             yield f"{name} is {_number(name)}"
@@ -61,7 +63,10 @@ def _signs_of_other_ranks() -> Iterator[str]:
 
 
 def _srun_size_variables() -> list[str]:
-    """SLURM_NTASKS is also set where one process holds the allocation, so only a step counts."""
+    """Return the Slurm variable that counts this job step's tasks, if srun started this process.
+
+    SLURM_NTASKS is also set where one process holds the whole allocation, so it counts only in a step.
+    """
     if _number("SLURM_STEP_ID") > _LAST_SRUN_STEP:
         return []
     if "SLURM_STEP_NUM_TASKS" in os.environ:
@@ -85,9 +90,10 @@ def _torch_ranks() -> int:
 
 
 def _jax_processes() -> int:
-    """`jax.process_count` starts JAX's backends, after which `jax.distributed.initialize` fails.
+    """Return the number of JAX's processes, without starting its backends.
 
-    JAX has no public way to ask without that, so its own modules are read, with care.
+    `jax.process_count` would start them, after which `jax.distributed.initialize` fails. JAX has no other
+    public way to ask, so this reads its private modules, and allows for their attributes to be missing.
     """
     bridge = sys.modules.get("jax._src.xla_bridge")
     if getattr(bridge, "backends_are_initialized", lambda: False)():

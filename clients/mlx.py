@@ -24,7 +24,8 @@ _CLIENT_KEYWORDS = (
     "spread",
     "autostart",
 )
-_epochs_of: weakref.WeakKeyDictionary[Any, "_Epochs"] = weakref.WeakKeyDictionary()
+_iterators: weakref.WeakKeyDictionary[Any, "_EpochIterator"] = weakref.WeakKeyDictionary()
+"""The iterator behind each mlx-data stream that `get_cali_stream` has returned."""
 
 
 def get_cali_stream(
@@ -36,7 +37,7 @@ def get_cali_stream(
     allow: Allow = (),
     **more: Any,
 ) -> Any:
-    """An `mlx.data` stream over one epoch of the named sets. Each `reset()` takes the next epoch.
+    """Return an `mlx.data` stream over one epoch of the named sets. Each `reset()` takes the next epoch.
 
     `batch_size` counts tokens. `state` comes from `cali_stream_state`, and `allow` is as for
     `load_state_dict`, where the budget is "batch_tokens". Other keywords go to `Client` and to
@@ -44,31 +45,31 @@ def get_cali_stream(
     """
     data, allow = _require("mlx.data"), checked_allow(allow)
     if seed is None:
-        seed = _unstated_seed(state, more.get("world_size"))
+        seed = _default_seed(state, more.get("world_size"))
     client = Client(**{key: more.pop(key) for key in _CLIENT_KEYWORDS if key in more})
     more.setdefault("epochs", None)
     stream = client.calibration(version, batch_size, seed=seed, **more)
     if state is not None:
         stream.load_state_dict(state, allow)
-    epochs = _Epochs(stream)
-    result = data.stream_python_iterable(epochs)
-    _epochs_of[result] = epochs
+    iterator = _EpochIterator(stream)
+    result = data.stream_python_iterable(iterator)
+    _iterators[result] = iterator
     return result
 
 
 def cali_stream_state(stream: Any) -> dict[str, Any]:
-    """The position and seed of a stream from `get_cali_stream`, for its `state=`."""
+    """Return the position and seed of a stream from `get_cali_stream`, to pass as its `state=`."""
     try:
-        epochs = _epochs_of[stream]
+        iterator = _iterators[stream]
     except (KeyError, TypeError):
         raise UsageError(
             "Pass the stream that get_cali_stream returned, not one that was derived from it."
         ) from None
-    return epochs.state_dict()
+    return iterator.state_dict()
 
 
 def to_mlx(batch: Mapping[str, Any]) -> Batch:
-    """Any batch with its arrays as `mx.array`s. It keeps its `info`, if it has one."""
+    """Return a batch with its arrays as `mx.array`s. The batch keeps its `info`, if it has one."""
     core = _require("mlx.core")
     if not isinstance(batch, Mapping):
         raise UsageError(f"to_mlx takes one batch, not {batch!r:.80}. Write: to_mlx(next(stream))")
@@ -76,12 +77,12 @@ def to_mlx(batch: Mapping[str, Any]) -> Batch:
     return batch.holding(arrays) if isinstance(batch, Batch) else Batch(arrays)
 
 
-class _Epochs:
-    """mlx-data calls this when its stream is made, and at each `reset()`."""
+class _EpochIterator:
+    """Iterates over one epoch at a time. mlx-data calls it to begin one, at first and at each `reset()`."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._begun: int | None = None
+        self._last_epoch_read: int | None = None
         self._is_read_ahead = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -95,17 +96,17 @@ class _Epochs:
 
     def __call__(self) -> Iterator[dict[str, Any]]:
         # An epoch that has not given a batch yet is not skipped: many loops reset before they start.
-        if self._begun is not None:
-            self._stream.skip_to_epoch(self._begun + 1)
+        if self._last_epoch_read is not None:
+            self._stream.skip_to_epoch(self._last_epoch_read + 1)
         self._epoch = self._stream.epoch
         return self
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return self
 
-    # Not a generator, which after an error would end the epoch early and in silence.
+    # This is no generator, since after an error a generator would end the epoch early and in silence.
     def __next__(self) -> dict[str, Any]:
-        # Only in a thread that mlx-data started is there no Python caller.
+        # A call with no Python caller comes from a thread that mlx-data started, to read ahead.
         if (frame := inspect.currentframe()) and frame.f_back is None:
             self._is_read_ahead = True
         if self._stream.epoch != self._epoch:
@@ -114,12 +115,13 @@ class _Epochs:
             raise StreamExhaustedError(
                 "The stream has had all its epochs. Raise epochs, or omit it."
             )
-        self._begun = self._epoch
+        self._last_epoch_read = self._epoch
         weight = np.array(batch.info.weight, np.float32)
         return {**batch, "is_query": batch["is_query"].view(np.uint8), "weight": weight}
 
 
-def _unstated_seed(state: Mapping[str, Any] | None, world_size: Any) -> int:
+def _default_seed(state: Mapping[str, Any] | None, world_size: Any) -> int:
+    """Return the seed to use when none is given: the state's, or else a random one."""
     if state is not None:
         return int(read_state(state).settings.get("seed", 0))
     if world_size not in (None, 1):

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from shardfeed.clients.batch import Batch, BatchInfo, BatchPosition
-from shardfeed.clients.callers import USE_DATA_MODULE, is_called_by_fit, refusal
+from shardfeed.clients.callers import USE_DATA_MODULE, is_called_by_fit, raise_at_first_batch
 from shardfeed.clients.feeds import Feed, local_feed, socket_feed
 from shardfeed.clients.pins import RunPins
 from shardfeed.clients.position import Position, StreamOptions
@@ -235,7 +235,7 @@ class Stream:
 
     def __iter__(self) -> Iterator[Batch]:
         if is_called_by_fit():
-            return refusal(
+            return raise_at_first_batch(
                 "Lightning's fit cannot read a bare stream. It reads ahead, so a resume would skip a "
                 "batch, and a validation would miss the batches of the sanity check. "
                 f"{USE_DATA_MODULE}"

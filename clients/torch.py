@@ -10,7 +10,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardfeed.clients.accumulation import weigh_step
 from shardfeed.clients.batch import Batch
-from shardfeed.clients.callers import LIGHTNING_READER, USE_DATA_MODULE, callers, refusal
+from shardfeed.clients.callers import (
+    LIGHTNING_READER,
+    USE_DATA_MODULE,
+    calling_modules,
+    raise_at_first_batch,
+)
 from shardfeed.clients.stream import Stream
 from shardfeed.protocol.checks import whole_number
 from shardfeed.protocol.errors import UsageError
@@ -63,15 +68,15 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         if self.starts_again:
             self.stream.start_again()
-        elif {LIGHTNING_READER, _LIGHTNING_FIT} <= callers():
-            return refusal(
+        elif {LIGHTNING_READER, _LIGHTNING_FIT} <= calling_modules():
+            return raise_at_first_batch(
                 "Lightning's fit cannot read this Loader. It reads ahead, so a resume would skip a "
                 f"batch. {USE_DATA_MODULE}"
             )
         return map(self.convert, self.stream)
 
     def steps(self, accumulation: int) -> Iterator[list[Batch]]:
-        """For each optimizer step, `accumulation` batches; the stream's last step may have fewer.
+        """Yield a list of `accumulation` batches for each optimizer step. The last list may be shorter.
 
         The average of their weighted mean losses, over the list and the ranks, is the step's true mean.
         """
@@ -83,6 +88,7 @@ class Loader:
         return iter(functools.partial(self._next_step, iter(self), accumulation), [])
 
     def _next_step(self, source: Iterator[Batch], accumulation: int) -> list[Batch]:
+        """Read and weigh one optimizer step's batches. On any error, put the stream back where it was."""
         start, batches = self.state_dict(), []
         try:
             for batch in itertools.islice(source, accumulation):
@@ -105,6 +111,7 @@ class Loader:
         return f"{type(self).__name__}({self.stream!r}, device={self.device!r})"
 
     def convert(self, batch: Batch) -> Batch:
+        """Return one of the stream's batches as tensors on the device, with its `weight` as a key."""
         tensors = _as_tensors(batch)
         tensors["weight"] = torch.tensor(batch.info.weight, dtype=torch.float32, device="cpu")
         for name, tensor in tensors.items():
@@ -139,11 +146,12 @@ class StreamDataset(IterableDataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         if get_worker_info() is not None:
             raise UsageError(_NO_WORKERS)
-        modules = callers()
-        if _ACCELERATE_READER in modules:  # at once, since only its first process asks for a batch
+        modules = calling_modules()
+        # Raise at once for accelerate, since only its first process asks for a batch.
+        if _ACCELERATE_READER in modules:
             raise UsageError(_NO_ACCELERATE)
         if LIGHTNING_READER in modules:
-            return refusal(_NO_LIGHTNING)
+            return raise_at_first_batch(_NO_LIGHTNING)
         if _FABRIC_READER in modules:
             raise UsageError(_NO_FABRIC)
         stream = self.stream

@@ -23,18 +23,25 @@ from transformers import (
 )
 from transformers.trainer_utils import get_last_checkpoint
 
-from shardfeed.clients._training.checkpoints import state_in, write_state
 from shardfeed.clients._training.evaluation import StreamEvaluator
 from shardfeed.clients._training.factory import (
     EvaluationStreams,
-    Factory,
+    LoaderFactory,
     StreamFactory,
     checked_names,
 )
-from shardfeed.clients._training.inputs import ModelLoader
-from shardfeed.clients._training.losses import CausalLoss, count_of, keywords_of
+from shardfeed.clients._training.losses import (
+    CausalLoss,
+    ModelLoader,
+    count_targets,
+    keyword_checker,
+)
 from shardfeed.clients._training.packing import Packing
-from shardfeed.clients._training.progress import Progress
+from shardfeed.clients._training.progress import (
+    StreamProgress,
+    read_stream_state,
+    write_stream_state,
+)
 from shardfeed.clients.accumulation import weigh_step
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.torch import Loader
@@ -51,8 +58,9 @@ _PADDING_COLLATORS = (
 
 
 class StreamTrainer(StreamEvaluator):
-    """`train_stream` and `eval_stream` are called with `rank=` and `world_size=` to open streams.
+    """A `Trainer` that reads streams in place of datasets.
 
+    `train_stream` and `eval_stream` are called with `rank=` and `world_size=` to open the streams.
     `eval_stream` may be a dict of such functions, each of which is evaluated under its name.
     Each checkpoint holds the position after its last optimizer step, and a resume seeks there.
     `allow` names the settings of `train_stream` that may differ from the checkpoint's.
@@ -70,7 +78,7 @@ class StreamTrainer(StreamEvaluator):
     ) -> None:
         self._train_stream, self._allow = None, checked_allow(allow)
         if train_stream is not None:
-            self._train_stream = Factory(train_stream, "train_stream", trains=True)
+            self._train_stream = LoaderFactory(train_stream, "train_stream", trains=True)
         functions = []
         if eval_stream is not None:
             if keywords.get("eval_dataset") is not None:
@@ -86,16 +94,16 @@ class StreamTrainer(StreamEvaluator):
             raise UsageError("StreamTrainer takes train_stream in place of train_dataset.")
         if functions or self.eval_dataset is None:
             _require_plain_collator(self.data_collator)
-        self._progress = Progress()
+        self._progress = StreamProgress()
         self.callback_handler.callbacks.insert(0, self._progress)
         self._resumed_state: dict[str, Any] | None = None
         self._step_length = 1
-        """How many batches the optimizer step that runs has."""
+        """The number of batches in the current optimizer step."""
         self._samples: int | None = None
-        """How many samples the batch in training has, if it is a calibration batch."""
+        """The number of samples in the current batch, if it is a calibration batch."""
         self._adapt_to(self.model)
         self._unweighted_loss = self.compute_loss
-        # Around the bound method, so that a subclass's own loss is weighted too.
+        # Wrapping the bound method means that a subclass's own loss is weighted too.
         self.compute_loss = self._weighted_loss  # type: ignore[method-assign]
 
     def call_model_init(self, *arguments: Any, **keywords: Any) -> Any:
@@ -104,7 +112,7 @@ class StreamTrainer(StreamEvaluator):
         return model
 
     def _adapt_to(self, model: Any) -> None:
-        self._takes = keywords_of(model)
+        self._takes = keyword_checker(model)
         self._packing = Packing(model, self._takes)
         self._causal_loss = CausalLoss(self._takes, self.args.label_smoothing_factor)
 
@@ -122,7 +130,7 @@ class StreamTrainer(StreamEvaluator):
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
-        self._resumed_state = state_in(Path(folder)) if folder else None
+        self._resumed_state = read_stream_state(Path(folder)) if folder else None
         try:
             return super().train(folder or resume_from_checkpoint, *arguments, **keywords)
         finally:
@@ -138,11 +146,11 @@ class StreamTrainer(StreamEvaluator):
         return loader
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
-        """The loader is in place already, so nothing is read and thrown away."""
+        """Return the loader unchanged. It already stands at the checkpoint, so no batch need be skipped."""
         return dataloader
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, *_: Any) -> Any:
-        """The batches of one optimizer step, and their `num_items_in_batch`."""
+        """Read and weigh the batches of one optimizer step. Return them with their `num_items_in_batch`."""
         is_wanted = self.state.global_step < self.args.max_steps
         batches = list(itertools.islice(epoch_iterator, num_batches if is_wanted else 0))
         if not batches:
@@ -160,7 +168,10 @@ class StreamTrainer(StreamEvaluator):
         return batches, self._prepare_targets(batches) if "shift_labels" in batches[0] else None
 
     def _check_packing(self, batch: Batch) -> None:
-        """The evaluations are checked too, so that none is refused when steps would be lost."""
+        """Check that the model keeps documents apart, if such a check is due.
+
+        The evaluation streams are checked now too, since a refusal at an evaluation would lose steps.
+        """
         has_own_loss = type(self).compute_loss is not StreamTrainer.compute_loss
         own_loss = self._unweighted_loss if has_own_loss else None
         self._packing.check_for_training(self.model_wrapped, batch, own_loss)
@@ -169,7 +180,10 @@ class StreamTrainer(StreamEvaluator):
         self._packing.steps += any(group["lr"] != 0 for group in self.optimizer.param_groups)
 
     def _prepare_targets(self, batches: list[Batch]) -> Any:
-        """Returns what a sum over one batch's targets is divided by. Each batch has equally many."""
+        """Fit the batches' targets to the model or the loss function, and return `num_items_in_batch`.
+
+        That is what a sum over one batch's targets must be divided by. Every batch has equally many.
+        """
         targets = batches[0]["shift_labels"]
         for batch in batches:
             if self.compute_loss_func:
@@ -177,7 +191,7 @@ class StreamTrainer(StreamEvaluator):
             else:
                 self._causal_loss.align_targets(self.model_wrapped, batch)
         # A function that shifts `labels` by itself has no target for the last input.
-        items = count_of(targets[:, :-1] if self.compute_loss_func else targets)
+        items = count_targets(targets[:, :-1] if self.compute_loss_func else targets)
         if self.loss_is_scaled_for_ga:  # a subclass has told the Trainer not to divide
             items = items * len(batches)
         return items / self.get_cp_size()
@@ -190,7 +204,7 @@ class StreamTrainer(StreamEvaluator):
         if "shift_labels" in inputs and not self.compute_loss_func:
             loss, outputs = self._causal_loss(model, inputs)
             if num_items_in_batch is not None:
-                loss = loss * (count_of(inputs["shift_labels"]) / num_items_in_batch).to(
+                loss = loss * (count_targets(inputs["shift_labels"]) / num_items_in_batch).to(
                     loss.device
                 )
             return (loss, outputs) if return_outputs else loss
@@ -199,11 +213,11 @@ class StreamTrainer(StreamEvaluator):
             share, num_items_in_batch = self._samples / float(num_items_in_batch), None
         if self.args.remove_unused_columns and "labels" not in inputs:
             inputs = {name: value for name, value in inputs.items() if self._takes(name)}
-        loss, outputs = self._loss_of_function(model, inputs, num_items_in_batch)
+        loss, outputs = self._loss_and_outputs(model, inputs, num_items_in_batch)
         return (loss * share, outputs) if return_outputs else loss * share
 
-    def _loss_of_function(self, model: Any, inputs: dict[str, Any], items: Any) -> Any:
-        """The loss and the outputs, by `compute_loss_func` if there is one."""
+    def _loss_and_outputs(self, model: Any, inputs: dict[str, Any], items: Any) -> Any:
+        """Return the loss and the model's outputs. The loss is `compute_loss_func`'s, if there is one."""
         if not self.compute_loss_func:
             return super().compute_loss(model, inputs, return_outputs=True)
         labels = inputs.pop("labels", None)
@@ -211,13 +225,14 @@ class StreamTrainer(StreamEvaluator):
         return self.compute_loss_func(outputs, labels, num_items_in_batch=items), outputs
 
     def _weighted_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Call the class's `compute_loss`, and multiply the loss by the batch's weight."""
         if not (isinstance(inputs, Batch) and "weight" in inputs):
             return self._unweighted_loss(model, inputs, *arguments, **keywords)
         inputs = inputs.holding(inputs)
         weight = inputs.pop("weight")
         self._samples = None if "input_ids" in inputs else len(next(iter(inputs.values())))
         if self.loss_is_scaled_for_ga and self._samples:
-            # The weight makes up for the other batches' sizes, so each counts here as this one does.
+            # Count each of the step's batches as of this size, since the weight makes up the difference.
             samples = self._samples * self._step_length
             keywords["num_items_in_batch"] = torch.tensor(samples, device=weight.device)
         # A subclass reads this to learn whether `num_items_in_batch` counts the other ranks too.
@@ -230,35 +245,36 @@ class StreamTrainer(StreamEvaluator):
         return (result[0] * weight, *result[1:]) if isinstance(result, tuple) else result * weight
 
     def save_model(self, output_dir: str | None = None, *arguments: Any, **keywords: Any) -> None:
-        """The position goes first, so that no checkpoint is whole without it."""
+        """Save the stream's state and then the model, so that no complete checkpoint lacks the state."""
         if self._progress.state is not None and self.args.should_save:
-            write_state(Path(output_dir or self.args.output_dir), self._progress.state)
+            write_stream_state(Path(output_dir or self.args.output_dir), self._progress.state)
         super().save_model(output_dir, *arguments, **keywords)
 
     def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
-        """The Trainer works a training's samples out from `per_device_train_batch_size`."""
+        """Log, with the samples a second corrected. The Trainer goes by `per_device_train_batch_size`."""
         if "train_samples_per_second" in logs and (runtime := logs.get("train_runtime")):
             logs["train_samples_per_second"] = round(self._progress.rows / runtime, 3)
         super().log(logs, *arguments, **keywords)
 
-    def _loader_from(self, factory: Factory) -> Loader:
+    def _loader_from(self, factory: LoaderFactory) -> Loader:
         # The packing is looked up for each batch, since `model_init` may replace the model.
         wrap = partial(ModelLoader, self.args.device, lambda ids: self._packing.keywords(ids))
         return factory.loader(self._world, wrap)
 
     @property
     def _world(self) -> World:
-        """Processes that read alike are next to each other."""
+        """The data-parallel rank and size. Processes that read the same batches have adjacent indices."""
         if self.get_sp_size() > 1:
             raise UsageError("StreamTrainer cannot feed sequence parallelism. Use cp_size instead.")
-        alike = self._readers_alike
+        alike = self._processes_per_rank
         return World(self.args.process_index // alike, self.args.world_size // alike)
 
 
 def _require_plain_collator(collator: Any) -> None:
-    """A collator that only pads, or copies the inputs to `labels`, has nothing to do on a stream.
+    """Refuse a collator that would change the batches, since none is ever called on a stream.
 
-    A subclass of one may do anything, such as masking prompts.
+    One that only pads, or copies the inputs to `labels`, would have nothing to do. A subclass of one may
+    do anything, such as masking prompts.
     """
     if not (
         collator is default_data_collator

@@ -10,26 +10,30 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from shardfeed.clients.transport.waiting import SLICE_SECONDS
+from shardfeed.clients.transport.clock import SLICE_SECONDS
 from shardfeed.protocol.endpoint import BAD_CONFIGURATION, FAILED, LOCKED, READY
 from shardfeed.protocol.errors import UnreachableError, UsageError
 
 IDLE_SECONDS = 60
 _PAUSE_SECONDS = 1.0
 _SERVICE_VARIABLES = "NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"
-"""A trainer may be a systemd service, for which its daemon must not speak."""
+"""The variables that a daemon does not inherit. A trainer may be a systemd service, and its daemon must
+not report to systemd in its name."""
 
 
-class Starter:
+class DaemonStarter:
     def __init__(self) -> None:
         self._next_try = 0.0
 
     def start(self, root: Path, keep_waiting: Callable[[], bool]) -> None:
-        """Unless another process is at it, or this one just was. Raises if no daemon can start."""
+        """Start a daemon on `root`, and wait for it while `keep_waiting` allows. Raise if none can start.
+
+        Do nothing if another process is starting one, or if this process tried less than a second ago.
+        """
         if time.monotonic() < self._next_try:
             return
-        with _turn_at(root) as is_my_turn:
-            if not is_my_turn:
+        with _starting_lock(root) as has_lock:
+            if not has_lock:
                 return
             report = _launch(root, keep_waiting)
         self._next_try = time.monotonic() + _PAUSE_SECONDS
@@ -46,24 +50,28 @@ class Starter:
 
 
 @contextmanager
-def _turn_at(root: Path) -> Iterator[bool]:
-    """This only spares hundreds of ranks a process each. The state folder's lock is what decides."""
+def _starting_lock(root: Path) -> Iterator[bool]:
+    """Try to lock the root folder, and yield False if another process holds that lock.
+
+    The lock only keeps hundreds of ranks from each launching a process. Which daemon serves the root is
+    decided by the state folder's own lock.
+    """
     with ExitStack() as held:
-        is_my_turn = True
+        has_lock = True
         try:
             descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
             held.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may have a copy
         except OSError as failure:
-            is_my_turn = not isinstance(failure, BlockingIOError)
-        yield is_my_turn
+            has_lock = not isinstance(failure, BlockingIOError)
+        yield has_lock
 
 
 def _launch(root: Path, keep_waiting: Callable[[], bool]) -> str | None:
-    """What the daemon says of its start. None if the wait ends first."""
+    """Launch a daemon, and return its report of its start, or None if the wait ends first."""
     serve = [sys.executable, "-P", "-m", "shardfeed", "serve", str(root)]
-    # The shell leaves at once, so the daemon is no child of the trainer's, nor in its group.
+    # The shell exits at once, so the daemon is neither the trainer's child nor in its process group.
     with subprocess.Popen(
         ["/bin/sh", "-c", '"$@" &', "sh", *serve, f"--idle-exit={IDLE_SECONDS}", "--detached"],
         stdin=subprocess.DEVNULL,

@@ -1,4 +1,7 @@
-"""What the kernel knows of the bytes that cross a socket. libzmq shows only whole messages."""
+"""The kernel's counts of the bytes that cross a socket.
+
+libzmq shows only whole messages. These counts tell a large message on a slow link from a silent daemon.
+"""
 
 import fcntl
 import socket
@@ -19,14 +22,17 @@ _MACOS_TCP_CONNECTION_INFO = 0x106
 
 
 class ByteCounts(NamedTuple):
-    """Each changes when bytes move that way. The values mean nothing else."""
+    """Two numbers, each of which changes when bytes move in its direction. They are not totals."""
 
     sent: int
     received: int
 
 
 def byte_counts(link: socket.socket) -> ByteCounts | None:
-    """None where the kernel keeps none: for a local socket on macOS, and in some sandboxes."""
+    """Return the socket's counts, or None where the kernel keeps none.
+
+    That is so for a local socket on macOS, and in some sandboxes.
+    """
     is_local = link.family == socket.AF_UNIX
     try:
         if sys.platform == "linux":
@@ -46,7 +52,10 @@ def _linux_tcp(link: socket.socket) -> ByteCounts | None:
 
 
 def _linux_local(link: socket.socket) -> ByteCounts:
-    """The peek offset falls by each byte that is read. libzmq never peeks, so it is ours to use."""
+    """Return counts for a Unix socket, from the size of its send queue and from its peek offset.
+
+    The peek offset falls by one for each byte that is read. libzmq never peeks, so we are free to set it.
+    """
     if link.getsockopt(socket.SOL_SOCKET, _LINUX_SO_PEEK_OFF) <= 0:
         link.setsockopt(socket.SOL_SOCKET, _LINUX_SO_PEEK_OFF, _LARGEST_OFFSET)
     (unread_by_peer,) = struct.unpack("i", fcntl.ioctl(link, termios.TIOCOUTQ, bytes(4)))

@@ -1,16 +1,19 @@
-"""Asking until some daemon answers. `Failover` decides whom to ask, and for how long.
+"""A client's requests and their answers, retried until some daemon answers.
+
+`Failover` decides which endpoint to ask, and for how long.
 
 Invariants:
-- One connection is in use. It is to the endpoint that `Failover` names, and belongs to this
-  process. One that may hold half a message is never used again.
-- Under `spread`, the connection to a replica is set aside while the first endpoint is asked, since
-  a feeder forgets a stream's table of shards when its ranks have all left.
+- One connection is in use at a time. It goes to the endpoint that `Failover` names, and belongs to this
+  process. A connection that may hold half a message is never used again.
+- Under `spread`, the connection to a replica is set aside, not closed, while the first endpoint is
+  asked. That is because a feeder forgets a stream's table of shards when its ranks have all left.
 - Each request has a higher id than the last. Only messages under that id are returned, so what a
   daemon still sends for an earlier request is dropped.
 - Every request can be repeated, so `retry` recovers from any failure by calling its attempt again.
 - A daemon is lost when no byte has moved for `SILENCE_SECONDS`. A message may take any time.
-- Nothing blocks for longer than a slice, so a wait notices a `close`, and its own suspension.
-- It is for one thread at a time. Its owner sees to that, with `guard`.
+- Nothing blocks for longer than a slice. So a waiting thread notices a `close`, and notices when the
+  process has been suspended.
+- Only one thread uses a channel at a time. The channel's owner ensures that with `guard`.
 """
 
 import os
@@ -19,13 +22,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardfeed.clients.log import warn
-from shardfeed.clients.transport.autostart import Starter
+from shardfeed.clients.transport.autostart import DaemonStarter
+from shardfeed.clients.transport.clock import SLICE_SECONDS, Transfer, WaitClock
 from shardfeed.clients.transport.connection import Connection, ConnectionLostError
 from shardfeed.clients.transport.endpoints import Endpoint, Route
-from shardfeed.clients.transport.failover import PASSING_FAILURES, Failover
+from shardfeed.clients.transport.failover import PASSING_FAILURES, Failover, Spread
 from shardfeed.clients.transport.guard import Guard
-from shardfeed.clients.transport.spread import Spread
-from shardfeed.clients.transport.waiting import SLICE_SECONDS, Transfer, WaitClock
 from shardfeed.protocol.errors import NotReadyError, ShardfeedError
 from shardfeed.protocol.streams.cursor import Arrays
 from shardfeed.protocol.wire.messages import Header, encode, error_in
@@ -43,10 +45,10 @@ class Channel:
         self._failover = Failover(route, self._clock.waited, spread)
         self._connection: Connection | None = None
         self._set_aside: Connection | None = None
-        self._starter = Starter()
+        self._starter = DaemonStarter()
         self._request_id = 0
         self.losses = 0
-        """How many connections have failed. After each, the daemon may be another one."""
+        """The number of connections that have failed. After a failure, another daemon may be answering."""
 
     @property
     def endpoint(self) -> Endpoint:
@@ -62,26 +64,28 @@ class Channel:
 
     @property
     def forked(self) -> bool:
+        """Whether the connection was opened by a parent process, and so must not be used."""
         return self._connection is not None and self._connection.pid != os.getpid()
 
     def close(self) -> None:
         self._keep_only(None)
 
     def _keep_only(self, kept: Connection | None) -> None:
+        """Close every connection except `kept`, which becomes the one in use."""
         for connection in (self._connection, self._set_aside):
             if connection and connection is not kept:
                 connection.close()
         self._connection, self._set_aside = kept, None
 
     def use_first_endpoint(self) -> None:
-        """For a pin, which no other endpoint may make. It holds until a request is answered."""
+        """Send only to the first endpoint until a request is answered, since no other may make a pin."""
         if self._failover.index:
             self._keep_only(self._connection if self.spreads else None)
             self._connection, self._set_aside = None, self._connection
         self._failover.use_first()
 
     def prefer_own_replica(self) -> bool:
-        """For reads under `spread`. Whether that is another endpoint than the last."""
+        """Under `spread`, turn to this rank's replica for reads. Return whether the endpoint changed."""
         index, aside = self._failover.index, self._set_aside
         self._failover.prefer_own()
         if self._failover.index == index:
@@ -93,13 +97,14 @@ class Channel:
         return True
 
     def prefer_first_endpoint(self) -> None:
-        """For the newest snapshot, which a replica may be late to get."""
+        """Turn to the first endpoint unless it is failing, since a replica may lack the newest snapshot."""
         index = self._failover.index
         self._failover.prefer_first()
         if self._failover.index != index:
             self.close()
         elif not self.forked:
-            self.drain()  # a connection from before a restart does not show that the daemon is down
+            # Drop a connection that ended at a restart, or the daemon would seem to be down.
+            self.drain()
 
     def tell(self, kind: str, body: Header) -> None:
         """Send a message that has no answer, under the id of the last request."""
@@ -108,6 +113,7 @@ class Channel:
         self._connection.send(encode(kind, self._request_id, body))
 
     def request(self, kind: str, body: Header, answer: str) -> tuple[Header, Arrays]:
+        """Send a request once, and return the first message of the type `answer` that comes for it."""
         self._request_id += 1
         self.tell(kind, body)
         message = self.receive(answer)
@@ -115,7 +121,10 @@ class Channel:
         return message
 
     def receive(self, kind: str, *, patient: bool = False) -> tuple[Header, Arrays]:
-        """The next `kind` for the last request. A patient wait lasts while the daemon is alive."""
+        """Return the next message of the type `kind` that answers the last request.
+
+        With `patient`, ignore the timeout, and wait for as long as the daemon shows that it is alive.
+        """
         if self._connection is None:
             raise ConnectionLostError("is not connected")
         connection, transfer = self._connection, None
@@ -141,7 +150,10 @@ class Channel:
     def _await_message(
         self, connection: Connection, transfer: Transfer, patient: bool
     ) -> tuple[Header, Arrays]:
-        """Only a message that takes longer than a slice pays for watching the link."""
+        """Wait for the next message, and watch the link for silence meanwhile.
+
+        Watching costs system calls, so it begins only once a message has taken longer than a slice.
+        """
         try:
             while True:
                 self.guard.raise_if_closing()
@@ -166,10 +178,11 @@ class Channel:
             self.close()
 
     def try_once(self, attempt: Callable[[], T]) -> T | None:
-        """For what is not worth a wait. A failure is dropped, and gives None."""
+        """Call `attempt` once, for a request that is not worth waiting for. Return None if it fails."""
         self._failover.begin_wait()
         if not self.forked:
-            self.drain()  # a connection from before a restart does not show that the daemon is down
+            # Drop a connection that ended at a restart, or the daemon would seem to be down.
+            self.drain()
         try:
             return attempt()
         except (ConnectionLostError, ShardfeedError):

@@ -14,8 +14,8 @@ import numpy as np
 import zmq
 
 from shardfeed.clients.transport.byte_counts import ByteCounts, byte_counts
+from shardfeed.clients.transport.clock import Movement
 from shardfeed.clients.transport.endpoints import CurveKeys, Endpoint
-from shardfeed.clients.transport.waiting import Movement
 from shardfeed.protocol.errors import AccessError, ProtocolError, UsageError
 from shardfeed.protocol.streams.cursor import Arrays
 from shardfeed.protocol.wire.messages import MAX_CREDIT, Header, decode, described_arrays
@@ -24,7 +24,7 @@ _DONTWAIT, _RCVMORE = int(zmq.DONTWAIT), zmq.RCVMORE
 # libzmq gives a large frame an allocation of its own, which can be used as it is. Small frames lie
 # at any offset in a buffer that they share.
 _OWN_ALLOCATION_BYTES = 1 << 16
-# That a smaller request has left says nothing: the kernel of a stopped daemon takes it too.
+# Sending a smaller request is no sign of life, since the kernel takes it even for a stopped daemon.
 _LARGE_REQUEST_BYTES = 1 << 12
 _EVENTS = (
     zmq.EVENT_CONNECTED
@@ -46,7 +46,7 @@ class HandshakeDroppedError(ConnectionLostError):
 
 @functools.cache
 def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
-    """One for each process, since a context does not survive a fork."""
+    """Return this process's ZeroMQ context. It is cached by pid, since none survives a fork."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     context.set(zmq.MAX_SOCKETS, min(1 << 14, int(context.get(zmq.SOCKET_LIMIT))))
     context.setsockopt(zmq.LINGER, 0)
@@ -59,17 +59,18 @@ class Connection:
         self._keys = keys if endpoint.path is None else None
         self._established = self._sent_large_request = False
         self._descriptor: int | None = None
-        """Of the kernel's socket, once libzmq has connected it."""
+        """The descriptor of the kernel's socket, once libzmq has connected it."""
         self._counts: ByteCounts | None = None
-        """As last read, if no message has come since."""
+        """The byte counts as they were last read, or None if a message has come since."""
         self._lost: Exception | None = None
         cleanup = ExitStack()
         self.close = weakref.finalize(self, _close, cleanup, self.pid)
         try:
             self._socket = socket = cleanup.enter_context(_context(self.pid).socket(zmq.DEALER))
-            # A fresh socket does the reconnecting. That also bounds the monitor's events, which
-            # would otherwise pile up while the trainer computes, and then block libzmq's thread.
-            # Not -1: libzmq then drops the queue mid-message on a disconnect, and aborts.
+            # Keep libzmq from reconnecting, since the channel opens a fresh socket. That also bounds
+            # the monitor's events, which would otherwise pile up while the trainer computes, and then
+            # block libzmq's thread. With an interval of -1, libzmq would drop the queue mid-message on
+            # a disconnect, and abort.
             socket.reconnect_ivl = 1 << 30
             socket.rcvhwm = 8 * MAX_CREDIT
             socket.ipv6 = "[" in endpoint.name
@@ -79,7 +80,7 @@ class Connection:
                 socket.curve_secretkey = self._keys.secret
             self._monitor = cleanup.enter_context(socket.get_monitor_socket(_EVENTS))
             cleanup.callback(socket.disable_monitor)
-            # As bytes, since a path need not be UTF-8.
+            # The address is given as bytes, since a path need not be UTF-8.
             socket.connect(os.fsencode(endpoint.address(cleanup)))  # type: ignore[arg-type]
         except (zmq.ZMQError, OSError) as failure:
             self.close()
@@ -92,17 +93,17 @@ class Connection:
 
     def send(self, frame: bytes) -> None:
         self._sent_large_request = len(frame) >= _LARGE_REQUEST_BYTES
-        self._note_thread()
+        self._set_close_at_exit()
         # A send that fails means that the connection has ended, which `receive` reports.
         with suppress(zmq.Again):
             self._socket.send(frame, _DONTWAIT)
 
     def receive(self, seconds: float) -> tuple[Header, Arrays] | None:
-        """The next message, or None if none comes in time."""
+        """Return the next message, or None if none comes within `seconds`."""
         deadline = time.monotonic() + seconds
         while True:
             try:
-                return self._message(self._socket.recv(_DONTWAIT))
+                return self._read_message(self._socket.recv(_DONTWAIT))
             except zmq.Again:
                 if self._lost:
                     raise self._lost from None
@@ -113,8 +114,8 @@ class Connection:
                 return None
 
     def watch(self, seconds: float) -> Movement:
-        """Whether bytes move in the next `seconds`. It returns early if `receive` has news."""
-        self._note_thread()
+        """Wait up to `seconds`, and return whether bytes moved. Stop early if `receive` has something."""
+        self._set_close_at_exit()
         link = self._borrow_link()
         if link is None:
             self._poller.poll(math.ceil(seconds * 1000))
@@ -129,7 +130,7 @@ class Connection:
         return Movement(sent and self._sent_large_request, received)
 
     def _borrow_link(self) -> sockets.socket | None:
-        """The kernel's socket, under a descriptor of our own."""
+        """Return the kernel's socket under a duplicate descriptor, or None if it is not connected."""
         if self._descriptor is None:
             return None
         with suppress(OSError), ExitStack() as undo:
@@ -143,8 +144,10 @@ class Connection:
         return None
 
     def _watch_readiness(self, link: sockets.socket, seconds: float) -> Movement:
-        """With no counts to read, wake with libzmq's thread. Some packets are missed, as it may have
-        taken them before this thread looks; one in each `SILENCE_SECONDS` is enough.
+        """Detect movement by polling the kernel's socket, on a system that keeps no byte counts.
+
+        This misses some packets, since libzmq's thread may take them before this thread looks. Seeing
+        one packet in each `SILENCE_SECONDS` is enough.
         """
         deadline, descriptor = time.monotonic() + seconds, link.fileno()
         is_full = not zmq.zmq_poll([(descriptor, zmq.POLLOUT)], 0)
@@ -156,12 +159,18 @@ class Connection:
         self._poller.poll(math.ceil(max(0, deadline - time.monotonic()) * 1000))
         return Movement(sent=bool(events & zmq.POLLOUT), received=bool(events & zmq.POLLIN))
 
-    def _note_thread(self) -> None:
-        """A daemon thread runs on while Python exits, and its sockets must not close under it."""
+    def _set_close_at_exit(self) -> None:
+        """Have the sockets closed at exit, unless a daemon thread is using them.
+
+        Such a thread runs on while Python exits, and its sockets must not close under it.
+        """
         self.close.atexit = not threading.current_thread().daemon
 
-    def _message(self, first: bytes) -> tuple[Header, Arrays]:
-        """The arrays are aligned and writable, and share no memory."""
+    def _read_message(self, first: bytes) -> tuple[Header, Arrays]:
+        """Read the rest of the message whose first frame is `first`.
+
+        The arrays that are returned are aligned and writable, and share no memory.
+        """
         socket, header, arrays = self._socket, decode(first), {}
         self._established, self._counts = True, None
         try:
@@ -189,6 +198,7 @@ class Connection:
         return header, arrays
 
     def _take_event(self) -> None:
+        """Read one event from the socket's monitor, and record a connect, a handshake or a loss."""
         event, value = struct.unpack("=HI", self._monitor.recv_multipart()[0])
         if event == zmq.EVENT_CONNECTED:
             self._descriptor = value

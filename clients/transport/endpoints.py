@@ -17,7 +17,8 @@ from shardfeed.protocol.endpoint import (
 from shardfeed.protocol.errors import AccessError, UsageError
 
 PathLike = str | os.PathLike[str]
-Target = PathLike | Sequence[PathLike] | None
+TargetLike = PathLike | Sequence[PathLike] | None
+"""What `Client` takes as its `target`: one endpoint, a list of replicas, or None for the default."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class CurveKeys:
 
     @classmethod
     def find(cls, server_key: PathLike | None, secret_key: PathLike | None) -> "CurveKeys | None":
+        """Read the key files that the arguments or the environment name. Return None if neither does."""
         server_key = server_key or os.environ.get("SHARDFEED_SERVER_KEY")
         secret_key = secret_key or os.environ.get("SHARDFEED_SECRET_KEY")
         if server_key and secret_key:
@@ -47,7 +49,7 @@ class CurveKeys:
 class Endpoint:
     name: str
     path: Path | None
-    """A root or a socket. None for TCP."""
+    """The path of the root or of the socket, or None for a TCP endpoint."""
 
     def __str__(self) -> str:
         return self.name
@@ -57,7 +59,10 @@ class Endpoint:
         return "://" not in self.name
 
     def address(self, cleanup: ExitStack) -> str:
-        """The ZeroMQ address, which holds until `cleanup` runs. A root is looked into every time."""
+        """Return the ZeroMQ address, which stays valid until `cleanup` runs.
+
+        For a root, the socket is looked up afresh at each call.
+        """
         if self.path is None:
             return self.name
         socket, group = follow_pointer(self.path) if self.is_root else (self.path, None)
@@ -71,6 +76,7 @@ class Endpoint:
 
     @property
     def remedy(self) -> str:
+        """The advice to give when no daemon answers at this endpoint."""
         if self.path is None:
             return "Check that the daemon runs there, and that its server.bind has this port."
         if not self.is_root:
@@ -94,7 +100,7 @@ class Route:
 
 
 def checked_path(argument: str, path: object) -> str:
-    """`path` as a string that the file system takes."""
+    """Return `path` as a string that the file system accepts. Errors call it `argument`."""
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"{argument} must be a path, not {path!r:.100}.")
     text = os.fsdecode(path)
@@ -109,7 +115,8 @@ def checked_path(argument: str, path: object) -> str:
     return text
 
 
-def parse_target(target: Target) -> list[Endpoint]:
+def parse_target(target: TargetLike) -> list[Endpoint]:
+    """Return the endpoints that `target` names. The default is $SHARDFEED_ENDPOINT, or else `data`."""
     if target is None:
         text = os.environ.get("SHARDFEED_ENDPOINT") or "data"
         target = [part.strip() for part in text.split(",")] if "://" in text else text
@@ -136,12 +143,12 @@ def _is_denied(socket: Path) -> bool:
         socket.stat()
     except OSError as failure:
         return isinstance(failure, PermissionError)
-    # It may have been removed since, by a daemon that is stopping.
+    # A daemon that is stopping may have removed the socket since the `stat`.
     return not os.access(socket, os.W_OK, effective_ids=True) and os.path.exists(socket)
 
 
 def _group_of(socket: Path) -> str:
-    """The group of the socket, or of the nearest folder above it that can be seen."""
+    """Return the group of the socket, or of the nearest folder above it that this user can see."""
     for path in (socket, *socket.parents):
         try:
             return path.group()

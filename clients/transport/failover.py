@@ -1,4 +1,4 @@
-"""A channel's state: which endpoint to ask, how long to pause, and when to give up. No I/O.
+"""Which endpoint a channel asks, how long it pauses, and when it gives up. This module does no I/O.
 
 A **wait** is the series of attempts at one thing. It begins with `begin_wait`, and ends when an
 attempt succeeds or `failed` raises.
@@ -11,31 +11,64 @@ Invariants:
   fails. What other endpoints said does not count for it.
 - An attempt that called `prefer_first` goes there too, unless that endpoint was lost or refused in
   this wait, or has not been ready for half of it.
-- An attempt that called `prefer_own` goes where `Spread` says, of those that have not failed in this wait.
+- An attempt that called `prefer_own` goes to the replica that `Spread` chooses among those that have not
+  failed in this wait.
 - A wait gives at most one warning: after a second, or at once if a daemon that was in use is lost.
   Under `autostart`, where a daemon comes and goes as a matter of course, only after ten.
 """
 
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from shardfeed.clients.transport.connection import ConnectionLostError, HandshakeDroppedError
 from shardfeed.clients.transport.endpoints import Endpoint, Route
-from shardfeed.clients.transport.spread import Spread
 from shardfeed.protocol import errors
 
 _WARN_AFTER_SECONDS = 1.0
 _START_SECONDS = 10
 _LONGEST_PATIENCE_SECONDS = 30
 _HANDSHAKES_TO_BE_SURE = 4
+_AVOID_SECONDS = 60
+"""How long a lost replica is avoided under `spread`. Each try of a silent one holds up the whole job."""
 _NO_SUCH_NAME = (errors.UnknownNameError, errors.RejectedInputError)
 _REFUSALS = (errors.SnapshotGoneError, errors.ShardChangedError, *_NO_SUCH_NAME)
 PASSING_FAILURES = (ConnectionLostError, errors.NotReadyError, *_REFUSALS)
-"""What another replica, or the same daemon a little later, may be able to do better."""
+"""The failures that are worth a retry, at another replica or at the same daemon a little later."""
+
+
+class Spread:
+    """The order in which one rank tries the replicas under `spread=True`."""
+
+    def __init__(
+        self, rank: int, replicas: int, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        turn, own = divmod(rank, replicas)
+        others = deque(index for index in range(replicas) if index != own)
+        others.rotate(turn)  # so that the ranks of a lost replica do not all go to one other
+        self._order, self._clock = [own, *others], clock
+        self._lost_at: dict[int, float] = {}
+
+    def choose(self, failed: Container[int]) -> int | None:
+        """Return the first replica in this rank's order that is not in `failed`, nor recently lost."""
+        now = self._clock()
+        avoided = {index for index, at in self._lost_at.items() if now - at < _AVOID_SECONDS}
+        return next((one for one in self._order if one not in failed and one not in avoided), None)
+
+    def lost(self, index: int) -> bool:
+        """Record the loss of a replica. Return False if it was already known to be lost."""
+        is_news = index not in self._lost_at
+        self._lost_at[index] = self._clock()
+        return is_news
+
+    def answered(self, index: int) -> None:
+        self._lost_at.pop(index, None)
 
 
 class NextAttempt(NamedTuple):
+    """What the channel must do before it tries again."""
+
     reconnect: bool
     pause: float
     warning: str | None
@@ -50,7 +83,7 @@ class Failover:
     ) -> None:
         self._route, self._clock, self._spread = route, clock, spread
         self.index = 0
-        """Of the endpoint that the next attempt goes to."""
+        """The index of the endpoint that the next attempt goes to."""
         self._first_only = False
         self._last_answered: int | None = None
         self.begin_wait()
@@ -87,7 +120,7 @@ class Failover:
             self._spread.answered(self.index)
 
     def failed(self, failure: Exception) -> NextAttempt:
-        """Record that an attempt failed. Raises if the wait ends here."""
+        """Record that an attempt failed, and say how to go on. Raise if the wait ends here."""
         index, replicas = self.index, len(self._route.endpoints)
         first_only, self._first_only = self._first_only, False
         lost = isinstance(failure, ConnectionLostError)
@@ -99,7 +132,7 @@ class Failover:
         if not (lost and left <= 0 and index in self._failures):
             self._failures[index], self._failed_at_first_only = failure, first_only
             self._require_suitable_keys(index, failure)
-            self._require_hope()
+            self._raise_if_hopeless()
         if left <= 0:
             raise self._timed_out() from None
         waited, warning = self._clock() - self._began, None
@@ -113,6 +146,7 @@ class Failover:
         return NextAttempt(moves_on, min(left, 0.25, 0.005 + waited / 40), warning)
 
     def _require_suitable_keys(self, index: int, failure: Exception) -> None:
+        """Raise if a TCP endpoint has dropped so many handshakes in a row that the keys must be wrong."""
         if not isinstance(failure, HandshakeDroppedError):
             self._dropped_handshakes.pop(index, None)
             return
@@ -121,18 +155,25 @@ class Failover:
         if dropped >= _HANDSHAKES_TO_BE_SURE and endpoint.path is None:
             raise _unsuited_keys(endpoint, self._route.keys is not None) from None
 
-    def _require_hope(self) -> None:
+    def _raise_if_hopeless(self) -> None:
+        """Raise the first endpoint's error if waiting cannot help.
+
+        That is so once every endpoint that may answer has been tried, if they all refused, or if the first
+        knows no such name.
+        """
         if len(self._failures) == len(self._route.endpoints) or self._failed_at_first_only:
-            all_refused = all(isinstance(self._failures[at], _REFUSALS) for at in self._counted())
+            all_refused = all(
+                isinstance(self._failures[at], _REFUSALS) for at in self._relevant_indices()
+            )
             if all_refused or isinstance(self._failures[0], _NO_SUCH_NAME):
                 raise self._failures[0] from None
 
-    def _counted(self) -> list[int]:
-        """The endpoints whose failures bear on the last attempt."""
+    def _relevant_indices(self) -> list[int]:
+        """Return the indices of the endpoints whose failures bear on the last attempt."""
         return [0] if self._failed_at_first_only else sorted(self._failures)
 
     def _timed_out(self) -> errors.ShardfeedError:
-        indices = self._counted()
+        indices = self._relevant_indices()
         failures = [self._failures[index] for index in indices]
         answers = [one for one in failures if isinstance(one, errors.ShardfeedError)]
         if answers:

@@ -1,6 +1,7 @@
-"""Letting any thread, or a signal handler, close what one thread is using.
+"""A lock that lets any thread, or a signal handler, close what one thread is using.
 
-A ZeroMQ socket must never be used by two threads at once, nor closed in the middle of a call.
+A ZeroMQ socket must never be used by two threads at once, nor closed in the middle of a call. So its
+owner passes each use of it to `run`, as `work`. `release` is the owner's function that closes it.
 
 Invariants:
 - `work` and `release` never overlap, neither on two threads nor through a signal handler.
@@ -21,7 +22,8 @@ from shardfeed.protocol.errors import ShardfeedError, UsageError
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 2.0
-"""Work may hang on a disk, or need a lock that the code under a signal handler holds."""
+"""How long `close` waits for work to end. There is a limit because work may hang on a disk, or need a
+lock held by the code that a signal handler interrupted."""
 
 
 class ClosedError(ShardfeedError):
@@ -31,7 +33,10 @@ class ClosedError(ShardfeedError):
 
 
 class Guard:
-    """It is given `release` at each call, since holding it would keep its owner from being freed."""
+    """Keeps `work` and `release` from overlapping.
+
+    `release` is passed at each call, since a guard that held it would keep its owner from being freed.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -42,7 +47,7 @@ class Guard:
         self._closers: set[object] = set()
         self._is_busy = False
         self._is_release_owed = False
-        """By the work in progress, since a `close` could not wait for it."""
+        """Whether the work in progress must run `release` as it ends, since a `close` could not wait."""
 
     def run(self, work: Callable[[], T], release: Callable[[], None]) -> T:
         with self._lock:
@@ -71,7 +76,7 @@ class Guard:
                 self._is_release_owed = True
                 return
             try:
-                if self._is_busy:  # further up this thread's own stack
+                if self._is_busy:  # the work is further up this thread's own stack
                     self._is_release_owed = True
                 else:
                     self._release(release)
@@ -81,7 +86,7 @@ class Guard:
             self._closers.discard(closer)
 
     def raise_if_closing(self) -> None:
-        """Work calls this whenever it has waited for a slice."""
+        """Raise `ClosedError` if a `close` is waiting. Work must call this after each slice of a wait."""
         if self._closers or self._is_release_owed:
             raise ClosedError(
                 "close() was called during this read, by another thread or a signal handler. "
@@ -97,7 +102,7 @@ class Guard:
 
 
 def _reset_after_fork() -> None:
-    """A thread that held a guard does not come through a fork, so it would never let go."""
+    """Unlock every guard in a child process, where the thread that held it no longer exists."""
     for guard in _guards:
         guard._reset()
 

@@ -6,8 +6,7 @@ import pytest
 
 from shardfeed.clients.transport.connection import ConnectionLostError, HandshakeDroppedError
 from shardfeed.clients.transport.endpoints import Route, parse_target
-from shardfeed.clients.transport.failover import Failover
-from shardfeed.clients.transport.spread import Spread
+from shardfeed.clients.transport.failover import Failover, Spread
 from shardfeed.protocol import errors
 
 LOST = ConnectionLostError("refuses connections")

@@ -14,8 +14,8 @@ from zmq.auth import create_certificates, load_certificate
 
 from shardfeed import Client, NotReadyError, UnreachableError
 from shardfeed.clients.transport import channel, connection
+from shardfeed.clients.transport.clock import Movement, Transfer, WaitClock
 from shardfeed.clients.transport.endpoints import Route, parse_target
-from shardfeed.clients.transport.waiting import Movement, Transfer, WaitClock
 from tests.support.batches import digests
 from tests.support.daemon import until
 from tests.support.relay import Relay

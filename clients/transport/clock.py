@@ -1,7 +1,8 @@
-"""Which time counts as waiting for a daemon, and which as its silence. No I/O.
+"""Which time counts against the timeout, and which as a daemon's silence. This module does no I/O.
 
-Neither counts the time in which this process was suspended, or a message was crossing the link.
-An `alive` is the exception: however slowly it comes, its time counts as waiting.
+Neither includes time in which this process was suspended, or in which a message was crossing the link.
+Such time is **excused**. The exception is the `alive` message, by which a daemon says that it is still
+working: however slowly that arrives, its time counts against the timeout.
 """
 
 import time
@@ -22,8 +23,10 @@ class Movement(NamedTuple):
 
 
 class WaitClock:
-    """No system clock stops for SIGSTOP. But a waiting thread reads this one after every slice, so
-    a much longer step means that the thread did not run.
+    """A clock that stands still while this process is suspended.
+
+    No system clock stops for SIGSTOP. But a waiting thread reads this clock after every slice, so a much
+    longer gap between two readings means that the thread did not run.
     """
 
     def __init__(self, monotonic: Callable[[], float] = time.monotonic) -> None:
@@ -32,22 +35,23 @@ class WaitClock:
         self._awake = self._excused = 0.0
 
     def awake(self) -> float:
-        """Seconds in which this process ran."""
+        """Return the seconds for which this process has run."""
         now = self._monotonic()
         self._awake += min(now - self._read_at, _LONGEST_STEP_SECONDS)
         self._read_at = now
         return self._awake
 
     def waited(self) -> float:
-        """Seconds that count against the timeout."""
+        """Return the seconds that count against the timeout."""
         return self.awake() - self._excused
 
     def excuse(self, seconds: float) -> None:
+        """Keep `seconds` from counting against the timeout."""
         self._excused += seconds
 
 
 class Transfer:
-    """The bytes that move while one answer is awaited."""
+    """When bytes last moved on the link, during the wait for one answer."""
 
     def __init__(self, clock: WaitClock) -> None:
         self._clock = clock
@@ -55,7 +59,10 @@ class Transfer:
 
     @property
     def slice_seconds(self) -> float:
-        """It grows, or hundreds of ranks that wait on the daemon's host would take its CPU."""
+        """The length of the next slice, which grows with the wait.
+
+        Otherwise hundreds of ranks that wait on the daemon's host would take its CPU.
+        """
         waited = self._clock.awake() - self._began
         return min(max(SLICE_SECONDS, waited / 4), _LONGEST_SLICE_SECONDS)
 
@@ -69,6 +76,7 @@ class Transfer:
         return self._received_at - self._message_at
 
     def moved(self, movement: Movement) -> None:
+        """Record one slice's movement. The time that a request took to leave is excused at once."""
         now = self._clock.awake()
         if movement.sent:
             self._clock.excuse(now - self._sent_at)
@@ -77,11 +85,11 @@ class Transfer:
             self._received_at = now
 
     def excuse_arrival(self) -> None:
-        """The answer has come, or the connection has broken."""
+        """Excuse the time in which bytes were arriving, once the answer has come or the link has broken."""
         self._clock.excuse(self.arriving_seconds)
 
     def passed_over(self, *, excused: bool) -> None:
-        """A message came that is not the answer."""
+        """Record that a message has come which is not the answer, and excuse its time if so told."""
         now = self._clock.awake()
         if excused:
             self._clock.excuse(now - self._message_at)

@@ -1,4 +1,4 @@
-"""The batches of a training under Lightning, and the position after those that it has trained on."""
+"""The batches of a training under Lightning, and the stream's state after those that were trained on."""
 
 import inspect
 import itertools
@@ -10,7 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 
-from shardfeed.clients._training.lasting_info import LastingInfo
+from shardfeed.clients._training.lightning_batches import InfoKeeper
 from shardfeed.clients.accumulation import weigh_step
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.log import warn
@@ -19,20 +19,24 @@ from shardfeed.protocol.errors import StateError, UsageError
 
 
 @dataclass
-class Position:
+class CheckpointState:
+    """What the data module saves in a checkpoint. It shares this object with its `TrainingLoader`."""
+
     state: dict[str, Any] | None = None
-    """The stream's, as of the last optimizer step."""
+    """The stream's state as of the last optimizer step."""
     is_loaded: bool = False
-    """From a checkpoint, for the training that is about to start."""
+    """Whether `state` was loaded from a checkpoint, for the training that is about to start."""
 
 
 @dataclass
-class _Held:
+class _PendingBatch:
+    """A batch, and the rows of its step on all ranks. It stays empty until the training starts."""
+
     batch: Batch = field(default_factory=Batch)
     step_rows: int = 0
 
 
-class Feed(Callback):
+class TrainingLoader(Callback):
     """The training's loader, and the callback that tells it which of its batches were trained on.
 
     Lightning may read one batch ahead, and drops it when an epoch is cut short. It may even do so before
@@ -43,36 +47,41 @@ class Feed(Callback):
     That is the last moment to set a weight, and the first at which an epoch's accumulation is known.
     """
 
-    def __init__(self, loader: Loader, position: Position) -> None:
-        self._loader, self.position = loader, position
+    def __init__(self, loader: Loader, saved: CheckpointState) -> None:
+        self._loader, self.saved = loader, saved
         self._trainer: Trainer | None = None
-        """The one that trains, between the start and the end of a training."""
-        self._ahead: deque[_Held] = deque()
-        self._lasting = LastingInfo(at_once=1)
+        """The trainer, between the start and the end of a training."""
+        self._pending: deque[_PendingBatch] = deque()
+        """The batches that have been read, and whose `training_step` has not ended."""
+        self._info_keeper = InfoKeeper(at_once=1)
         self._has_stopped = False
         self._val_every_n_epoch: int | None = None
-        self._ended = self._accumulated = self._global_step = 0
-        """How many batches' steps have ended, and how many of them since the last optimizer step."""
+        self._ended = 0
+        """The number of batches whose `training_step` has ended."""
+        self._accumulated = 0
+        """The number of batches that have ended since the last optimizer step."""
+        self._global_step = 0
 
     def __iter__(self) -> Iterator[Batch]:
         for number in itertools.count(self._ended):
-            place = number - self._ended
-            if place == len(self._ahead) and (held := self._read() if self._trainer else _Held()):
-                self._ahead.append(held)
-            if self._trainer and self._ahead:
+            index = number - self._ended
+            if index == len(self._pending):
+                pending = self._read() if self._trainer else _PendingBatch()
+                if pending:
+                    self._pending.append(pending)
+            if self._trainer and self._pending:
                 if not self._accumulated:
                     self._prepare_step(self._trainer)
-                self._lasting.keep(self._ahead[0].batch)
-            if place == len(self._ahead):
+                self._info_keeper.keep(self._pending[0].batch)
+            if index == len(self._pending):
                 return
-            yield self._ahead[place].batch
+            yield self._pending[index].batch
 
-    def _read(self) -> _Held | None:
+    def _read(self) -> _PendingBatch | None:
         stream = self._loader.stream
-        batch = next(stream, None)
-        return (
-            None if batch is None else _Held(self._loader.convert(batch), stream.step_rows(batch))
-        )
+        if (batch := next(stream, None)) is None:
+            return None
+        return _PendingBatch(self._loader.convert(batch), stream.step_rows(batch))
 
     def _prepare_step(self, trainer: Trainer) -> None:
         """Read and weigh the batches of the optimizer step that begins.
@@ -84,70 +93,68 @@ class Feed(Callback):
         length = accumulation - begun % accumulation
         if not trainer.strategy.handles_gradient_accumulation:
             length = int(max(1, min(length, trainer.num_training_batches - begun)))
-        while len(self._ahead) < length and (held := self._read()):
-            self._ahead.append(held)
-        step = list(itertools.islice(self._ahead, length))
+        while len(self._pending) < length and (pending := self._read()):
+            self._pending.append(pending)
+        step = list(itertools.islice(self._pending, length))
         parts = accumulation * self._loader.stream.options.world.size
         weigh_step([one.batch for one in step], sum(one.step_rows for one in step), parts)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._check(trainer, pl_module)
-        position = self.position
-        if position.state and (position.is_loaded or trainer.global_step):
-            self._loader.load_state_dict(position.state)
+        """Put the stream at its start or at the saved state, and fill in any batch handed out early."""
+        self._refuse_wrong_use(trainer, pl_module)
+        saved = self.saved
+        if saved.state and (saved.is_loaded or trainer.global_step):
+            self._loader.load_state_dict(saved.state)
         else:
             self._loader.stream.start_again()
-        position.state, position.is_loaded = self._loader.state_dict(), False
+        saved.state, saved.is_loaded = self._loader.state_dict(), False
         self._trainer, self._accumulated, self._global_step = trainer, 0, trainer.global_step
         self._has_stopped, self._val_every_n_epoch = False, trainer.check_val_every_n_epoch
-        for early in self._ahead:
+        for early in self._pending:
             early.batch.clear()
-            if held := self._read():
-                early.batch.update(held.batch)
-                vars(early.batch).update(vars(held.batch))
-                early.step_rows = held.step_rows
+            if pending := self._read():
+                early.batch.update(pending.batch)
+                vars(early.batch).update(vars(pending.batch))
+                early.step_rows = pending.step_rows
             else:
                 self._stop(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        """Under `limit_train_batches` Lightning reads nothing ahead, and would drop a short last step."""
-        if self._loader.stream.has_ended and len(self._ahead) == 1:
+        """Tell Lightning when a batch is the stream's last.
+
+        Under `limit_train_batches` Lightning reads nothing ahead, so it would drop a short last step.
+        """
+        if self._loader.stream.has_ended and len(self._pending) == 1:
             trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        batch = self._ahead.popleft().batch
+        batch = self._pending.popleft().batch
         self._ended += 1
         self._accumulated += 1
         # A module that steps a bare optimizer by itself leaves `global_step` at 0.
         is_uncounted = not (pl_module.automatic_optimization or trainer.global_step)
         if trainer.global_step != self._global_step or is_uncounted:
-            self.position.state = self._loader.state_dict(after=batch)
+            self.saved.state = self._loader.state_dict(after=batch)
             self._accumulated, self._global_step = 0, trainer.global_step
-        self._stop_at_end(
-            trainer
-        )  # here, since Lightning validates a last step only if it knows now
+        # Lightning validates after a last step only if it knows by now that it is the last.
+        self._stop_if_stream_ended(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stop_at_end(trainer)
+        self._stop_if_stream_ended(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Save the stream's last step, which a checkpoint every so many steps or epochs would miss."""
         for saver in trainer.checkpoint_callbacks if self._has_stopped else []:
-            if isinstance(saver, ModelCheckpoint) and not saver._should_skip_saving_checkpoint(
-                trainer
-            ):
-                metrics = saver._monitor_candidates(trainer)
-                is_due = (
-                    saver._every_n_train_steps or saver.every_n_epochs or saver._train_time_interval
-                )
-                if is_due and (saver.monitor is None or saver.monitor in metrics):
-                    saver._save_topk_checkpoint(trainer, metrics)
-                saver._save_last_checkpoint(trainer, metrics)
+            if isinstance(saver, ModelCheckpoint):
+                _save_now(saver, trainer)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Gradients are not saved. So the batches behind them come again, and count again."""
+        """Take the batches since the last optimizer step off Lightning's counts in the checkpoint.
+
+        Their gradients are not saved, so after a resume those batches come again, and are counted again.
+        """
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
         for counts in (progress["total"], progress["current"]):
             again = min(self._accumulated, counts["ready"])  # some may be of the epoch before
@@ -155,24 +162,28 @@ class Feed(Callback):
                 counts[name] -= again
 
     def on_exception(self, trainer: Trainer, *_: Any) -> None:
-        """No `teardown` follows, and this stays among the callbacks, for a checkpoint or a new `fit`."""
-        self._end(trainer)
+        """End the training, since no `teardown` follows an exception.
+
+        This callback stays in the trainer's list, for a checkpoint to be saved or for a new `fit`.
+        """
+        self._end_training(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._end(trainer)
+        self._end_training(trainer)
         trainer.callbacks = [one for one in trainer.callbacks if one is not self]  # type: ignore[attr-defined]
 
-    def _end(self, trainer: Trainer) -> None:
+    def _end_training(self, trainer: Trainer) -> None:
         self._loader.stream.close()
-        self._ahead.clear()
+        self._pending.clear()
         if self._trainer:
             trainer.check_val_every_n_epoch = self._val_every_n_epoch
         self._trainer = None
-        if trainer.ckpt_path:  # it was loaded for this training, which may never have started
-            self.position.is_loaded = False
+        # A checkpoint's state was loaded for this training alone, even if that never started.
+        if trainer.ckpt_path:
+            self.saved.is_loaded = False
 
-    def _check(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.ckpt_path and trainer.global_step and not self.position.is_loaded:
+    def _refuse_wrong_use(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.ckpt_path and trainer.global_step and not self.saved.is_loaded:
             raise StateError(
                 f"{trainer.ckpt_path} has taken {trainer.global_step:,} steps, and has no position "
                 "for this data module, so a resume would read the data from its start again. If that "
@@ -195,8 +206,8 @@ class Feed(Callback):
                 "Write: def training_step(self, batch):"
             )
 
-    def _stop_at_end(self, trainer: Trainer) -> None:
-        if self._loader.stream.has_ended and not self._ahead and not self._has_stopped:
+    def _stop_if_stream_ended(self, trainer: Trainer) -> None:
+        if self._loader.stream.has_ended and not self._pending and not self._has_stopped:
             trainer.check_val_every_n_epoch = self._val_every_n_epoch and 1
             self._has_stopped = True
             self._stop(trainer)
@@ -211,3 +222,14 @@ class Feed(Callback):
                 f"The stream has ended after {trainer.global_step:,} steps, and so does the training, "
                 "before max_steps or max_epochs. To go on, open it with more epochs, or epochs=None."
             )
+
+
+def _save_now(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    """Have a checkpoint callback save as it would at the end of its interval."""
+    if saver._should_skip_saving_checkpoint(trainer):
+        return
+    metrics = saver._monitor_candidates(trainer)
+    has_interval = saver._every_n_train_steps or saver.every_n_epochs or saver._train_time_interval
+    if has_interval and (saver.monitor is None or saver.monitor in metrics):
+        saver._save_topk_checkpoint(trainer, metrics)
+    saver._save_last_checkpoint(trainer, metrics)
