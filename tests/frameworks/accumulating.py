@@ -1,13 +1,7 @@
-"""Trainings with accumulated batches, and the weights that they must end with.
-
-As a program, it is one rank under torchrun: TARGET FOLDER BATCH_TOKENS. It runs each training, and leaves
-their weights in FOLDER. One launch serves all, since importing the frameworks takes longer than they do.
-"""
+"""Trainings with accumulated batches, and the weights that they must end with."""
 
 import os
-import sys
 from functools import partial
-from pathlib import Path
 
 import lightning
 import torch
@@ -18,7 +12,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 from transformers import TrainingArguments
 
-from shardfeed import Client
 from shardfeed.clients.lightning import StreamDataModule
 from shardfeed.clients.torch import Loader
 from shardfeed.clients.transformers import StreamTrainer
@@ -29,6 +22,7 @@ ACCUMULATED, ROWS_A_STEP, STEPS, RATE = 3, 12, 2, 0.1
 
 
 def trained(model, train, folder, kind=StreamTrainer, rate=RATE, **args):
+    """Train `model` by plain SGD under a trainer of the class `kind`, and return the trainer."""
     plain = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0}
     quiet = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no"}
     args = {"max_steps": STEPS, "gradient_accumulation_steps": ACCUMULATED, **args}
@@ -59,7 +53,7 @@ class SaysThatItScales(AddsASum):
 
 
 class CallsTheModel(StreamTrainer):
-    """As the Trainer's own method does, it makes up for a count that covers all ranks."""
+    """A loss that, like the Trainer's own, makes up for a count of targets that covers all ranks."""
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(**inputs, num_items_in_batch=num_items_in_batch)
@@ -71,7 +65,7 @@ WITH_A_TERM = AddsASum, AddsAMean, SaysThatItScales, CallsTheModel
 
 
 def worked_out(client, with_term):
-    """Llama's weights, if each step is one batch in one process with no framework."""
+    """Return the weights that Llama ends with if each step is one batch, with no framework."""
     model, stream = llama(), client.tokens(8, ROWS_A_STEP, run="r1")
     for _ in range(STEPS):
         tokens = torch.tensor(next(stream)["tokens"]).long()
@@ -128,10 +122,25 @@ def weights_of_fsdp2(stream):
     return {name: sharded.full_tensor() for name, sharded in model.state_dict().items()}
 
 
-def main(target, folder, batch_tokens):
-    client, ranks = Client(target), int(os.environ["WORLD_SIZE"])
+def sets_with_filler(client, ranks):
+    """Return a function that opens a calibration stream whose epoch ends with a short optimizer step.
+
+    In that step, the last rank has one real batch and one of filler.
+    """
+    for batch_tokens in range(60, 400):
+        sets = partial(client.calibration, "v6", batch_tokens, run="r1")
+        with sets(rank=ranks - 1, world_size=ranks) as stream:
+            batches = list(stream)
+        if batches[-1].info.weight == 0 and len(batches) % ACCUMULATED == 2:
+            return sets
+    raise AssertionError("No budget ends the epoch so.")
+
+
+def train_in_every_way(client, folder):
+    """Run each training as one rank under torchrun, and return the weights by the training's name."""
+    ranks = int(os.environ["WORLD_SIZE"])
     share = {"rank": int(os.environ["RANK"]), "world_size": ranks}
-    sets = partial(client.calibration, "v6", int(batch_tokens), run="r1")
+    sets = sets_with_filler(client, ranks)
     tokens = partial(client.tokens, 8, ROWS_A_STEP // ACCUMULATED // ranks, run="r1")
     results = {"accelerate": tally_of_accelerate(sets(**share))}
     results["FSDP2"] = weights_of_fsdp2(tokens(**share))
@@ -141,9 +150,4 @@ def main(target, folder, batch_tokens):
     for kind in WITH_A_TERM:
         results[kind.__name__] = trained(llama(), tokens, folder, kind).model.state_dict()
     results["lightning"] = tally_of_lightning(sets, strategy="ddp", devices=ranks)
-    torch.save(results, Path(folder, f"{share['rank']}.pt"))
-    distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return results

@@ -1,3 +1,6 @@
+"""Fixtures for the tests of torch, accelerate, transformers and Lightning, all of which are slow."""
+
+import gc
 from functools import partial
 from types import SimpleNamespace
 
@@ -6,6 +9,19 @@ import pytest
 from shardfeed import Client
 from tests.support.daemon import free_port, serving
 from tests.support.root import Root, documents
+
+
+def pytest_ignore_collect(config):
+    """Leave this folder out of the quick tests unread, since importing the frameworks takes seconds."""
+    return True if config.option.markexpr == "not slow" else None
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Hide the frameworks' own objects from the garbage collections that each training asks for."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +39,7 @@ def served(tmp_path_factory):
 
 @pytest.fixture
 def streams(served):
+    """A client of `served`, and functions that open a training stream and a validation stream."""
     with Client(served.root) as client:
         yield SimpleNamespace(
             client=client,

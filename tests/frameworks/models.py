@@ -1,4 +1,4 @@
-"""Small models that note the rows that they train on, and losses that are worked out directly."""
+"""Small models that record the rows that they train on, and losses that are worked out directly."""
 
 from itertools import islice
 
@@ -9,7 +9,7 @@ VOCABULARY, SAMPLES = 64, 41
 
 
 class Bigram(nn.Module):
-    """Its logits are large, so that wrong targets give a clearly different loss."""
+    """A model with large logits, so that wrong targets give a clearly different loss."""
 
     def __init__(self):
         super().__init__()
@@ -25,6 +25,7 @@ class Bigram(nn.Module):
 
 
 def losses(model, tokens):
+    """Return the model's loss for each target of a batch's `tokens`."""
     tokens = torch.as_tensor(tokens).long()
     chances = model(tokens[:, :-1])["logits"].log_softmax(-1)
     return -chances.gather(-1, tokens[:, 1:, None])[..., 0]
@@ -38,6 +39,7 @@ def validation_loss(model, stream):
 
 
 def rows_of(stream, batches=None):
+    """Return the model's input rows in the next `batches` of a stream, or in all of them."""
     return [row[:-1] for batch in islice(stream, batches) for row in batch["tokens"].tolist()]
 
 
@@ -46,7 +48,10 @@ def same_weights(first, second):
 
 
 class Tally(nn.Module):
-    """After SGD at a rate of 1, each weight is what that calibration sample has counted for."""
+    """A model with one weight for each calibration sample.
+
+    After SGD at a rate of 1, that weight is what the sample has counted for.
+    """
 
     def __init__(self):
         super().__init__()
@@ -57,7 +62,7 @@ class Tally(nn.Module):
 
 
 def equal_counts(sets, ranks, lengths):
-    """What `Tally` must end with, if the optimizer's steps have those `lengths` in batches."""
+    """Return the weights that `Tally` must end with, if the optimizer's steps have `lengths` batches."""
     counts, batches = (
         torch.zeros(SAMPLES),
         zip(*(sets(rank=r, world_size=ranks) for r in range(ranks)), strict=True),

@@ -1,12 +1,14 @@
-"""Every sample and target of an optimizer step counts equally, however the step is cut."""
+"""Every sample and target of an optimizer step counts equally, however the step is cut.
+
+These tests run in one process. test_ranks.py has the same trainings on two ranks.
+"""
 
 from functools import partial
 from itertools import chain, repeat
 
 import pytest
 
-from shardfeed import Client, UsageError
-from tests.support import torchrun
+from shardfeed import UsageError
 from tests.support.repository import REPOSITORY
 
 pytest.importorskip("accelerate")
@@ -24,6 +26,7 @@ from tests.frameworks.accumulating import (
     ROWS_A_STEP,
     WITH_A_TERM,
     TallyModule,
+    sets_with_filler,
     tally_of_lightning,
     trained,
     worked_out,
@@ -34,17 +37,6 @@ from tests.frameworks.models import SAMPLES, Tally, equal_counts, llama, rows_of
 pytestmark = pytest.mark.slow
 
 same = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
-
-
-def sets_with_filler(client, ranks):
-    """Its epoch ends with a short optimizer step, in which the last rank has a batch and filler."""
-    for batch_tokens in range(60, 400):
-        sets = partial(client.calibration, "v6", batch_tokens, run="r1")
-        with sets(rank=ranks - 1, world_size=ranks) as stream:
-            batches = list(stream)
-        if batches[-1].info.weight == 0 and len(batches) % ACCUMULATED == 2:
-            return sets
-    raise AssertionError("No budget ends the epoch so.")
 
 
 @pytest.fixture
@@ -174,27 +166,3 @@ def test_a_subclasss_term_weighs_the_same_in_one_batch_and_in_three(streams, tmp
 )
 def test_lightning_counts_calibration_samples_equally(sets, options, lengths):
     same(tally_of_lightning(sets, **options), equal_counts(sets, 1, lengths))
-
-
-@pytest.fixture(scope="module")
-def two_ranks(served, tmp_path_factory):
-    """Each rank's results, and the counts that its calibration stream must give."""
-    folder = tmp_path_factory.mktemp("accumulating")
-    with Client(served.root) as client:
-        sets = sets_with_filler(client, 2)
-        torchrun.run(["-m", "tests.frameworks.accumulating", served.root, folder, sets.args[1]], 2)
-        counts = equal_counts(sets, 2, repeat(ACCUMULATED))
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)], counts
-
-
-def test_two_ranks_end_as_one_process_with_one_batch_a_step(two_ranks, streams):
-    ranks, counts = two_ranks
-    plain, with_term = (worked_out(streams.client, with_term) for with_term in (False, True))
-    expected = dict.fromkeys(["accelerate", "transformers", "lightning"], counts)
-    expected |= {"FSDP2": plain} | {kind.__name__: with_term for kind in WITH_A_TERM}
-    for results in ranks:
-        metrics = results.pop("metrics")
-        same(results, expected)
-        for part in ("train", "eval"):
-            samples = metrics[f"{part}_samples_per_second"] * metrics[f"{part}_runtime"]
-            assert samples == pytest.approx(SAMPLES, abs=0.45)

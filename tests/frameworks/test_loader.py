@@ -64,20 +64,20 @@ def test_a_training_loop_goes_on_after_a_break_and_can_go_back(streams):
     assert rows_of(loader) == expected[2:]
 
 
-@pytest.mark.parametrize("run", [None, "r1"])
-def test_every_validation_loop_is_the_same_whole_pass(root, serve, run):
+def test_every_validation_loop_is_the_same_whole_pass(root, serve):
     root.shard("a.bin", documents(1))
     daemon = serve(root)
-    expected, loader = (
-        rows_of(Client(root).validation(8, 2)),
-        Loader(Client(root).validation(8, 2, run=run)),
-    )
-    assert rows_of(loader, 2) == expected[:4]
+    expected = rows_of(Client(root).validation(8, 2))
+    loaders = [Loader(Client(root).validation(8, 2, run=run)) for run in (None, "r1")]
+    for loader in loaders:
+        assert rows_of(loader, 2) == expected[:4]
     before = root.val
     root.shard("b.bin", documents(2))
     until(lambda: root.val != before)
     daemon.settle()
-    assert rows_of(loader) == rows_of(loader) == expected != rows_of(Client(root).validation(8, 2))
+    assert rows_of(Client(root).validation(8, 2)) != expected
+    for loader in loaders:
+        assert rows_of(loader) == rows_of(loader) == expected
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

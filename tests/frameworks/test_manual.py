@@ -1,70 +1,97 @@
-"""The programs of docs/frameworks.md and of the README, as they are written there."""
+"""The programs of docs/frameworks.md and of the README, as they are written there.
+
+Each program is run alone with `python`, and then again on two ranks with torchrun, where it must resume.
+"""
 
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import torchrun
+from tests.support.autostarted import stop_daemons_on
 from tests.support.daemon import shardfeed
 from tests.support.manual import code_under
-from tests.support.root import documents
+from tests.support.repository import REPOSITORY
+from tests.support.root import Root, documents
 
-pytestmark = pytest.mark.usefixtures("autostarts")
+pytest.importorskip("accelerate")
+pytest.importorskip("lightning")
+
+import torch
+
+pytestmark = pytest.mark.slow
+
+RUNNER = REPOSITORY / "tests/frameworks/run_programs.py"
+# The bare loop comes first, since it sets up a process group whether or not there is one.
+PROGRAMS = {
+    "bare": ("docs/frameworks.md", "A bare loop"),
+    "accelerate": ("docs/frameworks.md", "accelerate"),
+    "transformers": ("docs/frameworks.md", "transformers"),
+    "readme": ("README.md", "Train"),
+    "lightning": ("docs/frameworks.md", "Lightning"),
+}
 
 
-@pytest.fixture
-def run(root):
-    """Runs a program beside a new root, on which `init` was run."""
-    (root / "shardfeed.toml").unlink()
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """A folder for each program, whose `data` is a link to one new root on which `init` was run."""
+    top = tmp_path_factory.mktemp("manual")
+    root = Root(top / "data")
     root.shard("train_0.bin", documents(0, count=3000, longest=12))
     assert shardfeed("init", root).returncode == 0
-    folder = root.path.parent
-
-    def run_program(code, ranks=1):
-        (folder / "train.py").write_text(code)
-        if ranks > 1:
-            return torchrun.run(["train.py"], ranks, cwd=folder, ACCELERATE_USE_CPU="true")
-        done = subprocess.run(
-            [sys.executable, "train.py"], cwd=folder, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    return run_program
+    folders = {name: top / name for name in PROGRAMS}
+    for name, folder in folders.items():
+        folder.mkdir()
+        (folder / "data").symlink_to(root)
+        (folder / "train.py").write_text(code_under(*PROGRAMS[name]))
+    yield folders
+    for folder in folders.values():
+        stop_daemons_on(folder / "data")
 
 
-@pytest.mark.parametrize(
-    ("heading", "needs"), [("A bare loop", "torch"), ("accelerate", "accelerate")]
-)
-def test_a_loop_resumes_on_two_ranks(run, heading, needs):
-    pytest.importorskip(needs)
-    code = code_under("docs/frameworks.md", heading)
-    assert "at epoch 0, step 10>" in run(code)
-    assert run(code, 2).count("at epoch 0, step 20>") == 2
+@pytest.fixture(scope="module")
+def runs(folders):
+    """Run every program twice. Give their folders, and when each file was written by the first run."""
+    arguments = [RUNNER, *folders.values()]
+    done = subprocess.run([sys.executable, "-P", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    written_at = {}
+    for folder in folders.values():
+        written_at |= {file: file.stat().st_mtime_ns for file in folder.glob("out/*/*")}
+        program = folder / "train.py"
+        program.write_text(program.read_text().replace("max_steps=10,", "max_steps=15,"))
+    torchrun.run(arguments, 2, ACCELERATE_USE_CPU="true")
+    return SimpleNamespace(folders=folders, written_at=written_at)
 
 
-@pytest.mark.parametrize(
-    ("page", "heading"), [("docs/frameworks.md", "transformers"), ("README.md", "Train")]
-)
-def test_a_trainer_resumes(run, root, page, heading):
-    pytest.importorskip("accelerate")
-    run(code := code_under(page, heading))
-    saved = root.path.parent / "out/checkpoint-10/stream_state.json"
-    written = saved.stat().st_mtime_ns
-    run(code.replace("max_steps=10,", "max_steps=15,"))
-    assert saved.stat().st_mtime_ns == written
-    state = json.loads((root.path.parent / "out/checkpoint-15/stream_state.json").read_text())
-    assert state["cursor"]["step"] == 15
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_needs_no_running_daemon(name):
+    """The programs share a root here, so only the first of them really starts the daemon."""
+    assert 'Client("data", autostart=True)' in code_under(*PROGRAMS[name])
 
 
-def test_lightning_resumes(run, root):
-    pytest.importorskip("lightning")
-    import torch
+@pytest.mark.parametrize("name", ["bare", "accelerate"])
+def test_a_loop_resumes_on_two_ranks(runs, name):
+    folder = runs.folders[name]
+    assert "at epoch 0, step 10>" in (folder / "alone.txt").read_text()
+    for rank in range(2):
+        assert "at epoch 0, step 20>" in (folder / f"{rank}.txt").read_text()
 
-    run(code := code_under("docs/frameworks.md", "Lightning"))
-    run(code.replace("max_steps=10,", "max_steps=15,"), 2)
-    checkpoint = torch.load(root.path.parent / "out/last.ckpt")
+
+@pytest.mark.parametrize("name", ["transformers", "readme"])
+def test_a_trainer_resumes_on_two_ranks(runs, name):
+    first, last = (
+        runs.folders[name] / f"out/checkpoint-{step}/stream_state.json" for step in (10, 15)
+    )
+    assert first.stat().st_mtime_ns == runs.written_at[first]
+    cursor = json.loads(last.read_text())["cursor"]
+    assert (cursor["step"], cursor["offset"]) == (15, 4 * (10 + 2 * 5))
+
+
+def test_lightning_resumes_on_two_ranks(runs):
+    checkpoint = torch.load(runs.folders["lightning"] / "out/last.ckpt")
     state = checkpoint["StreamDataModule"]["stream"]
     assert (checkpoint["global_step"], state["cursor"]["offset"]) == (15, 4 * (10 + 2 * 5))

@@ -6,6 +6,6 @@ from tests.support.repository import REPOSITORY
 
 
 def code_under(page, heading, language="python"):
-    """The first block after that heading."""
+    """Return the first code block after `heading` in one of the repository's pages."""
     _, text = re.split(rf"\n#+ {re.escape(heading)}\n", (REPOSITORY / page).read_text())
     return re.search(rf"```{language}\n(.*?)```", text, re.DOTALL)[1]

@@ -1,4 +1,4 @@
-"""torchrun agents on loopback."""
+"""Launching ranks with torchrun, on the loopback interface. One agent stands for one host."""
 
 import os
 import subprocess
@@ -14,7 +14,10 @@ from tests.support.repository import REPOSITORY
 
 @contextmanager
 def agent(arguments, ranks, *, port=None, hosts=1, host=0, cwd=REPOSITORY, **variables):
-    """Its `finish()` waits, and gives the exit code and the output. Whatever is left is killed."""
+    """Start a torchrun agent with `ranks` processes, and kill whatever is left of it on exit.
+
+    The process that is yielded has a method `finish`, which waits and returns the exit code and the output.
+    """
     launch = f"--nproc-per-node {ranks} --nnodes {hosts} --node-rank {host} --master-addr 127.0.0.1"
     command = [sys.executable, "-P", "-m", "torch.distributed.run", *launch.split()]
     command += ["--master-port", str(port or free_port()), *map(str, arguments)]
@@ -36,7 +39,7 @@ def agent(arguments, ranks, *, port=None, hosts=1, host=0, cwd=REPOSITORY, **var
 
 
 def kill(process):
-    """The agent and its ranks, as when their host is lost."""
+    """Kill an agent and its ranks at once, as when their host is lost."""
     if process.poll() is None:
         for one in [psutil.Process(process.pid), *psutil.Process(process.pid).children()]:
             with suppress(psutil.NoSuchProcess):
@@ -45,6 +48,7 @@ def kill(process):
 
 
 def run(arguments, ranks, **options):
+    """Run one agent to its end, require that it succeeds, and return its output."""
     with agent(arguments, ranks, **options) as process:
         code, output = process.finish()
     assert code == 0, output
