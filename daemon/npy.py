@@ -15,7 +15,7 @@ class NpyHeader(NamedTuple):
 
 
 def read_npy_header(stream: IO[bytes]) -> NpyHeader:
-    """Leave `stream` at the first element, or raise ValueError."""
+    """Read the header, and leave `stream` at the first element. Raise ValueError if it is damaged."""
     npy = np.lib.format
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -24,7 +24,7 @@ def read_npy_header(stream: IO[bytes]) -> NpyHeader:
             header = NpyHeader(*read(stream))
     except OSError:
         raise
-    except Exception:  # numpy lets the tokenizer's and the parser's own errors through
+    except Exception:  # numpy parses the header as Python, and lets the parser's errors through
         raise ValueError("its .npy header is cut short or damaged") from None
     if any(length < 0 for length in header.shape):
         raise ValueError(f"its .npy header gives the shape {header.shape}")

@@ -1,4 +1,4 @@
-"""What the daemon tells its users about their files: the file, the place, the cause, the remedy."""
+"""Problems, which are what the daemon tells users about their files, and the errors that carry them."""
 
 import errno
 import os
@@ -12,9 +12,12 @@ PathLike = str | os.PathLike[str]
 
 
 class Problem(NamedTuple):
+    """Something that a user should know about a file, with its cause and its remedy."""
+
     level: Literal["error", "warning"]
     file: str
     place: str
+    """Where in the file the problem is, such as a line or a key. It may be empty."""
     cause: str
     remedy: str
 
@@ -59,7 +62,7 @@ class InputChangedError(Exception):
 
 
 def problem_of(failure: ProblemError | OSError, file: PathLike) -> Problem:
-    """`file` is blamed if the failure names none."""
+    """Return the problem that a failure stands for. `file` is blamed if the failure names no file."""
     if isinstance(failure, ProblemError):
         return failure.problem
     if isinstance(failure, PermissionError):
@@ -74,6 +77,7 @@ def problem_of(failure: ProblemError | OSError, file: PathLike) -> Problem:
 
 
 def missing_folder(config_file: PathLike, key: str, folder: PathLike) -> Problem:
+    """Return the warning that the configuration's `key` names a folder that is not there."""
     cause = f"the folder {folder} does not exist"
     return warning(config_file, cause, "Correct the path, or mount its volume", key)
 
@@ -84,6 +88,6 @@ def hung_volume(file: PathLike) -> Problem:
 
 
 def log_traceback() -> None:
-    """Write the traceback of the exception in hand to a worker's log, which is standard error."""
+    """Write the current exception's traceback to a worker's log, which is standard error."""
     lines = traceback.format_exc().splitlines()
     print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)

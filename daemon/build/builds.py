@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from shardfeed.daemon.build.target import Built, Fingerprint, Record, Retrying, Targets
 from shardfeed.daemon.build.task import Outcome, Task
+from shardfeed.daemon.clock import Clock
 from shardfeed.daemon.problems import PathLike, Problem, warning
 from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.inventory import Inventory
-from shardfeed.daemon.timing import Clock
 from shardfeed.protocol.objects import DamagedObjectError
 
 T = TypeVar("T")

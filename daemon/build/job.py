@@ -16,13 +16,13 @@ from typing import Any, ClassVar, TypeVar
 from shardfeed.daemon.build.builds import Builds, Steps
 from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Record, Retrying, Targets
+from shardfeed.daemon.clock import Clock
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.problems import Problem, error, hung_volume
 from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
-from shardfeed.daemon.timing import Clock
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 
 J = TypeVar("J", bound="Job")

@@ -24,11 +24,11 @@ class JobRunner:
         self.job, self._context = job, job.context
         role = Role(
             "builder",
-            "shardfeed.daemon.build.builder",
+            "shardfeed.daemon.build.task",
             _STALL_FACTOR,
             is_background=not self.job.is_quick,
         )
-        self.slot = new_slot(role, self._greeting, self._heard, self._builder_exited)
+        self.slot = new_slot(role, self._greeting, self._on_outcome, self._on_builder_exit)
         self.builds = 0
         self.build_seconds = 0.0
         self.revision = 0
@@ -36,7 +36,7 @@ class JobRunner:
         self._steps: Steps | None = None
         self._task: Task | None = None
         self._task_started = 0.0
-        self._rest()
+        self._become_idle()
 
     @property
     def busy(self) -> bool:
@@ -59,10 +59,11 @@ class JobRunner:
         if self._steps is not None:
             self._steps.close()
             self._stop_builder()
-            self._rest()
+            self._become_idle()
             self.job.wake()
 
     def _resume(self, outcome: Outcome | None) -> None:
+        """Run the job up to its next task, and send that to the builder. If it ends, wake its followers."""
         assert self._steps is not None
         self.revision += 1
         try:
@@ -73,29 +74,30 @@ class JobRunner:
                     follower.wake()
             if not self.job.is_quick:
                 self._stop_builder()
-            self._rest()
+            self._become_idle()
             return
         self._task_started = self._context.clock()
         self.slot.expect_progress(True)
         self.slot.start()
         self.slot.send(self._task)
 
-    def _rest(self) -> None:
+    def _become_idle(self) -> None:
         self._steps = self._task = None
         self.slot.expect_progress(False)
         if self.job.is_quick and self._context.serving:
-            self.slot.start()  # so that no landing waits for a builder to start
+            self.slot.start()  # keep a builder ready, so that a new file need not wait for one
 
     def _greeting(self) -> list[object]:
+        """Return the task in hand, for a builder that has only now been spawned."""
         return [self._task] if self._task else []
 
-    def _heard(self, slot: WorkerSlot, outcome: Outcome) -> None:
+    def _on_outcome(self, slot: WorkerSlot, outcome: Outcome) -> None:
         self.builds += 1
         self.build_seconds += self._context.clock() - self._task_started
         slot.proved_sound()
         self._resume(outcome)
 
-    def _builder_exited(self, exit_: Exit) -> None:
+    def _on_builder_exit(self, exit_: Exit) -> None:
         self._clear_scratch(exit_.pid)
         if self._task:
             self._resume(Outcome(None, BuilderError(exit_.reason, exit_.report)))

@@ -9,13 +9,13 @@ from dataclasses import replace
 from shardfeed.daemon.build.health import Health
 from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.build.runner import JobRunner
+from shardfeed.daemon.clock import Clock
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.problems import ProblemError
 from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.daemon.store.objects import Store
-from shardfeed.daemon.timing import Clock
 from shardfeed.daemon.watching.listing import ListingUpdate, WatchSpec
 from shardfeed.daemon.watching.scan import scan
 from shardfeed.daemon.workers.heartbeat import Report
@@ -56,18 +56,20 @@ class Scheduler:
         for runner in self.runners.values():
             pool.add(runner.slot)
         self.specs = _watch_specs(context.jobs, config)
-        """What the watcher must watch: each job's inputs under its name, and its outputs apart."""
+        """What the watcher must watch. A job's inputs are under its name, and its outputs under another."""
         self.health = Health()
         self._health_revision: object = None
         self._save_due = math.inf
 
     @property
     def due(self) -> float:
+        """The time at which `advance` next has something to do."""
         if not self._folder.is_in_place():
             return math.inf
         return min([self._save_due, *(runner.due for runner in self._ready_runners())])
 
     def observe(self, update: ListingUpdate) -> None:
+        """Pass a listing from the watcher to its job."""
         runner = self.runners[update.job.removesuffix(_OUTPUTS)]
         job = runner.job
         if update.job == job.name:
@@ -78,6 +80,7 @@ class Scheduler:
             runner.abandon()
 
     def reconfigure(self, config: Config) -> None:
+        """Take on a new configuration. Only the jobs whose own settings have changed start over."""
         before, specs = self.context.config, _watch_specs(self.context.jobs, config)
         for name, runner in self.runners.items():
             job = runner.job
@@ -103,15 +106,15 @@ class Scheduler:
         # A quick job takes milliseconds, so saving the catalog waits a little for it to finish.
         now = self.context.clock()
         self._save_due = min(self._save_due, now + _SAVE_DELAY_SECONDS)
-        landing = any(runner.busy and runner.job.is_quick for _, runner in runners)
-        if not landing or now >= self._save_due:
+        quick_job_is_busy = any(runner.busy and runner.job.is_quick for _, runner in runners)
+        if not quick_job_is_busy or now >= self._save_due:
             self._save_due = math.inf
             self._catalog.save()
             if self.context.serving:
                 self._update_health()
 
     def run_until_idle(self) -> None:
-        """Bring everything up to date. Only what is expected to pass is tried again."""
+        """Bring everything up to date. A failure is retried only while it is expected to pass."""
         self.advance()
         while any(job.is_working for job in self.context.jobs):
             if not self._folder.is_in_place():

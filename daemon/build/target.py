@@ -28,6 +28,7 @@ from dataclasses import astuple, dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from shardfeed.daemon.build.task import BuilderError, Outcome
+from shardfeed.daemon.clock import Clock, back_off
 from shardfeed.daemon.problems import (
     InputChangedError,
     InputError,
@@ -37,7 +38,6 @@ from shardfeed.daemon.problems import (
     error,
     problem_of,
 )
-from shardfeed.daemon.timing import Clock, back_off
 from shardfeed.protocol.files import Stamp
 from shardfeed.protocol.objects import DamagedObjectError
 
@@ -54,7 +54,7 @@ class Fingerprint(NamedTuple):
 
 @functools.lru_cache
 def settings_text(settings: Any) -> str:
-    """A dataclass of settings, as a fingerprint holds it."""
+    """Return a dataclass of settings as the text that a fingerprint holds."""
     return json.dumps(astuple(settings))
 
 
@@ -63,8 +63,9 @@ class Record(Generic[T]):
     """What the catalog holds of a target."""
 
     fingerprint: Fingerprint | None = None
-    """Of the last attempt that was Built or Rejected. None forces another."""
+    """The fingerprint of the last Built or Rejected attempt. None forces another attempt."""
     result: T | None = None
+    """The last good result."""
     built: float = 0.0
     """When the result's objects last changed, on the wall clock."""
     rejection: Problem | None = None
@@ -87,11 +88,14 @@ class Rejected:
 class Retrying:
     fingerprint: Fingerprint
     at: float
+    """The time of the next attempt. It is infinite if the retries have stopped."""
     failures: int
     crashes: int
     """How many of the last failures in a row were of a builder that was reading the input."""
     problem: Problem | None
+    """What users are told, or None while the next attempt is expected to succeed."""
     is_builders_fault: bool
+    """Whether the builder failed with no input to blame."""
 
 
 class Targets(Generic[T]):
@@ -113,6 +117,7 @@ class Targets(Generic[T]):
         self._building: dict[str, bool] = {}
         """For each attempt in progress, whether its input has changed since it began."""
         self._wanted: set[str] = set()
+        """The out-of-date targets that the job has asked for since `forget_unwanted_retries`."""
 
     def last_good(self, name: str) -> T | None:
         record = self.records.get(name)
@@ -126,7 +131,10 @@ class Targets(Generic[T]):
         return name in self._building
 
     def needs_build(self, name: str, fingerprint: Fingerprint) -> bool:
-        """Ask only for a target that would be built now: asking keeps its retries going."""
+        """Return whether the target is out of date, and not backing off.
+
+        Ask only about a target that would be built now, because asking keeps its retries going.
+        """
         if self.is_current(name, fingerprint):
             return False
         self._wanted.add(name)
@@ -139,12 +147,12 @@ class Targets(Generic[T]):
     def record_attempt(
         self, name: str, fingerprint: Fingerprint, outcome: Outcome, file: PathLike
     ) -> Built[T] | Rejected | Retrying:
-        """`file` is named in a problem if the failure names none."""
+        """Record how an attempt ended. A failure that names no file is reported as a problem of `file`."""
         failure = InputChangedError() if self._building.pop(name, False) else outcome.failure
         record, last_retry = self.records.get(name, Record()), self.retries.pop(name, None)
         if failure is None:
             self.records[name] = Record(
-                fingerprint, outcome.value, self._built(record, outcome.value)
+                fingerprint, outcome.value, self._build_time(record, outcome.value)
             )
             return Built(outcome.value, record.result)
         if not isinstance(failure, InputChangedError):
@@ -157,7 +165,7 @@ class Targets(Generic[T]):
             self.records[name] = replace(record, fingerprint=fingerprint, rejection=failure.problem)
             return Rejected(failure.problem)
         self._wanted.add(name)
-        retry = self.retries[name] = self._retry(last_retry, fingerprint, failure, file)
+        retry = self.retries[name] = self._next_retry(last_retry, fingerprint, failure, file)
         return retry
 
     def forget_unwanted_retries(self) -> None:
@@ -169,25 +177,25 @@ class Targets(Generic[T]):
         self._building.clear()
 
     def invalidate(self, name: str) -> None:
-        """The input has changed, whatever its fingerprint says."""
+        """Force a new build, because the input has changed in a way that its fingerprint does not show."""
         self._change(name, fingerprint=None)
         self.retries.pop(name, None)
         if name in self._building:
             self._building[name] = True
 
     def amend(self, name: str, result: T) -> None:
-        """Correct the last good result, until the build that it now needs."""
+        """Correct the last good result, and force a new build. The correction serves until then."""
         self._change(name, fingerprint=None, result=result)
 
     def mark_lost(self, is_stored: Callable[[str], bool]) -> bool:
-        """Have each result rebuilt that lacks an object. True if there is any."""
+        """Force a new build of each result that lacks a stored object. Return whether there is any."""
         lost = [name for name, keys in self._objects() if not all(map(is_stored, keys))]
         for name in lost:
             self._change(name, fingerprint=None, lost=True)
         return bool(lost)
 
     def withdraw_rejection(self, name: str) -> None:
-        """The input that was rejected is gone."""
+        """Clear the target's rejection, because the input that was rejected is gone."""
         if (record := self.records.get(name)) and record.rejection:
             self._change(name, fingerprint=None, rejection=None)
 
@@ -200,6 +208,7 @@ class Targets(Generic[T]):
         self.retries.clear()
 
     def objects(self) -> Iterator[str]:
+        """Return the keys of the stored objects that the last good results need."""
         return (key for _, keys in self._objects() for key in keys)
 
     def _objects(self) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -211,12 +220,13 @@ class Targets(Generic[T]):
         if record := self.records.get(name):
             self.records[name] = replace(record, **changes)
 
-    def _built(self, before: Record[T], result: T) -> float:
+    def _build_time(self, before: Record[T], result: T) -> float:
+        """Return the time for `Record.built`. It stays as it was if the objects are the same."""
         if before.result is not None and self.objects_of(before.result) == self.objects_of(result):
             return before.built
         return self._wall_clock()
 
-    def _retry(
+    def _next_retry(
         self, last: Retrying | None, fingerprint: Fingerprint, failure: Exception, file: PathLike
     ) -> Retrying:
         failures = last.failures + 1 if last else 1
@@ -234,7 +244,7 @@ class Targets(Generic[T]):
 def _problem_of_retry(
     failure: Exception, file: PathLike, failures: int, crashes: int
 ) -> Problem | None:
-    """None while the next attempt is expected to succeed."""
+    """Return the problem to show for a failure, or None while the next attempt is expected to succeed."""
     match failure:
         case InputChangedError() if failures > _QUIET_RETRIES:
             return error(file, "it keeps changing while it is read", "Let its writer finish")

@@ -1,16 +1,19 @@
-"""A call that a job has a builder make, and what comes back."""
+"""Tasks, which are the calls that a job has a builder make, and the builder's loop that runs them."""
 
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from shardfeed.daemon.problems import InputChangedError, ProblemError, log_traceback
 from shardfeed.daemon.workers.heartbeat import Progress, Report
+from shardfeed.daemon.workers.link import Link
 from shardfeed.protocol.objects import DamagedObjectError
 
 P = ParamSpec("P")
 
 
 class Outcome(NamedTuple):
+    """The value that a task returned, or the exception that it raised."""
+
     value: Any
     failure: Exception | None = None
 
@@ -21,13 +24,13 @@ class BuilderError(Exception):
     def __init__(self, reason: str, report: Report) -> None:
         super().__init__(reason, report)
         self.reason = reason
-        """It follows "the builder"."""
+        """What happened to the builder, as the rest of a sentence, such as "was killed by SIGBUS"."""
         self.input = report.item if report.is_input else None
-        """What it was reading as it died, if anything."""
+        """The input that the builder was reading as it died, if there was one."""
 
 
 class Task:
-    """The function gets a Progress before its other arguments."""
+    """A call that is pickled and sent to a builder. The function's first argument is a `Progress`."""
 
     def __init__(
         self, function: Callable[Concatenate[Progress, P], Any], *args: P.args, **kwargs: P.kwargs
@@ -47,3 +50,12 @@ class Task:
         except Exception as failure:
             log_traceback()
             return Outcome(None, BuilderError(f"raised {failure!r:.300}", Report()))
+
+
+def run(link: Link, progress: Progress) -> None:
+    """Run the tasks that the supervisor sends, one at a time. This is the builder process's main loop."""
+    while True:
+        for task in link.wait():
+            outcome = task.run(progress)
+            progress.finish()
+            link.send_now(outcome)

@@ -9,8 +9,8 @@ from shardfeed.clients.batch import Batch
 from shardfeed.clients.client import Client
 from shardfeed.daemon.cli.decoding import Decoder, decoder_of_daemon, decoder_of_root
 from shardfeed.daemon.cli.terminal import echo
+from shardfeed.daemon.file_io import open_text
 from shardfeed.daemon.problems import InputError, ProblemError
-from shardfeed.daemon.reading import open_text
 from shardfeed.protocol.errors import ShardfeedError, StateError
 from shardfeed.protocol.streams.state import read_state
 

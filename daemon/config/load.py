@@ -9,15 +9,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from shardfeed.daemon.config.addresses import parse_bind
-from shardfeed.daemon.config.schema import CONFIG_NAME, Config, Sections
+from shardfeed.daemon.config.schema import CONFIG_NAME, Config, Sections, parse_bind
+from shardfeed.daemon.file_io import open_text
 from shardfeed.daemon.problems import ConfigError
-from shardfeed.daemon.reading import open_text
 
 MAX_CONFIG_BYTES = 16 << 20
 
 
 def load_config(root: Path) -> Config:
+    """Return the configuration of a data root. Raise ConfigError for the first thing that is wrong."""
     root = root.expanduser().absolute()
     if not root.is_dir():
         raise ConfigError(root, "this is not a folder", "Give the data root, or create it")
@@ -50,6 +50,7 @@ def load_config(root: Path) -> Config:
 
 
 def _read(file: Path) -> str:
+    """Return the file's text. A missing file counts as empty, but a broken link is an error."""
     try:
         if file.stat().st_size > MAX_CONFIG_BYTES:
             cause = f"it passes the limit of {MAX_CONFIG_BYTES >> 20} MiB"
@@ -77,6 +78,7 @@ def _parse(file: Path) -> dict[str, Any]:
 
 
 def _explain(file: Path, detail: Mapping[str, Any]) -> ConfigError:
+    """Turn one of pydantic's errors into a message for users."""
     path = tuple(part for part in detail["loc"] if isinstance(part, str))
     if detail["type"] == "extra_forbidden":
         return _unknown_key(file, path)
@@ -106,6 +108,7 @@ def _nearest(word: str, choices: list[str]) -> str:
 
 
 def _check_access(config: Config) -> None:
+    """Refuse a configuration that has half of CURVE's keys, or that exposes the data by accident."""
     server = config.server
     if (server.secret_key is None) != (server.allowed_keys is None):
         raise ConfigError(

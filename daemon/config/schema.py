@@ -7,8 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from shardfeed.daemon.config.addresses import parse_bind, parse_host_and_port
-from shardfeed.protocol.endpoint import DEFAULT_STATE_DIR, SOCKET_NAME
+from shardfeed.protocol.endpoint import DEFAULT_STATE_DIR, SOCKET_NAME, Address, parse_tcp
 
 CONFIG_NAME = "shardfeed.toml"
 ENCODER_NAME = "tokenizer.enc.bin"
@@ -16,50 +15,66 @@ HUB_PREFIX = "hf:"
 T = TypeVar("T")
 
 
+def parse_bind(text: str) -> Address:
+    """Parse an entry of `server.bind`, such as `tcp://*:5555`. Raise ValueError if it is malformed."""
+    return _parse_listening_address(text, example="tcp://127.0.0.1:5555")
+
+
+def parse_host_and_port(text: str) -> Address:
+    """Parse `server.metrics`, which has no scheme. Raise ValueError if it is malformed."""
+    return _parse_listening_address(f"tcp://{text}", example="127.0.0.1:9464")
+
+
+def _parse_listening_address(endpoint: str, example: str) -> Address:
+    if (address := parse_tcp(endpoint)) is None:
+        raise ValueError(f'it must look like "{example}", with a port from 1 to 65535')
+    return address._replace(host="0.0.0.0") if address.host == "*" else address
+
+
 def _as_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
-def _text(value: str) -> str:
+def _check_text(value: str) -> str:
     if not value or "\0" in value:
         raise ValueError("it must not be empty or hold a NUL")
     return value
 
 
-def _path_or_false(value: object) -> object:
+def _check_path_or_false(value: object) -> object:
     if isinstance(value, str):
-        return _text(value)
+        return _check_text(value)
     if value is not False and value is not None:
         raise ValueError("it must be a path in quotes, or false")
     return value
 
 
-def _source(value: object) -> object:
-    """False is held as an empty text, which no file can give."""
+def _check_source(value: object) -> object:
+    """Check `bpe.source`. False becomes the empty string, which a user cannot give as a path."""
     if value is False:
         return ""
     if not isinstance(value, str):
         raise ValueError('it must be a path or "hf:NAME" in quotes, or false')
-    return _text(value)
+    return _check_text(value)
 
 
-def _bind(value: str) -> str:
+def _check_bind(value: str) -> str:
     parse_bind(value)
     return value
 
 
-def _address(value: str) -> str:
+def _check_host_and_port(value: str) -> str:
     parse_host_and_port(value)
     return value
 
 
-def _mode(value: object) -> object:
+def _check_mode(value: object) -> object:
     if not isinstance(value, str) or not re.fullmatch(r"(0o?)?[0-7]{3}", value):
         raise ValueError('it must be an octal mode in quotes, such as "0660"')
     return value
 
 
-def _pattern(value: str) -> str:
+def _check_pattern(value: str) -> str:
     try:
         re.compile(value)
     except re.error as failure:
@@ -68,7 +83,8 @@ def _pattern(value: str) -> str:
 
 
 List = Annotated[list[T], BeforeValidator(_as_list)]
-Text = Annotated[str, AfterValidator(_text)]
+"""A list, for which a single value may also stand."""
+Text = Annotated[str, AfterValidator(_check_text)]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
 
@@ -77,18 +93,18 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
 
     def is_set(self, key: str) -> bool:
-        """Whether the file gives this key. A value that was set is obeyed where a default is not."""
+        """Return whether the file gives this key. The daemon may overrule a default, but not that."""
         return key in self.model_fields_set
 
 
 class Server(Section):
-    bind: List[Annotated[str, AfterValidator(_bind)]] = []
+    bind: List[Annotated[str, AfterValidator(_check_bind)]] = []
     state_dir: Text = DEFAULT_STATE_DIR
     retention_days: float = Field(default=14, ge=0)
     socket: Text | None = None
-    socket_mode: Annotated[str, BeforeValidator(_mode)] = "0660"
+    socket_mode: Annotated[str, BeforeValidator(_check_mode)] = "0660"
     socket_group: Text | None = None
-    metrics: Annotated[str, AfterValidator(_address)] | None = None
+    metrics: Annotated[str, AfterValidator(_check_host_and_port)] | None = None
     secret_key: Text | None = None
     allowed_keys: Text | None = None
     insecure: bool = False
@@ -97,7 +113,7 @@ class Server(Section):
 
     @property
     def hung_volume_seconds(self) -> float:
-        """How long a user's file may take to answer before `status` names it."""
+        """The time that a user's file may take to answer before `status` reports a hung volume."""
         return self.hang_seconds / 2
 
 
@@ -122,21 +138,23 @@ class Val(Section):
     exclude: List[Text] = []
     reserved: List[Text] = []
     docs_per_source: int = Field(default=100, ge=1, le=10_000_000)
-    group_by: Annotated[str, AfterValidator(_pattern)] | None = None
+    group_by: Annotated[str, AfterValidator(_check_pattern)] | None = None
     format: Literal["raw", "llmc"] = "raw"
 
 
 class Bpe(Section):
-    source: Annotated[str, BeforeValidator(_source)] = "tokenizer"
+    source: Annotated[str, BeforeValidator(_check_source)] = "tokenizer"
     path: Text = "tokenizer.bpe.bin"
-    encoder_path: Annotated[str | Literal[False] | None, BeforeValidator(_path_or_false)] = None
+    encoder_path: Annotated[str | Literal[False] | None, BeforeValidator(_check_path_or_false)] = (
+        None
+    )
     special_tokens: List[Text] = []
     entries: Literal["text", "bytes"] = "text"
     matches_shards: bool = True
 
     @property
     def is_off(self) -> bool:
-        """Whether `source` is false. There is then no table and no encoder file."""
+        """Whether `bpe.source` is false. There is then no table and no encoder file."""
         return not self.source
 
 
@@ -166,6 +184,7 @@ class Config(Sections):
     root: Path
 
     def resolve(self, path: str) -> Path:
+        """Return a configured path as an absolute one. Links are not followed, so no file is touched."""
         return Path(os.path.normpath(self.root / os.path.expanduser(path)))
 
     @property
@@ -174,7 +193,7 @@ class Config(Sections):
 
     @property
     def encoder_file(self) -> Path | None:
-        """None if it is turned off."""
+        """The path of the encoder file, or None if `bpe.encoder_path` turns it off."""
         if (path := self.bpe.encoder_path) is False:
             return None
         return self.resolve(path) if path else self.default_encoder_file

@@ -1,6 +1,6 @@
-"""Work that many ranks need, done once. All but the first to ask wait for its result.
+"""Caches that do once the work that many ranks need. All but the first to ask wait for the result.
 
-A result is found again for as long as something holds it. Subscriptions are what holds results, so
+A result is found again for as long as something holds it. Subscriptions hold their results, so
 a feeder keeps those of the rounds that are being read, and none once its trainers have left.
 """
 
@@ -11,14 +11,16 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from shardfeed.daemon.timing import Clock
+from shardfeed.daemon.clock import Clock
 
 T = TypeVar("T")
-_LEAST_BYTES = 1 << 20
+_LEAST_BYTES = 1 << 20  # each result counts as at least this, which bounds their number
 _RECENT_ANSWERS = 64
 
 
 class Result(Generic[T]):
+    """A cached value. Holding this object keeps the value in its `WeakCache`."""
+
     value: T
 
     def __init__(self) -> None:
@@ -31,7 +33,7 @@ class WeakCache:
         self._lock = threading.Lock()
 
     def result(self, key: Hashable, make: Callable[[], T]) -> Result[T]:
-        """If `make` raises, the next that waits has its own try."""
+        """Return the key's result, which is made if need be. If `make` raises, the next caller tries."""
         with self._lock:
             result = self._results.setdefault(key, Result())
         with result.lock:
@@ -60,7 +62,7 @@ class RecentCache:
 
 
 class RecentAnswers:
-    """What the supervisor has said to one rank, for the others that ask within the same second.
+    """Keeps the supervisor's answer to one rank for the other ranks that ask within the same second.
 
     Each question costs a thread's wait and two wake-ups, and all of a job's ranks ask the same ones.
     """

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from shardfeed.daemon.store.chunks import ReadChunk
+from shardfeed.daemon.store.outputs import ReadChunk
 from shardfeed.daemon.store.pins import Pin, SegmentId
 from shardfeed.protocol.errors import ShardfeedError
 from shardfeed.protocol.objects import StoredObject
@@ -21,12 +21,16 @@ class Listener(NamedTuple):
 
 
 class Keys(NamedTuple):
+    """The daemon's CURVE key pair, and the public keys of the clients that may connect."""
+
     public: bytes
     secret: bytes
     allowed: frozenset[bytes]
 
 
 class FeederConfig(NamedTuple):
+    """The first message that a feeder gets. If any of it changes, the feeders are replaced."""
+
     listeners: tuple[Listener, ...]
     keys: Keys | None
     state_dir: Path
@@ -57,6 +61,8 @@ class FoundPin(NamedTuple):
 
 
 class LocatedOutput(NamedTuple):
+    """The object that holds a version of an output, and the function that reads the output from it."""
+
     key: str
     read_chunk: ReadChunk
 
@@ -120,6 +126,8 @@ class SupervisorService(Protocol):
 
 
 class Call(NamedTuple):
+    """A feeder's call of the supervisor. The `Answer` carries the same ticket."""
+
     ticket: int
     method: str
     """The name of a method of `SupervisorService`."""
@@ -133,6 +141,8 @@ class Answer(NamedTuple):
 
 
 class CurrentEvents(NamedTuple):
+    """An event for each version in service and each problem, for the clients that wait for events."""
+
     current: list[dict[str, Any]]
 
 
@@ -141,7 +151,7 @@ class NewData(NamedTuple):
 
 
 class DamageFound(NamedTuple):
-    """A stored object was not as it should be."""
+    """A feeder has met a damaged object, so the store must be audited."""
 
 
 class PinsInUse(NamedTuple):
@@ -153,7 +163,10 @@ class PinsInUse(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """Sent at the start, and then whenever there is news. Samples and bytes count from the last."""
+    """A feeder's report on its trainers. It is sent at the start, and then whenever there is news.
+
+    `samples` and `bytes` are what has been served since the last report.
+    """
 
     subscribers: list[TrainerReport]
     samples: int

@@ -30,7 +30,9 @@ class DaemonHost:
     settings: Settings
     run: str | None
     makes_pins: bool = True
+    """Whether pins may be made. A query must leave the run's pins as they are."""
     _held: list[Result[Any]] = field(default_factory=list)
+    """The results of `cached`. They stay in the weak cache for as long as this host is in use."""
 
     @property
     def store_dir(self) -> str:
@@ -100,7 +102,7 @@ class DaemonHost:
                 found = self.supervisor.make_pin(journal, (0, 0), Pin(propose()))
             return found.pin.snapshot if found.pin else propose()
 
-        return self.together(("decide", repr(question)), decide)
+        return self.single_flight(("decide", repr(question)), decide)
 
     # The methods above are those of `Host`. Only the feeder itself uses the rest.
 
@@ -119,11 +121,11 @@ class DaemonHost:
     def problems(self) -> list[str]:
         return self.supervisor.problems(self._objects())
 
-    def together(self, key: Hashable, make: Callable[[], T]) -> T:
+    def single_flight(self, key: Hashable, make: Callable[[], T]) -> T:
         """Do as `cached` does, but share the result only among callers who ask at the same time."""
         return self._result(key, make).value
 
-    def recently(self, key: Hashable, world_size: int, ask: Callable[[], T]) -> T:
+    def recent_answer(self, key: Hashable, world_size: int, ask: Callable[[], T]) -> T:
         """Return what `ask` gives, or what it gave to another of this job's ranks in the same second."""
         return self.answers((self.settings, self.run, key), ask) if world_size > 1 else ask()
 

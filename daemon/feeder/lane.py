@@ -1,8 +1,12 @@
-"""A feeder's threads for one sort of work, and the queue before them. Only the loop calls this.
+"""A lane: a feeder's threads for one sort of work, and the queue before them. Only the loop calls it.
 
-Python runs one thread at a time, so more at work add no speed: they take the loop's turns, until
-it cannot even say that it is alive. But work may also hang on a disk. So two threads work at once,
-and one makes room for another as it takes long: the sooner, the freer it leaves the CPU and the loop.
+Python runs one thread at a time, so more busy threads add no speed. They only take time from the loop,
+until it cannot even tell trainers that it is alive. But work may also hang on a disk, and must not hold
+up the queue. So two threads work at once, and a thread stops counting as one of the two once it has run:
+
+    for 2 ms     if the process has left the CPU mostly idle, as when it waits for a disk
+    for 50 ms    if the process has kept the CPU busy
+    for 1 s      if the loop itself is running late
 """
 
 import itertools
@@ -18,7 +22,7 @@ THREADS = 32
 _AT_WORK = 2
 _IDLE_SECONDS, _BUSY_SECONDS, _OVERLOADED_SECONDS = 0.002, 0.05, 1.0
 _IDLE_SHARE = 0.6
-"""Of one core."""
+"""The process counts as idle while it uses less than this share of one core."""
 
 
 class Lane(Generic[T]):
@@ -32,7 +36,7 @@ class Lane(Generic[T]):
         self._threads = ThreadPoolExecutor(THREADS)
         self._waiting: deque[T] = deque()
         self._started: dict[T, tuple[float, float]] = {}
-        """By both clocks, in order of time."""
+        """For each piece of work under way, the time and the CPU time at its start, oldest first."""
         self._last_pass, self._is_loop_prompt = clock(), False
 
     def add(self, work: T) -> None:
@@ -42,7 +46,10 @@ class Lane(Generic[T]):
         del self._started[work]
 
     def start_waiting(self, is_wanted: Callable[[T], bool]) -> None:
-        """The loop calls this at each pass."""
+        """Start as much queued work as may run now, and drop any that is no longer wanted.
+
+        The loop calls this at each pass.
+        """
         # A process that is kept from the CPU also looks idle, but its loop comes late.
         now = self._clock()
         self._last_pass, self._is_loop_prompt = now, now - self._last_pass < 2 * _IDLE_SECONDS
@@ -52,7 +59,7 @@ class Lane(Generic[T]):
                 self._threads.submit(self._run, work)
 
     def seconds_to_next_start(self) -> float:
-        """At least, if no work finishes before then."""
+        """Return the least time until another thread may start, unless a running one finishes first."""
         if not self._waiting or len(self._started) >= THREADS:
             return math.inf
         if len(self._started) < _AT_WORK:

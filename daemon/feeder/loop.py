@@ -38,13 +38,13 @@ from shardfeed.protocol.wire.requests import TrainerReport
 MAX_BACKLOG_BYTES = 16 << 20
 _ALL_BACKLOGS_BYTES = 128 << 20
 _MAX_WAITING_REQUESTS = 8
-_MESSAGES_A_PASS = 4096
-_QUICK_SECONDS_A_PASS = 0.02
+_MESSAGES_PER_PASS = 4096
+_QUICK_SECONDS_PER_PASS = 0.02
 _ALIVE, _ALIVE_SECONDS = encode("alive", 0, {}), 1.0
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 0.5
 _SMALL_MESSAGE_BYTES = 1 << 16
 _REQUESTS, _LOOP = "requests", "loop"
-"""Where work is done, if not in the lane of a kind of stream."""
+"""The two other values of `_Work.lane`: the lane that decodes requests, and the loop itself."""
 
 
 class _Work(NamedTuple):
@@ -59,7 +59,7 @@ class Feeder:
         self._router = open_router(config)
         self._supervisor = SupervisorLink(link)
         self._requests = Requests(config, self._supervisor.service)
-        # Apart, so that streams that hang on one volume leave threads for all others.
+        # Each kind has its own lanes, so streams that hang on one volume leave threads for the others.
         names = [lane_of(kind, is_first=is_first) for kind in KINDS for is_first in (False, True)]
         self._lanes = {name: Lane(self._work_in_thread) for name in (_REQUESTS, *names)}
         self._quick_work: deque[_Work] = deque()
@@ -71,16 +71,17 @@ class Feeder:
         self._next_tick = 0.0
 
     def run(self, early: list[Any]) -> None:
+        """Loop for ever. `early` has the supervisor's messages that came along with the configuration."""
         poller = zmq.Poller()
         for source in (self._router, self._link.fileno(), self._wake_read):
             poller.register(source, zmq.POLLIN)
-        self._hear(early)
+        self._from_supervisor(early)
         while True:
             ready = dict(poller.poll(math.ceil(self._poll_timeout() * 1000)))
             if self._wake_read in ready:
                 self._deliver_finished()
             if self._link.fileno() in ready:
-                self._hear(self._link.receive())
+                self._from_supervisor(self._link.receive())
             if self._router in ready:
                 self._receive()
             for peer in list(self._backlogged):
@@ -88,7 +89,7 @@ class Feeder:
             self._link.flush()
             if (now := time.monotonic()) >= self._next_tick:
                 self._tick(now)
-            # Last, so that however busy the threads are, they soon leave the above to itself.
+            # New work starts last, so that under any load the steps above soon get the CPU again.
             for lane in self._lanes.values():
                 lane.start_waiting(self._is_wanted)
             self._do_quick_work()
@@ -105,7 +106,7 @@ class Feeder:
         return max(0, wait)
 
     def _receive(self) -> None:
-        for _ in range(_MESSAGES_A_PASS):
+        for _ in range(_MESSAGES_PER_PASS):
             try:
                 identity = self._router.recv(zmq.DONTWAIT)
             except zmq.Again:
@@ -168,7 +169,7 @@ class Feeder:
         elif subscription and subscription.has_work:
             take_turn = functools.partial(subscription.take_turn, self._turn_bytes)
             turn = functools.partial(self._guarded, subscription.id, take_turn)
-            # Handing over to a thread and back costs a fifth of a quick turn.
+            # A quick turn runs in the loop, since a thread's hand-over would add a fifth to it.
             lane = _LOOP if subscription.is_quick else subscription.request.settings.kind
             self._queue(_Work(peer, turn, lane))
         elif peer.is_idle:
@@ -176,7 +177,7 @@ class Feeder:
 
     @property
     def _backlog_bytes(self) -> int:
-        """How much may be queued for one peer, before it gets no more."""
+        """The bytes that may be queued for one peer before it is given no more work."""
         return min(MAX_BACKLOG_BYTES, _ALL_BACKLOGS_BYTES // (len(self._peers) or 1))
 
     @property
@@ -191,6 +192,7 @@ class Feeder:
             self._lanes[work.lane].add(work)
 
     def _is_wanted(self, work: _Work) -> bool:
+        """Return whether the work's peer is still known, and so waits for the result."""
         return self._peers.get(work.peer.identity) is work.peer
 
     def _work_in_thread(self, work: _Work) -> None:
@@ -198,7 +200,8 @@ class Feeder:
         os.write(self._wake_write, b".")
 
     def _do_quick_work(self) -> None:
-        until = time.monotonic() + _QUICK_SECONDS_A_PASS
+        """Take the quick turns that are queued, for as long as one pass of the loop can spare."""
+        until = time.monotonic() + _QUICK_SECONDS_PER_PASS
         for _ in range(len(self._quick_work)):
             if self._is_wanted(work := self._quick_work.popleft()):
                 self._deliver(work.peer, work.do())
@@ -213,7 +216,7 @@ class Feeder:
         return self._guarded(header["id"], lambda: self._requests.answer(peer, header))
 
     def _guarded(self, request_id: int, work: Callable[[], list[Reply]]) -> list[Reply]:
-        """Whatever goes wrong for one peer becomes an error for that peer."""
+        """Run `work`, and turn whatever goes wrong into an error reply, so that it harms no other peer."""
         error: ShardfeedError
         try:
             return work()
@@ -244,12 +247,12 @@ class Feeder:
         for frames, samples, size in replies:
             peer.last_sent = time.monotonic()
             if not peer.outbox.send(frames, turn_bytes):
-                self._forget(peer)  # if it is still there, the silence makes it ask again
+                self._forget(peer)  # a client that is still there will ask again after the silence
                 return
             self._supervisor.count_served(samples, size)
 
     def _send_events(self, peer: Peer) -> None:
-        """A peer that is behind gets only the latest, once it has caught up."""
+        """Send the current events if the peer lacks them. A peer that lags gets only the latest."""
         if peer.events_id is None or peer.events_sent is self._events:
             return
         if peer.outbox.takes_notices and peer not in self._backlogged:
@@ -266,7 +269,7 @@ class Feeder:
         if self._peers.get(peer.identity) is peer:
             del self._peers[peer.identity]
 
-    def _hear(self, messages: list[Answer | CurrentEvents | NewData]) -> None:
+    def _from_supervisor(self, messages: list[Answer | CurrentEvents | NewData]) -> None:
         for message in messages:
             if isinstance(message, CurrentEvents):
                 self._events = message.current
@@ -278,6 +281,7 @@ class Feeder:
                 self._supervisor.answered(message)
 
     def _tick(self, now: float) -> None:
+        """Send `alive` to quiet peers, forget idle ones, and report to the supervisor."""
         # `alive` tells a waiting client that it is not forgotten, and tells us if it has left.
         for peer in list(self._peers.values()):
             self._send_events(peer)

@@ -17,12 +17,15 @@ _REPORT_HOLDS_SECONDS = 5
 
 
 def lane_of(kind: str, *, is_first: bool) -> str:
-    """New streams wait for their files in threads of their own, and so hold up none that is under way."""
+    """Return the name of the lane for a kind of stream.
+
+    New streams wait for their files in a lane of their own, and so hold up no stream that is under way.
+    """
     return f"new {kind}" if is_first else kind
 
 
 class StreamWork(NamedTuple):
-    """The rest of a request, to be done in the threads of a kind of stream."""
+    """The part of a request that may be slow, and so is done in the lane of its kind of stream."""
 
     lane: str
     request_id: int
@@ -33,20 +36,21 @@ class Peer:
     def __init__(self, identity: bytes, outbox: Outbox) -> None:
         self.identity, self.outbox = identity, outbox
         self.requests: deque[bytes] = deque()
-        """Waiting their turn, still packed, so that what they cost is plain."""
+        """The requests that wait their turn. They stay packed, so that their size is easy to bound."""
         self.busy = False
-        """Whether a thread is working for it. It never has two, so it cannot crowd others out."""
+        """Whether work for this peer is queued or under way. One piece at a time keeps peers fair."""
         self.stream_work: StreamWork | None = None
         self.subscription: Subscription | None = None
         self.pages: list[Page] = []
-        """Of a ledger that it has yet to send the rest of."""
+        """The pages so far of a ledger whose other pages the client has been asked to send."""
         self.last_resolve: object = None
-        """It holds the ledger and the work of the last `resolve`, which the `subscribe` needs again."""
+        """The last `resolve`, held so that its ledger and its work stay cached for the `subscribe`."""
         self.query: Query | None = None
-        """Its last, which holds the ledger and the plan for the next."""
+        """The last query, held so that its ledger and its plan stay cached for the next one."""
         self.needs: list[str] = []
-        """The keys of the objects that its stream needs besides the snapshot that it reads."""
+        """The keys of the objects that the stream needs besides the snapshot that it reads."""
         self.events_id: int | None = None
+        """The id of the client's request for events, if it has made one."""
         self.events_sent: object = None
         self.last_sent = time.monotonic()
         self._report: TrainerReport | None = None
@@ -58,6 +62,7 @@ class Peer:
 
     @property
     def is_idle(self) -> bool:
+        """Whether there is nothing to remember about this peer, so that it can be forgotten."""
         wanted = self.is_trainer or self.pages or self.query or self.events_id is not None
         return not (wanted or self.busy or self.stream_work or self.requests or self.outbox.backlog)
 
@@ -77,7 +82,7 @@ class Peer:
         self._report, self._reported_at = report, now
 
     def describe(self, now: float) -> TrainerReport:
-        """Its row in `status`. A client that sends no reports is described by what it asked for."""
+        """Return the peer's row in `status`. One that sends no reports is described by its subscription."""
         row = self._report or TrainerReport()
         if subscription := self.subscription:
             request = subscription.request

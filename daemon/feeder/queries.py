@@ -1,4 +1,4 @@
-"""Answering a trainer's questions about its stream. This runs in the threads of its kind."""
+"""Answering a trainer's questions about its stream, in the lane of that kind of stream."""
 
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.resolve import state_of_pins

@@ -36,12 +36,13 @@ class Requests:
         self._store = Store(config.state_dir)
         self._work, self._answers = WeakCache(), RecentAnswers()
         self._pages: WeakValueDictionary[str, Page] = WeakValueDictionary()
-        """Those of the ledgers in use, which no client need send."""
+        """The pages of the ledgers that are in use, by digest. No client need send these."""
 
     def forget_answers(self) -> None:
         self._answers.forget()
 
     def answer(self, peer: Peer, header: Header) -> list[Reply]:
+        """Return the replies to a request. There are none yet if work has been left with `peer`."""
         match header["type"]:
             case "status":
                 return [reply("status", header["id"], {"status": self._supervisor.status()})]
@@ -71,7 +72,7 @@ class Requests:
 
         lane = lane_of(request.settings.kind, is_first=request.is_first)
         peer.stream_work = StreamWork(lane, header["id"], answer)
-        return []  # it may read shards, so the threads of its kind answer
+        return []  # resolving may read shards, so the lane of the stream's kind answers
 
     def _subscribe(self, peer: Peer, header: Header) -> list[Reply]:
         if peer.subscription:
@@ -105,6 +106,7 @@ class Requests:
         return []
 
     def _ask_for_pages(self, peer: Peer, lack: PagesMissingError) -> Header:
+        """Keep the pages that are here, and return the body of a reply that asks for the others."""
         peer.pages = [self._pages.setdefault(page.digest, page) for page in lack.found]
         return {"missing": lack.missing}
 

@@ -44,7 +44,7 @@ def resolve(request: ResolveRequest, host: DaemonHost) -> Resolved:
         if found.pin is not None:
             return Resolved(checked(found.pin.snapshot), found.receipt)
         key = "pin", segment, wanted.world_size, wanted.is_first
-        found = host.together(
+        found = host.single_flight(
             key, lambda: host.supervisor.make_pin(host.journal, segment, choose())
         )
         assert found.pin is not None
@@ -55,7 +55,7 @@ def resolve(request: ResolveRequest, host: DaemonHost) -> Resolved:
     if request.run is None:
         return Resolved(choose().snapshot)
     key = "resolve", segment, request.receipt, wanted.is_first
-    return host.recently(key, wanted.world_size, find_or_make_pin)
+    return host.recent_answer(key, wanted.world_size, find_or_make_pin)
 
 
 def check_pins(request: SubscribeRequest, host: DaemonHost) -> tuple[str | None, bool]:
@@ -71,7 +71,7 @@ def check_pins(request: SubscribeRequest, host: DaemonHost) -> tuple[str | None,
         cursor = request.cursor._replace(snapshot=request.snapshot)
         key = "pins", cursor.epoch, cursor.round, cursor.snapshot, request.receipt
         ask = partial(state_of_pins, cursor, request.receipt, host)
-        return None, host.recently(key, request.world.size, ask) == RANKS_PARTED
+        return None, host.recent_answer(key, request.world.size, ask) == RANKS_PARTED
     except (NotReadyError, SnapshotGoneError):
         return None, False  # a full disk or damaged pins stop the run only when it needs a pin
 

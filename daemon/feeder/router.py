@@ -23,6 +23,8 @@ _MORE, _LAST = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 
 
 class Reply(NamedTuple):
+    """The frames of one message, and the samples and bytes that it adds to what has been served."""
+
     frames: list[Any]
     samples: int = 0
     bytes: int = 0
@@ -31,7 +33,7 @@ class Reply(NamedTuple):
 def reply(
     kind: str, request_id: int, body: Header, arrays: Arrays | None = None, *, compact: bool = False
 ) -> Reply:
-    """`compact` puts small arrays in the header, since a frame costs more than copying them."""
+    """Encode a message. `compact` puts small arrays in the header, since a frame costs more than a copy."""
     arrays = arrays or {}
     inlined = [name for name, one in arrays.items() if compact and one.nbytes <= _INLINED_BYTES]
     frames = [array for name, array in arrays.items() if name not in inlined]
@@ -81,10 +83,10 @@ def _require_curve(router: "zmq.Socket[bytes]", keys: Keys) -> None:
     router.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
 
 
-class _Held(NamedTuple):
+class _TrackedFrame(NamedTuple):
     tracker: zmq.MessageTracker
     size: int
-    """Of the tracked frame, and of all since the last."""
+    """The bytes of this frame, and of all the frames since the last tracked one."""
 
 
 class Outbox:
@@ -99,19 +101,20 @@ class Outbox:
 
     def __init__(self, router: "zmq.Socket[bytes]", identity: bytes) -> None:
         self._router, self._identity = router, identity
-        self._held: deque[_Held] = deque()
+        self._tracked: deque[_TrackedFrame] = deque()
         self._bytes = self._untracked = self._notices = 0
         self._tracked_notice: zmq.MessageTracker | None = None
 
     @property
     def backlog(self) -> int:
-        while self._held and self._held[0].tracker.done:
-            self._bytes -= self._held.popleft().size
+        """The bytes that libzmq has yet to send to this peer, to within one turn."""
+        while self._tracked and self._tracked[0].tracker.done:
+            self._bytes -= self._tracked.popleft().size
         return self._bytes
 
     @property
     def takes_notices(self) -> bool:
-        """libzmq also lets go of the messages of a peer that has left."""
+        """Whether libzmq has let go of the last tracked notice. It also does so when the peer has left."""
         return self._tracked_notice is None or self._tracked_notice.done
 
     def send_notice(self, frame: bytes) -> bool:
@@ -123,7 +126,7 @@ class Outbox:
         return self.send([tracked])
 
     def send(self, frames: list[Any], turn_bytes: int = MAX_TURN_BYTES) -> bool:
-        """False if the peer has left, or has not read for so long that its queue is full."""
+        """Queue a message. Return False if the peer has left, or if its queue is full."""
         try:
             self._router.send(self._identity, _MORE)
         except zmq.ZMQError as failure:
@@ -137,7 +140,7 @@ class Outbox:
             frames = [*frames]
             frames[largest] = tracked = zmq.Frame(frames[largest], track=True, copy=False)
             assert tracked.tracker is not None
-            self._held.append(_Held(tracked.tracker, self._untracked))
+            self._tracked.append(_TrackedFrame(tracked.tracker, self._untracked))
             self._bytes, self._untracked = self._bytes + self._untracked, 0
         for frame in frames[:-1]:
             self._router.send(frame, _MORE)

@@ -41,9 +41,9 @@ class Subscription:
         self._cursors: list[Cursor] = []
         """Cursors that are held so that their pages stay in the feeder's weak pool. The client has
         the pages of the last one."""
-        self.request = request._replace(cursor=self._kept(request.cursor))
+        self.request = request._replace(cursor=self._hold(request.cursor))
         self.is_quick = False
-        """Whether its next turn will take only milliseconds."""
+        """Whether the next turn will take only milliseconds."""
         self._previous: Subscription | None = replaces and (replaces._previous or replaces)
         """The subscription that this one replaces. It is held until this one is open, so that a memory
         map or a table of shards that both need is not made again."""
@@ -55,6 +55,7 @@ class Subscription:
 
     @property
     def is_unanswered(self) -> bool:
+        """Whether the client still waits for `opened`."""
         return not self._finished and self._steps is None
 
     @property
@@ -62,12 +63,14 @@ class Subscription:
         return not self._finished and (self._steps is None or self._sent < self._credit)
 
     def grant(self, upto: int) -> None:
+        """Raise the credit, so that batches may be sent until `upto` of them have been."""
         self._credit = max(self._credit, min(upto, self._sent + MAX_CREDIT))
 
     def end(self) -> None:
         self._finished = True
 
     def take_turn(self, most_bytes: int) -> list[Reply]:
+        """Open the segment, or make batches until the credit ends or they reach `most_bytes`."""
         try:
             return [self._open()] if self._steps is None else self._batches(self._steps, most_bytes)
         except BaseException:
@@ -85,7 +88,7 @@ class Subscription:
             self._steps = iter([Step({}, 0.0, 0, segment.cursor.offset, segment.skip_to)])
         elif request.skip:
             reader = open_reader(settings, request.world, segment, self._host)
-            self._steps = _skipping(reader, segment.cursor, request)
+            self._steps = _skip_step(reader, segment.cursor, request)
         elif request.shortcut:
             shortcut, self._finished = segment.location, True
         else:
@@ -101,14 +104,16 @@ class Subscription:
             pins_lost=pins_lost,
             ends_early=segment.skip_to is not None,
         )
-        return reply("opened", self.id, write_opened(opened, self._left_out_of(segment.cursor)))
+        return reply(
+            "opened", self.id, write_opened(opened, self._pages_to_leave_out(segment.cursor))
+        )
 
     def _batches(self, steps: Iterator[Step], most_bytes: int) -> list[Reply]:
         replies: list[Reply] = []
         size, started = 0, time.monotonic()
         while self.has_work and size < most_bytes:
             step = next(steps)
-            left_out = self._left_out_of(step.following) if step.following else None
+            left_out = self._pages_to_leave_out(step.following) if step.following else None
             header = {"seq": self._sent, **write_step(step, left_out)}
             message = reply("batch", self.id, header, step.arrays, compact=self.request.compact)
             replies.append(Reply(message.frames, step.rows, step.nbytes))
@@ -119,10 +124,10 @@ class Subscription:
         self.is_quick = was_quick and self._reader is not None and self._reader.is_quick
         return replies
 
-    def _left_out_of(self, cursor: Cursor) -> Container[str] | None:
+    def _pages_to_leave_out(self, cursor: Cursor) -> Container[str] | None:
         """Return the pages to leave out when `cursor` is sent, or None if the client needs it whole."""
         known = pages_of(self._cursors[-1])
-        self._kept(cursor)
+        self._hold(cursor)
         if self.request.compact:
             return known
         if cursor.ledger and cursor.ledger.nbytes > MAX_WHOLE_LEDGER_BYTES:
@@ -132,12 +137,13 @@ class Subscription:
             )
         return None
 
-    def _kept(self, cursor: Cursor) -> Cursor:
+    def _hold(self, cursor: Cursor) -> Cursor:
+        """Return the cursor with its pages shared through the feeder's pool, and keep them there."""
         self._cursors.append(with_pages_from(self._pages, cursor))
         return self._cursors[-1]
 
 
-def _skipping(reader: SegmentReader, cursor: Cursor, request: SubscribeRequest) -> Iterator[Step]:
+def _skip_step(reader: SegmentReader, cursor: Cursor, request: SubscribeRequest) -> Iterator[Step]:
     """Yield the step that answers a skip. As a generator, this runs only after `opened` has been sent."""
     yield reader.skip(cursor, request.world.size, request.skip)
 
@@ -180,7 +186,7 @@ def _start_segment(request: SubscribeRequest, host: DaemonHost) -> Segment:
         warnings = find_warnings()
     else:
         key = "warnings", segment.cursor.segment_key
-        warnings = host.recently(key, request.world.size, find_warnings)
+        warnings = host.recent_answer(key, request.world.size, find_warnings)
     return segment._replace(warnings=(*segment.warnings, *warnings))
 
 

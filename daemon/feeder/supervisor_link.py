@@ -10,7 +10,7 @@ from shardfeed.daemon.feeder.control import Activity, Answer, Call, SupervisorSe
 from shardfeed.daemon.feeder.peer import Peer
 from shardfeed.daemon.workers.link import Link
 
-_SECONDS_A_TRAINER, _LONGEST_SILENCE_SECONDS = 0.01, 3.0
+_SECONDS_PER_TRAINER, _LONGEST_SILENCE_SECONDS = 0.01, 3.0
 
 
 class _Remote:
@@ -41,6 +41,7 @@ class SupervisorLink:
         return answer.result()
 
     def answered(self, answer: Answer) -> None:
+        """Pass the supervisor's answer to the thread that waits for it."""
         if answer.error:
             self._asked.pop(answer.ticket).set_exception(answer.error)
         else:
@@ -63,5 +64,5 @@ class SupervisorLink:
         if is_news and not self._link.has_unsent:
             self._link.send(activity)
             self._last_activity, self._samples, self._bytes = activity, 0, 0
-        pause = _SECONDS_A_TRAINER * (len(trainers) - 1)
+        pause = _SECONDS_PER_TRAINER * (len(trainers) - 1)
         self.activity_due = now + min(_LONGEST_SILENCE_SECONDS, pause)

@@ -1,4 +1,4 @@
-"""What was built from which files. It lives in memory, and SQLite carries it across restarts.
+"""The catalog: what was built from which files. It lives in memory, and is saved in SQLite.
 
 Everything in it can be found again from the inputs and the store. So a damaged catalog is
 replaced, and a save that fails is tried again later.
@@ -21,13 +21,13 @@ import msgpack
 from pydantic import TypeAdapter, ValidationError
 
 from shardfeed.daemon.problems import Problem, error, warning
-from shardfeed.daemon.store.access import FILE_MODE
+from shardfeed.daemon.store.folder import FILE_MODE
 from shardfeed.daemon.store.format_1 import named_rows
 from shardfeed.protocol.text import listed
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_DAMAGE = (
+_DAMAGE_CODES = (
     "SQLITE_CORRUPT",
     "SQLITE_NOTADB",
     "SQLITE_ERROR",
@@ -60,15 +60,17 @@ class Catalog:
         self._database: sqlite3.Connection | None = None
         self._inode = 0
         self._migrated: set[tuple[str, str]] = set()
+        """The table and key of each row that was read in format 1, and so must be saved again."""
         self.problem: Problem | None = None
+        """Why the last save failed, if it did."""
         try:
             self._loaded = self._load()
         except (sqlite3.Error, ValueError, TypeError) as failure:
             self._loaded = {}
-            self._failed(failure)
+            self._handle_failure(failure)
 
     def table(self, name: str, record: type[T]) -> CatalogTable[T]:
-        """The records that are saved under `name`."""
+        """Return the records that are saved under `name`. Call this only once for each name."""
         rows, records = self._loaded.pop(name, {}), {}
         decode = TypeAdapter(record).validate_python
         for key, row in rows.items():
@@ -82,6 +84,7 @@ class Catalog:
         return table
 
     def save(self) -> None:
+        """Write the records that have changed. After a failure, the next call writes them again."""
         if not any(table.changed for table in self._tables.values()):
             return
         try:
@@ -94,7 +97,7 @@ class Catalog:
                     for key in table.changed:
                         _save_row(database, name, key, table.get(key))
         except (sqlite3.Error, ValueError, OSError) as failure:
-            self._failed(failure)
+            self._handle_failure(failure)
             return
         self.problem = None
         for table in self._tables.values():
@@ -111,7 +114,7 @@ class Catalog:
             with suppress(OSError):
                 self._path.touch(FILE_MODE, exist_ok=False)
             self._database = sqlite3.connect(self._path, timeout=0.2)
-            # Exclusive, so that SQLite needs no mapped index: a full disk would make that a SIGBUS.
+            # With an exclusive lock SQLite maps no index file, which on a full disk would be a SIGBUS.
             self._database.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;"
                 "PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON;"
@@ -129,7 +132,7 @@ class Catalog:
         for name, key, value, checksum in database.execute("SELECT * FROM records"):
             if _checksum(name, key, value) != checksum:
                 raise ValueError("a record does not match its checksum")
-            key, row = os.fsdecode(key), _unpacked(value)
+            key, row = os.fsdecode(key), _unpack_row(value)
             if isinstance(row, tuple):
                 for table, named in named_rows(name, key, row).items():
                     loaded.setdefault(table, {})[key] = named
@@ -138,10 +141,11 @@ class Catalog:
                 loaded.setdefault(name, {})[key] = row
         return loaded
 
-    def _failed(self, failure: Exception) -> None:
+    def _handle_failure(self, failure: Exception) -> None:
+        """Delete a damaged catalog, so that the next save writes it whole. Report other failures."""
         self.close()
         code = getattr(failure, "sqlite_errorname", "SQLITE_CORRUPT")
-        if isinstance(failure, OSError) or not code.startswith(_DAMAGE):
+        if isinstance(failure, OSError) or not code.startswith(_DAMAGE_CODES):
             remedy = "Check the free space and permissions of server.state_dir"
             self.problem = error(self._path, f"the catalog cannot be saved ({failure})", remedy)
             return
@@ -149,14 +153,14 @@ class Catalog:
             "%s", warning(self._path, f"the catalog is damaged ({failure})", "It is being rebuilt")
         )
         for suffix in ("", "-wal", "-shm"):
-            with suppress(OSError):  # if it stays, the next save says so
+            with suppress(OSError):  # if the file cannot be removed, the next save reports that
                 os.unlink(f"{self._path}{suffix}")
         for table in self._tables.values():
             table.changed.update(table)
 
 
-def _unpacked(value: bytes) -> Any:
-    """None, which is no record, if it cannot be read."""
+def _unpack_row(value: bytes) -> Any:
+    """Decode a row. If it cannot be read, return None, which no type of record accepts."""
     try:
         return msgpack.unpackb(value, use_list=False, unicode_errors="surrogateescape")
     except ValueError:

@@ -1,7 +1,7 @@
 """The catalog's rows in a state folder of format 1, which lists each record's fields by position.
 
-They hold the last good builds of inputs that may since have gone, so they must still be read. This
-file describes that format, and so does not change when the jobs do.
+These rows hold the last good builds of inputs that may since have gone, so they must still be read.
+This file describes that format, and so does not change when the jobs do.
 """
 
 import json
@@ -20,7 +20,7 @@ _ROW_FIELDS = {
 
 
 def named_rows(table: str, key: str, fields: tuple[Any, ...]) -> dict[str, Row | None]:
-    """What the row becomes, by table. None stands for one that cannot be read."""
+    """Convert a row into today's rows, by their tables. A row that cannot be read becomes None."""
     try:
         return _CONVERTERS[table](key, _named(_ROW_FIELDS[table], fields))
     except (LookupError, TypeError, ValueError):

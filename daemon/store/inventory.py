@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from shardfeed.daemon.clock import Clock
 from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.objects import Store
-from shardfeed.daemon.timing import Clock
 from shardfeed.protocol.files import Stamp, stamp_at
 
 _USE_PRECISION_SECONDS = 2
@@ -14,7 +14,9 @@ _USE_PRECISION_SECONDS = 2
 @dataclass(frozen=True)
 class Entry:
     stamp: Stamp
+    """The object's stamp when it was last known to be sound."""
     used: float
+    """The time of its last use, on the wall clock. Retention counts from then."""
 
 
 class Inventory:
@@ -24,22 +26,24 @@ class Inventory:
         self.damage_reported = False
         """Whether a reader has met a damaged object since the last audit began."""
         self.is_audited = False
-        """False at the start, and until an audit succeeds: an object may be there but not listed."""
+        """Whether an audit has succeeded since the start. Until then, `entries` may lack an object."""
 
     def __contains__(self, key: str) -> bool:
         return key in self.entries
 
     def is_verified(self, key: str, stamp: Stamp) -> bool:
+        """Return whether the object was found sound when it had this stamp."""
         entry = self.entries.get(key)
         return entry is not None and entry.stamp == stamp
 
     def register(self, key: str) -> bool:
-        """Record an object that a builder has just written or verified. False if it is not there."""
+        """Record an object that has just been written or verified. Return whether it is there."""
         if stamp := stamp_at(self.store.path(key)):
             self.entries[key] = Entry(stamp, self._wall_clock())
         return stamp is not None
 
     def touch(self, keys: Iterable[str]) -> None:
+        """Note that these objects are in use, which puts off their expiry."""
         now = self._wall_clock()
         for key in keys:
             entry = self.entries.get(key)

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardfeed.daemon.reading import digest_of_file
-from shardfeed.daemon.store.access import FOLDER_MODE
+from shardfeed.daemon.file_io import digest_of_file
+from shardfeed.daemon.store.folder import FOLDER_MODE
 from shardfeed.protocol.files import Stamp, stamp_at, sync_folder, written_whole
 from shardfeed.protocol.objects import digest_of, read_object, version_of
 
@@ -28,13 +28,13 @@ class ObjectKind:
 
     name: str
     description: str
-    """It follows "The daemon has no"."""
+    """A noun for error messages, such as "BPE table"."""
     is_mapped: bool = False
-    """Whether readers map it, and so trust its stamp, in place of checking its digest."""
+    """Whether readers map such an object, and so check its stamp in place of its digest."""
     refers_to: str | None = None
-    """The kind of the objects that one of these keeps alive."""
+    """The kind of the objects that such an object refers to, and so keeps from expiring."""
     references: Callable[[bytes], Iterable[str]] | None = None
-    """Their keys, from its bytes. It runs in a builder."""
+    """A function from an object's bytes to the keys that it refers to. It runs in a builder."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,12 @@ class Store:
         return f"{self.folder}/{key}"
 
     def put(self, kind: str, data: bytes) -> str:
+        """Store a small object, unless a sound copy is there, and return its key."""
         key = f"{kind}/{digest_of(data)}"
         if not self.is_sound(key):
-            with written_whole(self._place(key), durable=False, temporary=self._scratch()) as file:
+            with written_whole(
+                self._prepare_path(key), durable=False, temporary=self._scratch_path()
+            ) as file:
                 file.write(data)
         return key
 
@@ -59,6 +62,7 @@ class Store:
         return read_object(self.folder, key)
 
     def is_sound(self, key: str, advance: Callable[[int], None] | None = None) -> bool:
+        """Return whether the object is there and matches its digest."""
         try:
             return digest_of_file(self.path(key), advance) == version_of(key)
         except OSError:
@@ -66,8 +70,8 @@ class Store:
 
     @contextmanager
     def scratch_file(self) -> Iterator[tuple[Path, int]]:
-        """A path and an open descriptor. The file is removed unless it was adopted."""
-        path = self._scratch()
+        """Yield a new file's path and descriptor. The file is removed afterwards, unless it was adopted."""
+        path = self._scratch_path()
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
             yield path, descriptor
@@ -80,24 +84,25 @@ class Store:
 
     @contextmanager
     def scratch_folder(self) -> Iterator[Path]:
-        (path := self._scratch()).mkdir()
+        (path := self._scratch_path()).mkdir()
         try:
             yield path
         finally:
             shutil.rmtree(path, ignore_errors=True)
 
     def adopt(self, key: str, synced: Path, advance: Callable[[int], None]) -> None:
-        """Move a scratch file into the store. A sound copy stays, since streams may be reading it."""
+        """Move a synced scratch file into the store. A sound copy stays, since it may be in use."""
         if not self.is_sound(key, advance):
-            place = self._place(key)
-            os.replace(synced, place)
-            sync_folder(place.parent)
+            path = self._prepare_path(key)
+            os.replace(synced, path)
+            sync_folder(path.parent)
 
     def remove(self, key: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self.path(key))
 
     def scan(self, kinds: Iterable[str]) -> dict[str, Stamp]:
+        """Return the stamp of each object of these kinds, by its key."""
         found = {}
         for kind in kinds:
             with suppress(FileNotFoundError):
@@ -107,20 +112,21 @@ class Store:
         return found
 
     def clear_scratch(self, pid: int | None = None) -> None:
-        """Remove what one process left unfinished, or what any did."""
+        """Remove the scratch files of one process, or by default those of all processes."""
         for path in (self.state_dir / "tmp").glob(f"shardfeed-{pid or '*'}-*"):
             shutil.rmtree(path, ignore_errors=True)
             path.unlink(missing_ok=True)
 
-    def _place(self, key: str) -> Path:
+    def _prepare_path(self, key: str) -> Path:
+        """Return the object's path, with its folder made."""
         path = Path(self.path(key))
         if not path.parent.is_dir():
-            # Not the state folder itself: if that is gone, the supervisor starts afresh.
+            # The state folder itself is never made here: if it is gone, the supervisor starts afresh.
             path.parent.parent.mkdir(FOLDER_MODE, exist_ok=True)
             path.parent.mkdir(exist_ok=True)
         return path
 
-    def _scratch(self) -> Path:
+    def _scratch_path(self) -> Path:
         folder = self.state_dir / "tmp"
         if not folder.is_dir():
             folder.mkdir(FOLDER_MODE, exist_ok=True)

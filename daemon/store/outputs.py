@@ -1,4 +1,7 @@
-"""Putting an output in place: whole, only if its bytes change, and never over a stranger's file.
+"""Outputs: the files that the daemon keeps current outside the store, and sends to `fetch` in chunks.
+
+An output is replaced whole, and only if its bytes change. A file at its path that the daemon did not
+write is a **stranger's**, and is backed up first.
 
 Each output has two small records in the state folder. `outputs/NAME` has the digests of what the
 daemon last wrote, and the audience that it wrote them for. `outputs/NAME.audience` says who may read
@@ -6,6 +9,7 @@ the output from now on. Without that record everyone may, as far as the umask al
 """
 
 import glob
+import hashlib
 import itertools
 import os
 import shutil
@@ -16,10 +20,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shardfeed.daemon.reading import digest_of_file
-from shardfeed.daemon.store.access import FOLDER_MODE
-from shardfeed.daemon.store.chunks import ReadChunk
-from shardfeed.daemon.writing import AlignedWriter
+from shardfeed.daemon.file_io import AlignedWriter, digest_of_file
+from shardfeed.daemon.store.folder import FOLDER_MODE
+from shardfeed.daemon.store.objects import Store
 from shardfeed.protocol.files import (
     EVERYONE,
     Audience,
@@ -33,15 +36,40 @@ from shardfeed.protocol.files import (
 )
 from shardfeed.protocol.objects import digest_of
 
+CHUNK_BYTES = 1 << 20
 BACKUP_SUFFIX = ".bak"
 _RECORD_BYTES = 96
 
 
+class Chunk(NamedTuple):
+    data: bytes
+    size: int
+    sha256: str
+    """The digest of the whole file. `size` too is that of the whole file."""
+
+
+ReadChunk = Callable[[Store, str, int], Chunk]
+"""A function that reads a chunk, given a version's key and an offset. It is pickled for a feeder."""
+
+
+def chunk_of(whole: bytes, offset: int) -> Chunk:
+    data = whole[offset : offset + CHUNK_BYTES]
+    return Chunk(data, len(whole), hashlib.sha256(whole).hexdigest())
+
+
+def read_object_chunk(store: Store, key: str, offset: int) -> Chunk:
+    """Read a chunk of an output that is a copy of one stored object."""
+    return chunk_of(store.read(key), offset)
+
+
 class Published(NamedTuple):
+    """An output's file, as `publish` or `withdraw` has left it."""
+
     path: Path
     stamp: Stamp | None
-    """None if there is no file."""
+    """The file's stamp, or None if there is no file."""
     backup: Path | None
+    """The copy that was made of a stranger's file, if there was one."""
 
 
 class _Written(NamedTuple):
@@ -49,17 +77,17 @@ class _Written(NamedTuple):
     digest: str
 
 
-# A builder that stays need not read back what it wrote itself.
+# What this process last wrote at each path, so that a long-lived builder need not read it back.
 _last_written: dict[Path, _Written] = {}
 
 
 @dataclass(frozen=True)
 class Output:
     name: str
-    """What clients fetch it by."""
+    """The name by which clients fetch the output."""
     path: Path
     config_key: str
-    """The one that sets `path`."""
+    """The key of the configuration that sets `path`."""
     root: Path
     state_dir: Path
     read_chunk: ReadChunk
@@ -67,10 +95,11 @@ class Output:
     def publish(
         self, parts: Sequence[bytes], before_replacing: Callable[[], None] | None = None
     ) -> Published:
-        target = self._target()
+        """Make the file hold `parts`. If it must be replaced, call `before_replacing` just before."""
+        target = self._real_path()
         if target.is_relative_to(self.root):
-            self.root.stat()  # a root that is gone must not be made anew, in the real one's way
-        with suppress(OSError):  # a builder that died may have left one
+            self.root.stat()  # raise if the root is gone: a new one would block its return
+        with suppress(OSError):  # a builder that died may have left its temporary file
             temporary_beside(target).unlink()
         digest, audience = digest_of(*parts), self.audience()
         try:
@@ -79,13 +108,18 @@ class Output:
             present = known.digest if known and known.stamp == before else digest_of_file(target)
         except FileNotFoundError:
             before, present = None, ""
-        # A file is opened to more users by writing it anew, so that the umask has its say.
-        if before and present == digest and audience.covers(status) and self._was_for(audience):
+        # To open a file to more users, it is written anew, so that the umask still applies.
+        if (
+            before
+            and present == digest
+            and audience.covers(status)
+            and self._was_written_for(audience)
+        ):
             self._remember(audience, digest)
             return Published(self.path, before, None)
         is_strangers = present not in ("", digest, *self._remembered())
         backup = _back_up(target, audience) if is_strangers else None
-        # Before the rename, so that after a crash either file is known to be ours.
+        # Both digests are recorded before the rename, so that after a crash either is known as ours.
         self._remember(audience, present, digest)
         target.parent.mkdir(parents=True, exist_ok=True)
         with written_whole(target, durable=True, audience=audience) as file:
@@ -99,8 +133,8 @@ class Output:
         return Published(self.path, written.stamp, backup)
 
     def withdraw(self, is_stale: Callable[[Path], bool]) -> Published:
-        """Remove the file if there is one and it is stale. A stranger's is backed up first."""
-        target = self._target()
+        """Remove the file if there is one and it is stale. A stranger's file is backed up first."""
+        target = self._real_path()
         if not (stamp := stamp_at(target)) or not is_stale(target):
             return Published(self.path, stamp, None)
         backup = None if self.is_ours() else _back_up(target, self.audience())
@@ -109,29 +143,33 @@ class Output:
         return Published(self.path, None, backup)
 
     def is_ours(self) -> bool:
+        """Return whether the file holds what the daemon last wrote there."""
         return digest_of_file(self.path) in self._remembered()
 
     def audience(self) -> Audience:
-        """Who may read this output. Only the state folder is touched."""
+        """Return who may read this output. Only the state folder is touched."""
         try:
             return Audience.parse(self._audience_record().read_text(errors="replace"))
         except FileNotFoundError:
             return EVERYONE
 
     def set_audience(self, audience: Audience) -> None:
-        """Close the file and its copies to all other users now. Only `publish` opens it to more."""
-        target = self._target()
+        """Record who may read the output, and close it and its backups to all other users now.
+
+        Only `publish` opens the file to more users.
+        """
+        target = self._real_path()
         backups = target.parent.glob(f"{glob.escape(target.name)}*{BACKUP_SUFFIX}")
         for path in (target, temporary_beside(target), *backups):
-            # `publish` replaces an output that is another user's.
+            # An output that another user owns cannot be changed here, but `publish` replaces it.
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 if not audience.covers(status := path.stat()):
                     allowed = 0o750 if status.st_gid == audience.group else 0o700
                     path.chmod(stat.S_IMODE(status.st_mode) & allowed)
         _overwrite(self._audience_record(), str(audience))
 
-    def _target(self) -> Path:
-        """An output that is a link stays one."""
+    def _real_path(self) -> Path:
+        """Return the path to write to. If the output is a link, that is its target, so the link stays."""
         return self.path.resolve() if self.path.is_symlink() else self.path
 
     def _record(self) -> Path:
@@ -140,12 +178,12 @@ class Output:
     def _audience_record(self) -> Path:
         return Path(f"{self._record()}.audience")
 
-    def _was_for(self, audience: Audience) -> bool:
-        """Whether the file was last written for this audience."""
+    def _was_written_for(self, audience: Audience) -> bool:
         noted = [word.removeprefix("for=") for word in self._remembered() if "=" in word]
         return audience == (Audience.parse(noted[0]) if noted else EVERYONE)
 
     def _remembered(self) -> list[str]:
+        """Return the words of the output's record: digests, and then `for=AUDIENCE`."""
         try:
             return self._record().read_text(errors="replace").split()
         except FileNotFoundError:
@@ -156,7 +194,7 @@ class Output:
 
 
 def _overwrite(record: Path, text: str) -> None:
-    """The text goes over the old one, with no truncation, so it needs no space on a full disk."""
+    """Write over a record's old text, with no truncation, so that it needs no space on a full disk."""
     record.parent.mkdir(FOLDER_MODE, exist_ok=True)
     descriptor = os.open(record, os.O_WRONLY | os.O_CREAT, 0o666)
     try:
@@ -166,6 +204,7 @@ def _overwrite(record: Path, text: str) -> None:
 
 
 def _back_up(path: Path, audience: Audience) -> Path:
+    """Copy the file to the first free backup name, and return that name."""
     numbers = itertools.chain([""], (f".{n}" for n in itertools.count(2)))
     names = (Path(f"{path}{number}{BACKUP_SUFFIX}") for number in numbers)
     backup = next(name for name in names if not os.path.lexists(name))

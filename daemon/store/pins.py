@@ -1,8 +1,8 @@
 """Pins: which snapshot each epoch or round of a run reads.
 
 Pins cannot be rebuilt from the inputs, so they are kept apart from the catalog, in one
-append-only file for each run and settings. They are never removed: a pin whose snapshot is gone
-must give an error, not other data.
+append-only **journal** for each run and settings. They are never removed: a pin whose snapshot is
+gone must give an error, not other data.
 
 A pin may have an attachment, in a file beside the journal: a line with its format and digest, then
 its bytes.
@@ -21,26 +21,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardfeed.daemon.store.access import FOLDER_MODE
-from shardfeed.daemon.writing import write_at
+from shardfeed.daemon.file_io import write_at
+from shardfeed.daemon.store.folder import FOLDER_MODE
 from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError
 from shardfeed.protocol.files import sync_folder, sync_to_disk, written_whole
 from shardfeed.protocol.objects import digest_of
 
-_OPEN_JOURNALS = 1024  # each open stream's is looked at every second
+_OPEN_JOURNALS = 1024  # the journal of each open stream is looked at every second
 # A journal is padded with zeros. A pin then seldom changes its size, and so its sync need not
 # wait for the file system's own journal, which a large build keeps busy.
-_ROOM_BYTES = 1 << 14
+_PADDING_BYTES = 1 << 14
 SegmentId = tuple[int, int]
 """An epoch and a round."""
-_IDENTITY: SegmentId = -1, 0  # the identity is kept as a pin at a segment that no segment has
+_IDENTITY: SegmentId = -1, 0  # a journal's identity is kept as a pin at this impossible segment
 _ATTACHMENT_FORMAT = b"1"
 
 
 class Pin(NamedTuple):
     snapshot: str
     attachment: bytes = b""
-    """Any other data from that moment that must be kept for as long as the pin is."""
+    """Data from the moment of pinning that must last as long as the pin, such as a corpus."""
 
 
 class Pins:
@@ -49,12 +49,16 @@ class Pins:
         self._journal_at = functools.lru_cache(_OPEN_JOURNALS)(Journal)
 
     def of(self, run: str, settings: dict[str, Any]) -> "Journal":
+        """Return the journal of this run and pin key. It has no file until something is written."""
         name = digest_of(json.dumps([run, settings], sort_keys=True).encode())
         return self._journal_at(self._folder / name)
 
 
 class Journal:
-    """Lines of `EPOCH ROUND SNAPSHOT CRC32`. An unfinished last line was never promised to anyone."""
+    """The pins of one run and pin key, as lines of `EPOCH ROUND SNAPSHOT CRC32`.
+
+    An unfinished last line is ignored, since no trainer was ever told of that pin.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -77,12 +81,13 @@ class Journal:
         self._note_segments(self._pins)
 
     def get(self, segment: SegmentId) -> str | None:
+        """Return the segment's snapshot, or None. Raise if a damaged line may have held its pin."""
         if self._damaged and segment not in self._pins:
             raise self._damage()
         return self._pins.get(segment)
 
     def snapshots(self, since: SegmentId = (0, 0)) -> list[str]:
-        """Each snapshot that a pin names at that segment or a later one, once."""
+        """Return each snapshot that is pinned at the segment `since` or a later one, once."""
         return [name for name, segment in self._last_segments.items() if segment >= since]
 
     def attachment(self, segment: SegmentId) -> bytes:
@@ -97,7 +102,7 @@ class Journal:
         return attachment
 
     def pin(self, segment: SegmentId, snapshot: str, attachment: bytes = b"") -> None:
-        """It is on disk when this returns."""
+        """Record a pin, and return once it is on disk."""
         with self._writing():
             if attachment:
                 with written_whole(self._attachment_path(segment), durable=True) as file:
@@ -105,13 +110,14 @@ class Journal:
             self._append({segment: snapshot})
 
     def receipt(self) -> str:
+        """Return a receipt for the pins as they are now. A new journal is given its identity first."""
         if _IDENTITY not in self._pins:
             with self._writing():
                 self._append({})
         return f"{self._pins[_IDENTITY]}:{len(self._pins)}"
 
     def holds(self, receipt: str) -> bool:
-        """Whether every pin that was here when `receipt` was given still is."""
+        """Return whether every pin that was here when `receipt` was given is still here."""
         identity, _, count = receipt.partition(":")
         is_same = identity == self._pins.get(_IDENTITY)
         return is_same and count.isdecimal() and int(count) <= len(self._pins)
@@ -132,12 +138,12 @@ class Journal:
             new = {_IDENTITY: secrets.token_hex(8), **new}
         descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
-            # If the file was removed meanwhile, it gets back what is known.
+            # If the file was removed meanwhile, all the pins in memory are written again.
             was_removed = os.fstat(descriptor).st_size < self._end
             pins, start = (self._pins | new, 0) if was_removed else (new, self._end)
             lines = [_line(f"{e} {r} {name}".encode()) for (e, r), name in pins.items()]
             end = write_at(descriptor, b"".join(lines), start)
-            write_at(descriptor, bytes(-end % _ROOM_BYTES), end)
+            write_at(descriptor, bytes(-end % _PADDING_BYTES), end)
             sync_to_disk(descriptor, with_times=False)
         finally:
             os.close(descriptor)

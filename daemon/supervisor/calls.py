@@ -12,8 +12,7 @@ from typing import NamedTuple
 from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.feeder.control import Answer, Call
 from shardfeed.daemon.problems import problem_of
-from shardfeed.daemon.supervisor.service import Service
-from shardfeed.daemon.supervisor.waits import until_scanned
+from shardfeed.daemon.supervisor.service import Service, until_scanned
 from shardfeed.protocol.errors import (
     NotReadyError,
     RejectedInputError,
@@ -25,12 +24,12 @@ from shardfeed.protocol.errors import (
 _REFUSALS = UnknownNameError, RejectedInputError, SnapshotGoneError
 _LONGEST_HOLD_SECONDS = 5
 _PAUSE_SECONDS = 5
-"""A trainer that was told to ask again, and has not done so by then, has left."""
+"""How long a paused wait is kept. A trainer that has not asked again by then has left."""
 
 
-class _Held(NamedTuple):
+class _HeldCall(NamedTuple):
     answers: Iterator[Answer | None]
-    """Yields None for as long as the call is held, and then the answer."""
+    """An iterator that yields None for as long as the call is held, and then the answer."""
     send: Callable[[Answer], None]
 
 
@@ -39,25 +38,27 @@ class Calls:
         self, service: Service, context: JobContext, rescan: Callable[[list[str]], None]
     ) -> None:
         self._service, self._context, self._rescan = service, context, rescan
-        self._held: list[_Held] = []
+        self._held: list[_HeldCall] = []
         self._paused: dict[Hashable, tuple[Iterator[None], float]] = {}
         """The waits whose trainers were told to ask again, and when they were told."""
 
     def take(self, call: Call, send: Callable[[Answer], None]) -> None:
+        """Run a feeder's call, and pass its answer to `send`, now or from a later `answer_held`."""
         answer = self._run(call)
         if isinstance(answer.value, Generator):
-            self._advance(_Held(self._after_wait(call, answer.value), send))
+            self._advance(_HeldCall(self._after_wait(call, answer.value), send))
         elif isinstance(answer.error, _REFUSALS) and (job := self._service.job_behind(call)):
-            self._advance(_Held(self._after_scan(call, job), send))
+            self._advance(_HeldCall(self._after_scan(call, job), send))
         else:
             send(answer)
 
     def answer_held(self) -> None:
+        """Send the held answers that are ready. The loop calls this at each pass."""
         held, self._held = self._held, []
         for one in held:
             self._advance(one)
 
-    def _advance(self, held: _Held) -> None:
+    def _advance(self, held: _HeldCall) -> None:
         if answer := next(held.answers):
             held.send(answer)
         else:
@@ -73,6 +74,7 @@ class Calls:
             return Answer(call.ticket, None, NotReadyError(str(problem)))
 
     def _after_scan(self, call: Call, job: Job) -> Iterator[Answer | None]:
+        """Run a refused call once more, after the job's inputs have been scanned again."""
         if job.inputs(self._context.config):
             asked_at = time.monotonic()
             self._rescan([job.name])

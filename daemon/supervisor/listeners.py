@@ -7,11 +7,10 @@ import stat
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from shardfeed.daemon.config.addresses import parse_bind
-from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.config.schema import Config, parse_bind
 from shardfeed.daemon.feeder.control import Listener
 from shardfeed.daemon.problems import ConfigError, ProblemError
-from shardfeed.daemon.store.access import share_with_socket
+from shardfeed.daemon.store.folder import share_with_socket
 from shardfeed.protocol.endpoint import POINTER_NAME, Address, pointer_text, short_path
 from shardfeed.protocol.files import written_whole
 
@@ -24,7 +23,7 @@ class Listeners:
         self._local: LocalSocket | None = None
         self.open: tuple[Listener, ...] = ()
         self.generation = 0
-        """Grows when a socket is replaced, even by one that gets the same descriptor."""
+        """A counter that grows when a socket is replaced, even by one with the same descriptor."""
 
     def apply(self, config: Config) -> None:
         """Listen where `config` says. If that fails, nothing has changed."""
@@ -81,11 +80,13 @@ def _listen(config: Config, address: Address) -> socket.socket:
 
 
 class LocalSocket:
+    """The Unix socket through which clients on this host connect."""
+
     def __init__(self, config: Config) -> None:
         self.path = path = config.socket
         _require_free(config)
         self.listener = socket.socket(socket.AF_UNIX)
-        # It gets its permissions under another name, so that no client meets it without them.
+        # The socket is bound under another name first, so no client finds it without its permissions.
         fresh = path.with_name(f".{path.name}.new")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -108,7 +109,7 @@ class LocalSocket:
             raise ConfigError(config.file, cause, remedy, "server.socket") from None
 
     def write_pointer(self, root: Path) -> None:
-        """Point to the socket from the root, unless that is so already."""
+        """Write the file in the root that tells clients where the socket is, unless it is up to date."""
         pointer, text = root / POINTER_NAME, pointer_text(root, self.path, self.group)
         with suppress(OSError):
             if pointer.read_bytes() == text:
@@ -119,6 +120,7 @@ class LocalSocket:
             file.write(text)
 
     def is_in_place(self) -> bool:
+        """Return whether the file at the path is still this socket."""
         try:
             return os.path.samestat(self._status, self.path.stat())
         except OSError:
@@ -132,6 +134,7 @@ class LocalSocket:
 
 
 def _require_free(config: Config) -> None:
+    """Raise if the socket's path holds another kind of file, or a socket that is in use."""
     path = config.socket
     if not os.path.lexists(path):
         return
@@ -142,7 +145,7 @@ def _require_free(config: Config) -> None:
         )
     with socket.socket(socket.AF_UNIX) as probe, short_path(path) as address:
         probe.settimeout(1)
-        # One in the state folder is ours by the lock, even while a dying feeder still holds it.
+        # The lock makes a socket in the state folder ours, even if a dying feeder still listens on it.
         if path.parent != config.state_dir and probe.connect_ex(address) == 0:
             raise ConfigError(
                 config.file, f"another process listens at {path}", remedy, "server.socket"
@@ -150,7 +153,7 @@ def _require_free(config: Config) -> None:
 
 
 def _set_permissions(config: Config, path: Path) -> str:
-    """Returns the name of the socket's group."""
+    """Give the socket its configured group and mode, and return the group's name."""
     group = config.server.socket_group
     try:
         if group:

@@ -1,8 +1,4 @@
-"""The supervisor's loop: take signals, keep the workers running, run the jobs, answer the feeders.
-
-It touches only the state folder. Whatever touches the root runs in the background, so that with
-the root on a hung volume the daemon still answers, and says so.
-"""
+"""The supervisor's loop: take signals, keep the workers running, run the jobs, answer the feeders."""
 
 import logging
 import time
@@ -11,7 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardfeed.daemon.build.health import Health
+from shardfeed.daemon.build.health import Health, OwnProblems
 from shardfeed.daemon.build.scheduler import Scheduler, ShowProgress
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.feeder.control import (
@@ -25,15 +21,16 @@ from shardfeed.daemon.jobs.registry import JOBS
 from shardfeed.daemon.problems import ProblemError, error, problem_of
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.supervisor.calls import Calls
-from shardfeed.daemon.supervisor.configuration import ConfigAndKeys, read_config_and_keys
-from shardfeed.daemon.supervisor.lifetime import Lifetime
-from shardfeed.daemon.supervisor.own_problems import OwnProblems
-from shardfeed.daemon.supervisor.reload import ConfigWatch, Reloader
+from shardfeed.daemon.supervisor.configuration import (
+    ConfigAndKeys,
+    ConfigWatch,
+    Reloader,
+    read_config_and_keys,
+)
+from shardfeed.daemon.supervisor.process import Lifetime, Notifier, Signals
 from shardfeed.daemon.supervisor.root_check import RootCheck, RootChecker
 from shardfeed.daemon.supervisor.service import Service
-from shardfeed.daemon.supervisor.signals import Signals
 from shardfeed.daemon.supervisor.status import Traffic, events_of, status_line, status_of
-from shardfeed.daemon.supervisor.systemd import Notifier
 from shardfeed.daemon.supervisor.workers import Workers
 from shardfeed.daemon.watching.listing import ListingUpdate
 from shardfeed.daemon.workers.pool import Pool
@@ -67,7 +64,7 @@ def serve(root: Path, show: ShowProgress, lifetime: Lifetime) -> None:
 
 
 def _open_again(config: Config, signals: Signals, notifier: Notifier) -> StateFolder | None:
-    """The state folder, as soon as its volume allows. None if the daemon is stopped first."""
+    """Open the state folder as soon as its volume allows. Return None if the daemon is stopped first."""
     logged = None
     while not signals.stop:
         try:
@@ -81,6 +78,8 @@ def _open_again(config: Config, signals: Signals, notifier: Notifier) -> StateFo
 
 
 class Supervisor:
+    """The daemon's life on one state folder. What must be closed at its end is added to `cleanup`."""
+
     def __init__(
         self,
         configured: ConfigAndKeys,
@@ -119,6 +118,7 @@ class Supervisor:
         self._health = Health()
         """The versions and problems that the feeders were last told of."""
         self._newest: Sequence[object] = ()
+        """The health and the newest objects, as of the last `NewData` that the feeders were sent."""
         self._is_ready = self._must_start_over = False
         self._apply(configured)
         self._workers.listeners.local.write_pointer(config.root)
@@ -128,11 +128,12 @@ class Supervisor:
         return self.configured.config
 
     def run(self) -> None:
+        """Loop until the daemon must stop, or must start over because its state folder has gone."""
         second_due = 0.0
         while not self._signals.stop:
             self._reloader.advance(is_ready=self._is_ready)
             if check := self._root_checker.finished():
-                self._act_on(check)
+                self._act_on_root_check(check)
             if self._must_start_over:
                 return
             self._advance_jobs()
@@ -177,7 +178,7 @@ class Supervisor:
     def _check_root(self) -> None:
         self._root_checker.start(self._config, self._workers.listeners.local)
 
-    def _act_on(self, check: RootCheck) -> None:
+    def _act_on_root_check(self, check: RootCheck) -> None:
         if self._lifetime.gives_way and (check.root_is_gone or check.state_is_gone):
             self._signals.stop = True
             return
@@ -208,7 +209,7 @@ class Supervisor:
             self._signals.stop = True
 
     def _objects_in_use(self) -> list[str]:
-        """The keys of the objects that open streams need."""
+        """Return the keys of the objects that open streams need."""
         runs = {one.run for one in self._traffic.trainers() if one.run and one.kind == "tokens"}
         pinned = self._service.pinned_objects(runs, self._traffic.pins_in_use())
         return [*self._traffic.streamed(), *pinned]
@@ -225,7 +226,7 @@ class Supervisor:
         self._traffic.keep_only(slot.process for slot in self._workers.feeders)
         root, trouble, remedy = self._config.root, self._workers.trouble, "See the daemon's log"
         if trouble and not self._is_ready:
-            raise ProblemError(root, trouble, remedy)  # one that cannot start is not worth a loop
+            raise ProblemError(root, trouble, remedy)  # a daemon that has never served gives up
         self._problems.report("workers", error(root, trouble, remedy) if trouble else None)
 
     def _advance_jobs(self) -> None:
@@ -280,7 +281,7 @@ class Supervisor:
 
 
 def _start_metrics(config: Config) -> "Metrics":
-    # Imported here: prometheus_client would add to every start, and is mostly not wanted.
+    # prometheus_client would slow every start, and most daemons have no metrics.
     from shardfeed.daemon.supervisor.metrics import Metrics
 
     return Metrics(config)

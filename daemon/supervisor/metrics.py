@@ -15,8 +15,7 @@ from prometheus_client.registry import Collector
 
 from shardfeed.daemon.build.health import Health
 from shardfeed.daemon.build.scheduler import Scheduler
-from shardfeed.daemon.config.addresses import parse_host_and_port
-from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.config.schema import Config, parse_host_and_port
 from shardfeed.daemon.problems import ConfigError
 from shardfeed.daemon.supervisor.status import Traffic
 from shardfeed.protocol.text import distinct_labels
@@ -39,14 +38,14 @@ class Metrics(Collector):
         return self._families
 
     def update(self, scheduler: Scheduler, health: Health, traffic: Traffic) -> None:
-        self._families = [*_serving(scheduler, traffic), *_building(scheduler, health)]
+        self._families = [*_serving_metrics(scheduler, traffic), *_build_metrics(scheduler, health)]
 
     def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()
 
 
-def _serving(scheduler: Scheduler, traffic: Traffic) -> Iterator[Metric]:
+def _serving_metrics(scheduler: Scheduler, traffic: Traffic) -> Iterator[Metric]:
     trainers = traffic.trainers()
     waiting = sum(trainer.waiting for trainer in trainers)
     yield CounterMetricFamily("shardfeed_served_samples", "Rows given to trainers", traffic.samples)
@@ -58,7 +57,7 @@ def _serving(scheduler: Scheduler, traffic: Traffic) -> Iterator[Metric]:
     )
 
 
-def _building(scheduler: Scheduler, health: Health) -> Iterator[Metric]:
+def _build_metrics(scheduler: Scheduler, health: Health) -> Iterator[Metric]:
     seconds = SummaryMetricFamily("shardfeed_build_seconds", "Builder tasks", labels=["task"])
     failures = CounterMetricFamily("shardfeed_build_failures", "Failed builds", labels=["task"])
     for name, runner in scheduler.runners.items():

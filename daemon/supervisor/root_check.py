@@ -1,4 +1,4 @@
-"""Whether the root, the state folder and the socket are still there. It runs off the loop."""
+"""Checking that the root, the state folder and the socket are still there, in a background thread."""
 
 import os
 import time
@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from shardfeed.daemon.build.health import OwnProblems
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.problems import Problem, error, hung_volume
 from shardfeed.daemon.store.folder import StateFolder
-from shardfeed.daemon.supervisor.background import BackgroundCall
 from shardfeed.daemon.supervisor.listeners import LocalSocket
-from shardfeed.daemon.supervisor.own_problems import OwnProblems
+from shardfeed.daemon.supervisor.process import BackgroundCall
 
 _GOES_ON = "the daemon goes on when it is back"
 
@@ -20,7 +20,7 @@ _GOES_ON = "the daemon goes on when it is back"
 class RootCheck(NamedTuple):
     problem: Problem | None = None
     state_is_gone: bool = False
-    """The root is there, without this daemon's state folder."""
+    """Whether the root is there, but this daemon's state folder is not."""
     socket_is_gone: bool = False
     root_is_gone: bool = False
 
@@ -35,6 +35,7 @@ class RootChecker:
         self._checking: BackgroundCall[RootCheck] | None = None
 
     def start(self, config: Config, socket: LocalSocket) -> None:
+        """Begin a check, unless one is still running. If that one has taken too long, report a hang."""
         if self._checking is None:
             check = partial(_check_root, config.root, self._folder, socket)
             self._checking = BackgroundCall(check, self._wake)
@@ -50,7 +51,7 @@ class RootChecker:
 
 
 def _check_root(root: Path, folder: StateFolder, socket: LocalSocket) -> RootCheck:
-    """If all is there, this also puts back the root's pointer to the socket."""
+    """Return what is missing. If nothing is, also put back the root's pointer to the socket."""
     state_problem = None
     try:
         state_is_gone = folder.is_gone()

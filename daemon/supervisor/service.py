@@ -4,7 +4,7 @@ One loop runs all of these, one call at a time. That is why the first rank to ma
 """
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,8 +20,7 @@ from shardfeed.daemon.feeder.control import (
 )
 from shardfeed.daemon.store.outputs import Output
 from shardfeed.daemon.store.pins import Pin, Pins, SegmentId
-from shardfeed.daemon.supervisor.reload import ConfigWatch
-from shardfeed.daemon.supervisor.waits import catch_up_with_config, catch_up_with_files
+from shardfeed.daemon.supervisor.configuration import ConfigWatch
 from shardfeed.protocol.errors import (
     NotReadyError,
     RejectedInputError,
@@ -37,7 +36,7 @@ from shardfeed.protocol.text import listed
 
 
 class Service(SupervisorService):
-    """`rescan` asks the watcher to scan the inputs of the named jobs now."""
+    """The methods that feeders call. `rescan` asks the watcher to scan the named jobs' inputs now."""
 
     def __init__(
         self,
@@ -71,7 +70,9 @@ class Service(SupervisorService):
             )
         if not all(key in self._inventory for key in keys):
             job = self._jobs[objects.kind]
-            raise self._gone(snapshot, may_come=any(map(job.may_build, objects.names)))
+            raise self._missing_snapshot_error(
+                snapshot, may_come=any(map(job.may_build, objects.names))
+            )
         self._inventory.touch(keys)
         return [StoredObject(key, self._inventory.entries[key].stamp) for key in keys]
 
@@ -102,7 +103,7 @@ class Service(SupervisorService):
         kind = next(iter(job.products()))
         key = f"{kind}/{version}" if version else self._newest_key(kind, None)
         if key not in self._inventory:
-            raise self._gone(version_of(key), job.may_build(None))
+            raise self._missing_snapshot_error(version_of(key), job.may_build(None))
         self._inventory.touch([key])
         return LocatedOutput(key, output.read_chunk)
 
@@ -116,13 +117,13 @@ class Service(SupervisorService):
         if refuses_bad_config and self._config_watch and (problem := self._config_watch.problem):
             raise RejectedInputError(f"No new stream starts under this configuration. {problem}")
         self._rescan([job.name])
-        yield from catch_up_with_files(job, objects.names, asked_at)
+        yield from _catch_up_with_files(job, objects.names, asked_at)
 
     def follow_config(self) -> Iterator[None]:
         if watch := self._config_watch:
             asked_at = time.monotonic()
             self._rescan([watch.name])
-            yield from catch_up_with_config(watch, asked_at)
+            yield from _catch_up_with_config(watch, asked_at)
 
     def find_pin(
         self, journal: JournalKey, segment: SegmentId, receipt: str | None = None
@@ -193,9 +194,10 @@ class Service(SupervisorService):
             raise NotReadyError("The daemon is still looking at its files.")
         if key := product.current(name):
             return key
-        raise product.explain_absence(name) or self._nothing_yet(kind)
+        raise product.explain_absence(name) or self._no_object_error(kind)
 
-    def _nothing_yet(self, kind: str) -> ShardfeedError:
+    def _no_object_error(self, kind: str) -> ShardfeedError:
+        """Return the error that says why there is no object of this kind, and whether to wait for one."""
         job = self._jobs[kind]
         (noun,) = [stored.description for stored in job.stores if stored.name == kind]
         lacks = f"The daemon has no {noun}"
@@ -210,7 +212,7 @@ class Service(SupervisorService):
             return RejectedInputError(f"{lacks}. {problems[0]}")
         return NotReadyError(f"{lacks} yet. {problems[0]}")
 
-    def _gone(self, snapshot: str, may_come: bool) -> ShardfeedError:
+    def _missing_snapshot_error(self, snapshot: str, may_come: bool) -> ShardfeedError:
         lacks = f"The daemon does not hold the snapshot {snapshot:.300}"
         if may_come or self._inventory.damage_reported or not self._inventory.is_audited:
             return NotReadyError(f"{lacks}, but is still building, and may get it.")
@@ -225,3 +227,48 @@ def _raise_worst(errors: Iterable[ShardfeedError]) -> None:
     """Raise the first error that waiting cannot cure, or else the first of any kind."""
     for error in sorted(errors, key=lambda error: isinstance(error, NotReadyError)):
         raise error
+
+
+# The waits that give a new stream the files and the configuration as they are when it asks. Each is a
+# generator that yields for as long as the stream must wait. A file that keeps changing is still being
+# written, and is not waited for. Nor is a volume that hangs.
+
+
+def _catch_up_with_config(watch: ConfigWatch, asked_at: float) -> Iterator[None]:
+    """Wait until the daemon has taken or refused the configuration file as it was at `asked_at`."""
+    yield from _until_settled(watch, asked_at)
+    if watch.problem and not watch.is_reloading:
+        watch.reload()  # the cause may lie outside the file, as a port that is in use does
+    while watch.is_reloading:
+        yield
+
+
+def _catch_up_with_files(job: Job, names: Sequence[str | None], asked_at: float) -> Iterator[None]:
+    """Wait until the job has built its objects of these names from a scan made after `asked_at`."""
+    yield from _until_settled(job, asked_at)
+    clock = job.context.clock
+    since = clock()
+    while (job.is_running or job.due <= clock()) and job.reconciled_since < since:
+        if job.is_hung or not any(map(job.may_build, names)):
+            return
+        yield
+
+
+def until_scanned(watched: Job | ConfigWatch, since: float) -> Iterator[None]:
+    """Wait for a listing from a whole scan that began at `since` or later."""
+    while not ((listing := watched.listing) and (listing.hung or listing.scanned_at >= since)):
+        yield
+
+
+def _until_settled(watched: Job | ConfigWatch, since: float) -> Iterator[None]:
+    """Wait until each file that a new scan finds unsettled has either settled or changed again."""
+    yield from until_scanned(watched, since)
+    assert watched.listing is not None
+    landed = {name: watched.listing.files.get(name) for name in watched.listing.unsettled}
+    while (listing := watched.listing) is None or (
+        not listing.hung
+        and any(
+            name in listing.unsettled and listing.files.get(name) == landed[name] for name in landed
+        )
+    ):
+        yield

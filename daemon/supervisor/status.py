@@ -21,6 +21,8 @@ from shardfeed.protocol.wire.requests import TrainerReport
 
 @dataclass
 class Traffic:
+    """What the feeders have reported: their trainers now, and the totals served since the start."""
+
     started: float = field(default_factory=time.time)
     samples: int = 0
     bytes: int = 0
@@ -32,6 +34,7 @@ class Traffic:
         self.bytes += activity.bytes
 
     def keep_only(self, feeders: Iterable[object]) -> None:
+        """Forget the trainers of all feeders but these."""
         for gone in self._by_feeder.keys() - feeders:
             del self._by_feeder[gone]
 
@@ -43,7 +46,7 @@ class Traffic:
         return any(one.subscribers or one.has_listeners for one in self._by_feeder.values())
 
     def streamed(self) -> list[str]:
-        """The keys of the objects that trainers are reading, or say that they need."""
+        """Return the keys of the objects that trainers are reading, or say that they need."""
         read = [
             key
             for trainer in self.trainers()
@@ -57,6 +60,7 @@ class Traffic:
 
 
 def status_of(scheduler: Scheduler, health: Health, traffic: Traffic, pool: Pool) -> dict[str, Any]:
+    """Return the document that `shardfeed status --json` prints."""
     status: dict[str, Any] = {
         "release": RELEASE,
         "root": str(scheduler.context.config.root),
@@ -80,6 +84,7 @@ def status_of(scheduler: Scheduler, health: Health, traffic: Traffic, pool: Pool
 
 
 def events_of(health: Health) -> list[dict[str, Any]]:
+    """Return an event for each version in service and each problem. Clients work out which are new."""
     versions = [{"type": v.kind, "name": v.name, "version": v.version} for v in health.versions]
     return versions + [
         {
@@ -94,6 +99,7 @@ def events_of(health: Health) -> list[dict[str, Any]]:
 
 
 def status_line(health: Health, traffic: Traffic) -> str:
+    """Return the line that `systemctl status` shows."""
     return (
         f"In service: {len(health.versions)}; trainers: {len(traffic.trainers())}; "
         f"errors: {health.count('error')}; warnings: {health.count('warning')}"
@@ -125,5 +131,5 @@ def _problem(one: JobProblem) -> dict[str, Any]:
 
 
 def _message(problem: Problem) -> str:
-    """Programs print this as it comes."""
+    """Return the problem as text that is safe to print, since other programs print it unchanged."""
     return printable(str(problem))

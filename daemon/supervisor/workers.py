@@ -29,6 +29,7 @@ class Workers:
 
     @property
     def trouble(self) -> str | None:
+        """A description of a worker that keeps ending, or None if there is none."""
         for slot in (*self.feeders, self._watcher):
             if not slot.process and slot.last_exit and slot.failures >= _FAILURES_TO_REPORT:
                 return f"a {slot.role.name} keeps ending; the last one {slot.last_exit.reason}"
@@ -40,7 +41,7 @@ class Workers:
         self.configure_feeders(config, keys, shards_dir)
 
     def configure_feeders(self, config: Config, keys: Keys | None, shards_dir: Path) -> None:
-        """Replace the feeders if anything differs, which also cuts off a key that was withdrawn."""
+        """Replace the feeders if their configuration has changed. That also cuts off a withdrawn key."""
         feeder_config = FeederConfig(
             self.listeners.open, keys, config.state_dir, shards_dir, tuple(config.shards.include)
         )
@@ -74,6 +75,7 @@ class Workers:
         self._watcher.send(Rescan(jobs))
 
     def announce(self, events: CurrentEvents) -> None:
+        """Send the current events to all feeders, and to each that starts later."""
         self._events = events
         self.tell_feeders(events)
 

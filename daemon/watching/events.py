@@ -1,4 +1,4 @@
-"""File events for one job's folder, from watchdog. They only say when to scan.
+"""File events for one job's folder, from watchdog. An event only says when to scan.
 
 macOS's FSEvents differs from Linux's inotify:
 - Every watch covers a whole tree. watchdog makes a flat one by dropping events, those of new and
@@ -44,7 +44,7 @@ class _Watch(NamedTuple):
 
 
 class FolderEvents(events.FileSystemEventHandler):
-    """Keeps its watches on whatever folder is at the spec's path now."""
+    """Passes on the events of whatever folder is at the spec's path now."""
 
     def __init__(
         self,
@@ -59,13 +59,19 @@ class FolderEvents(events.FileSystemEventHandler):
         self._real = self._entry = ""
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
-        """This alone runs in the observer's thread, which an exception would end."""
+        """Pass an event on.
+
+        This runs in watchdog's thread, which an exception would end, so it does little.
+        """
         if self._is_macos and isinstance(event, events.FileModifiedEvent):
             event = events.FileClosedEvent(event.src_path)
         self._put(event)
 
     def arm(self) -> bool:
-        """Start over if a folder was replaced or a thread died. True if events may have been missed."""
+        """Set up the watches, or renew them if a folder was replaced or a thread has died.
+
+        Return whether events may have been missed.
+        """
         if (folder := self._spec.folder) is None:
             return False
         # The observer does not follow links. The parent reports that the folder came or was swapped.
@@ -73,7 +79,8 @@ class FolderEvents(events.FileSystemEventHandler):
         self._real, self._entry = os.path.realpath(folder), os.path.join(parent, folder.name)
         own = _Watch(self._real, self._spec.recursive or self._is_macos, identity_of(self._real))
         watches = [own]
-        # On macOS the parent's watch costs an event for each write below it, in all of $HOME say.
+        # On macOS a watch on the parent costs an event for each write below it, which may be all of
+        # $HOME. So the parent is watched there only if the folder is missing or is a link.
         if not self._is_macos or own.identity is None or self._real != self._entry:
             watches.append(_Watch(parent, self._is_macos, identity_of(parent)))
         if watches == self._watches and self._live_threads() == self._threads:
@@ -84,7 +91,7 @@ class FolderEvents(events.FileSystemEventHandler):
         self._observer, self._watches = Observer(), watches
         self._observer.start()
         for watch in watches:
-            # Past the system's limit on watches, or without permission, the rescans remain.
+            # A watch fails past the system's limit, or without permission. The periodic scan remains.
             # The last two errors are how watchdog says that FSEvents refused.
             with suppress(OSError, RuntimeError, SystemError):
                 if watch.identity:
@@ -95,7 +102,7 @@ class FolderEvents(events.FileSystemEventHandler):
         return True
 
     def names_in(self, event: events.FileSystemEvent) -> list[str]:
-        """The event's paths from the spec's folder, which is itself "". None that it does not cover."""
+        """Return the event's paths that the spec covers, from its folder. The folder itself is ""."""
         names = []
         folder = self._comparable(self._real)
         depth = folder.count("/") + 1

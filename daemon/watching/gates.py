@@ -1,4 +1,4 @@
-"""What keeps some users from a job's inputs: a file's own mode, or a folder above the file."""
+"""Gates: the modes of input files, and of the folders above them, that keep some users out."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,9 @@ from shardfeed.protocol.files import EVERYONE, Audience, audience_of
 
 class Gate(NamedTuple):
     folder: str | None
-    """Its real path. None stands for the inputs' own modes, so that many files are one gate."""
+    """The folder's real path. None stands for the files' own modes, so that many are one gate."""
     audience: Audience
+    """The users whom the gate lets through."""
 
 
 class GateFinder:
@@ -23,7 +24,7 @@ class GateFinder:
         self._examined: set[str] = set()
 
     def add(self, path: str, status: os.stat_result, is_link: bool) -> None:
-        """A whole scan calls this for every input, so it must be cheap for a plain file."""
+        """Note the gates of one input. A scan calls this for every file, so it must usually be cheap."""
         if (audience := audience_of(status)) is not EVERYONE:
             self.gates.add(Gate(None, audience))
         folder = (os.path.realpath(path) if is_link else path).rpartition("/")[0]
@@ -32,6 +33,7 @@ class GateFinder:
             self._climb(os.path.realpath(folder or "/"))
 
     def _climb(self, folder: str) -> None:
+        """Note the gates of a folder and of all the folders above it."""
         while folder not in self._examined:
             self._examined.add(folder)
             with suppress(OSError):  # it has just gone, and the input with it
@@ -41,7 +43,7 @@ class GateFinder:
 
 
 def audience_past(gates: Iterable[Gate], outputs: Sequence[str]) -> Audience:
-    """Who may read the files at the real paths `outputs`, if their inputs lie behind `gates`.
+    """Return who may read the files at the real paths `outputs`, if their inputs lie behind `gates`.
 
     A folder that is above the outputs too keeps the same users from both, and so does not count.
     """

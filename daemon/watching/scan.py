@@ -12,10 +12,11 @@ from shardfeed.daemon.watching.listing import Listing, Tally, WatchSpec
 from shardfeed.protocol.files import stamp_at, stamp_of
 
 Visit = Callable[[str], None]
-"""Is told each path before it is examined, so that one that hangs can be named."""
+"""A callback that gets each path before it is examined, so that a path that hangs can be named."""
 
 
 def scan(spec: WatchSpec, visit: Visit = lambda _: None) -> Listing:
+    """List all the spec's files. A scan follows links, and skips names that begin with a dot."""
     listing = Listing(scanned_at=time.monotonic())
     for output in spec.outputs:
         visit(str(output))
@@ -32,7 +33,7 @@ def scan(spec: WatchSpec, visit: Visit = lambda _: None) -> Listing:
         try:
             descriptor = os.open(spec.folder / prefix, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                if (identity := identity_of(descriptor)) not in ancestors:  # else a link loops
+                if (identity := identity_of(descriptor)) not in ancestors:  # links may form a loop
                     folders = _scan_folder(spec, descriptor, prefix, listing, finder, visit)
                     pending += [(folder, ancestors | {identity}) for folder in folders]
             finally:
@@ -46,7 +47,7 @@ def scan(spec: WatchSpec, visit: Visit = lambda _: None) -> Listing:
 
 
 def scan_again(spec: WatchSpec, before: Listing, names: set[str], visit: Visit) -> Listing | None:
-    """`before`, with only these files examined anew. None if it takes a whole scan to be sure."""
+    """Return `before` with only these files examined anew, or None if a whole scan is needed."""
     files, finder = dict(before.files), GateFinder()
     outputs = set(map(str, spec.ignored))
     for name in names:
@@ -82,6 +83,7 @@ def _scan_folder(
     finder: GateFinder,
     visit: Visit,
 ) -> list[str]:
+    """Add one folder's files to `listing`, and return the subfolders that must be scanned too."""
     folders, top, wants = [], f"{spec.folder}/", spec.wants
     outputs = set(map(str, spec.ignored))
     with os.scandir(descriptor) as entries:
@@ -111,6 +113,7 @@ def _scan_folder(
 
 
 def identity_of(folder: Path | str | int) -> tuple[int, int] | None:
+    """Return the folder's device and inode, or None if it cannot be examined."""
     try:
         status = os.stat(folder)
     except OSError:

@@ -1,6 +1,7 @@
-"""Where every worker starts: `python -m` this module, with a role, a module, a descriptor and a parent.
+"""The entry point of every worker, which the supervisor runs with `python -m`.
 
-The module's `run(link, progress)` then does the work.
+The arguments are the worker's role, its module, the descriptor of its link, and the supervisor's pid.
+The module's `run(link, progress)` does the work.
 """
 
 import ctypes
@@ -47,9 +48,9 @@ def main(module: str, descriptor: str, parent: str) -> None:
         os._exit(0)
     except Exception:
         log_traceback()
-    # Not a return, which would wait for threads.
+    # A plain return would wait for the worker's threads.
     os._exit(1)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[2:])  # the role is there for `ps`
+    main(*sys.argv[2:])  # the first argument, the role, is there only for `ps`

@@ -13,15 +13,20 @@ _BUSY_SECONDS, _IDLE_SECONDS = 0.25, 1.0
 
 
 class Report(NamedTuple):
+    """What a worker is working on, and how far it has come. `item` is empty between tasks."""
+
     item: str = ""
     done: int = 0
     total: int = 0
     is_input: bool = False
     """Whether `item` is a user's input that is being read. Only then is a crash blamed on it."""
     ticks: int = 0
+    """A count that only makes the report differ, for work that has no measure."""
 
 
 class Progress:
+    """A worker's current report. Tasks update it, and `beat_for_ever` sends it to the supervisor."""
+
     def __init__(self, send: Callable[[Report], None] = lambda _: None) -> None:
         self._send = send
         self.report = Report()
@@ -32,6 +37,7 @@ class Progress:
         self._announce(Report(item, done, total))
 
     def begin_reading(self, item: str, total: int = 0, done: int = 0) -> None:
+        """Start to read a user's input. If the worker now dies, that input is blamed."""
         self._announce(Report(item, done, total, is_input=True))
 
     def finish(self) -> None:

@@ -43,6 +43,7 @@ class Link:
             self.flush()
 
     def flush(self) -> None:
+        """Send as much of the queued data as the socket takes now."""
         with self._sending:
             try:
                 while self._outgoing:
@@ -53,7 +54,7 @@ class Link:
                 self._outgoing.clear()
 
     def receive(self) -> list[Any]:
-        """The whole messages that have arrived. Raises EOFError once the peer is gone."""
+        """Return the whole messages that have arrived. Raise EOFError once the peer is gone."""
         try:
             data = self._end.recv(1 << 18)
         except BlockingIOError:
@@ -73,7 +74,7 @@ class Link:
         return messages
 
     def wait(self, seconds: float | None = None) -> list[Any]:
-        """At least one message, or none once `seconds` pass in silence."""
+        """Wait for at least one message. Return none if `seconds` pass in silence."""
         while not (messages := self.receive()) and self._await(select.POLLIN, seconds):
             pass
         return messages

@@ -36,8 +36,8 @@ class Pool:
             poller.register(wake_on, select.POLLIN)
         for descriptor, events in poller.poll(max(0.0, timeout) * 1000):
             if descriptor != wake_on:
-                _serve(*by_descriptor[descriptor], events)
-        # Only now, so that a worker is not taken for silent while its messages wait to be read.
+                _exchange_messages(*by_descriptor[descriptor], events)
+        # Hangs are checked last, so that a worker whose messages were still unread is not called silent.
         for slot in list(self._slots):
             slot.poll(self.hang_seconds)
 
@@ -46,8 +46,8 @@ class Pool:
             self.remove(slot)
 
 
-def _serve(slot: WorkerSlot, process: WorkerProcess, events: int) -> None:
-    if slot.process is not process:  # an earlier message has stopped it
+def _exchange_messages(slot: WorkerSlot, process: WorkerProcess, events: int) -> None:
+    if slot.process is not process:  # an earlier message has stopped this process
         return
     process.link.flush()
     if events == select.POLLOUT:

@@ -23,21 +23,27 @@ _ENVIRONMENT = {
 
 
 def collect_seldom() -> None:
-    """A landing makes a few tuples for each shard, and would set off a full collection of 50 ms."""
+    """Make garbage collections rare.
+
+    Each new shard makes a few tuples for every known shard, which would set off a full
+    collection of 50 ms.
+    """
     gc.freeze()
     gc.set_threshold(20_000)
 
 
 class Role(NamedTuple):
+    """What a worker does, and how it is run."""
+
     name: str
     module: str
-    """The one whose `run` the worker calls."""
+    """The module whose `run` the worker calls."""
     stall_factor: float = 1
-    """A worker that beats but makes no progress gets this many times `server.hang_seconds`."""
+    """A worker that still reports but makes no progress gets this many times `server.hang_seconds`."""
     is_background: bool = False
-    """Whether its work is long, and should not make trainers wait for the CPU."""
+    """Whether the work is long, and should not make trainers wait for the CPU."""
     descriptors: tuple[int, ...] = ()
-    """What it inherits."""
+    """The file descriptors that the worker inherits."""
 
 
 class WorkerProcess:
@@ -62,7 +68,7 @@ class WorkerProcess:
         """Kill the process if it still runs, and say how it ended."""
         self._process.kill()
         self.link.close()
-        # One that is stuck in the kernel, on a dead network volume say, is not waited for.
+        # A process may be stuck in the kernel, as on a dead network volume, so the wait is short.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         status = self._process.returncode

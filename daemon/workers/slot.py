@@ -1,12 +1,12 @@
-"""A slot is the place of one worker: a feeder, the watcher or a builder. It keeps that place filled.
+"""A slot keeps one worker running, and replaces it when it dies or hangs. It does no I/O itself.
 
     stopped --start--> waiting --poll, when due--> running --exit, silence or stall--> waiting
        ^------------------------------ stop, from any state
 
 Invariants:
 - A slot has at most one process, and none unless it was started.
-- Each process first gets the `greeting`. A message that is sent while there is no process is
-  dropped, so none reaches a worker that it was not meant for.
+- Each process first gets the messages that `greeting` returns. A message that is sent while there is
+  no process is dropped, so none reaches a worker that it was not meant for.
 - `on_exit` is called once for each process that ends or cannot be spawned, but not for one that
   `stop` ends. Nothing more is heard from a process after that.
 - A process is ended when it has been silent for `hang_seconds`, or when progress is expected and
@@ -14,7 +14,7 @@ Invariants:
 - Each process that was too slow to start doubles the time that all later ones get, up to 32 times
   `hang_seconds`, so a slow host gets there in the end.
 - The wait before the next process grows with `failures`: the exits in a row of workers that had
-  not yet proved sound. One that died of an input is sound.
+  not yet proved sound. A worker that died while it read an input counts as sound.
 """
 
 import logging
@@ -23,7 +23,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shardfeed.daemon.timing import Clock, back_off
+from shardfeed.daemon.clock import Clock, back_off
 from shardfeed.daemon.workers.heartbeat import Report
 from shardfeed.daemon.workers.process import Role, WorkerProcess
 
@@ -36,9 +36,9 @@ _MOST_DOUBLINGS = 5
 class Exit(NamedTuple):
     pid: int | None
     reason: str
-    """It follows "the worker", as in "was killed by SIGBUS"."""
+    """How the worker ended, as the rest of a sentence, such as "was killed by SIGBUS"."""
     report: Report
-    """Its last."""
+    """The worker's last report."""
 
 
 class WorkerSlot:
@@ -67,7 +67,7 @@ class WorkerSlot:
 
     @property
     def due(self) -> float:
-        """When `poll` will spawn a process."""
+        """The time at which `poll` will spawn a process."""
         return self._next_spawn if self._is_started and self.process is None else math.inf
 
     def start(self) -> None:
@@ -84,11 +84,12 @@ class WorkerSlot:
             self.process.link.send(message)
 
     def expect_progress(self, expected: bool) -> None:
-        """For a worker that waits between tasks."""
+        """Say whether the worker has a task. One that waits between tasks is not ended for stalling."""
         self._expects_progress, self._progressed_at = expected, self._clock()
         self.report = Report()
 
     def proved_sound(self) -> None:
+        """Note that the worker has done its job, so that the next back-off is short again."""
         self.failures = 0
 
     def poll(self, hang_seconds: float) -> None:
@@ -110,6 +111,7 @@ class WorkerSlot:
                 self.exited(f"made no progress for {limit:g} s")
 
     def heard(self, messages: list[Any]) -> None:
+        """Take the messages that the process has sent. All but its reports go to `on_message`."""
         process, now = self.process, self._clock()
         if self._heard_at is None:
             self._progressed_at = now
@@ -123,13 +125,13 @@ class WorkerSlot:
                 self.report, self._progressed_at = message, now
 
     def exited(self, reason: str | None = None) -> None:
-        """The process has ended by itself, or is ended now for `reason`."""
+        """Note that the process has ended by itself, or end it now for `reason`."""
         assert self.process is not None
         process, self.process = self.process, None
         how = process.end()
         if self.report.is_input or self._was_steady():
             self.failures = 0
-        self._failed(Exit(process.pid, reason or how, self.report))
+        self._record_exit(Exit(process.pid, reason or how, self.report))
 
     def _was_steady(self) -> bool:
         return self._heard_at is not None and self._heard_at - self._spawned_at > _STEADY_SECONDS
@@ -139,12 +141,12 @@ class WorkerSlot:
         try:
             self.process = self._spawn(self.role)
         except OSError as failure:  # no memory or processes to spare
-            self._failed(Exit(None, f"could not be started ({failure.strerror})", Report()))
+            self._record_exit(Exit(None, f"could not be started ({failure.strerror})", Report()))
             return
         for message in self._greeting():
             self.send(message)
 
-    def _failed(self, exit_: Exit) -> None:
+    def _record_exit(self, exit_: Exit) -> None:
         self.failures += 1
         self._next_spawn = self._clock() + back_off(self.failures, _LONGEST_WAIT_SECONDS)
         self.last_exit, self.report = exit_, Report()

@@ -3,7 +3,7 @@
 import pytest
 
 from shardfeed import NotReadyError, RejectedInputError, UsageError
-from shardfeed.daemon import writing
+from shardfeed.daemon import file_io
 from shardfeed.daemon.feeder import subscription as subscription_module
 from shardfeed.daemon.feeder.control import Objects
 from shardfeed.daemon.feeder.segments.tokens import join
@@ -114,7 +114,7 @@ def test_ranks_share_the_supervisors_answers_for_a_second(stocked):
 
 def test_a_build_syncs_each_piece_only_while_trainers_read(root, start_jobs, monkeypatch):
     synced = []
-    monkeypatch.setattr(writing, "sync_data", synced.append)
+    monkeypatch.setattr(file_io, "sync_data", synced.append)
     root.calibration(seed=1)
     jobs = start_jobs(CalibrationJob)
     jobs.refresh()

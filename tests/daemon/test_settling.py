@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardfeed.daemon.watching.listing import Listing, ListingUpdate
-from shardfeed.daemon.watching.settling import Settling
+from shardfeed.daemon.watching.settle_timer import SettleTimer
 from shardfeed.protocol.files import Stamp
 
 WALL = 1_000_000
@@ -20,14 +20,14 @@ def listing(**sizes):
 @pytest.fixture
 def settling():
     """It waits 5 seconds, and knows a file `a` that has been still for days."""
-    settling = Settling(5, lambda: WALL)
+    settling = SettleTimer(5, lambda: WALL)
     settling.mark(listing(a=1), set(), 0)
     return settling
 
 
 @pytest.mark.parametrize(("age", "wait"), [(3600, math.inf), (2, 3), (-3600, 5)])
 def test_at_the_start_a_file_waits_by_its_age_even_if_its_clock_runs_ahead(age, wait):
-    settling = Settling(5, lambda: WALL)
+    settling = SettleTimer(5, lambda: WALL)
     marked = settling.mark(Listing({"a": Stamp(1, 0, (WALL - age) * 10**9, 0)}), set(), 100)
     assert settling.next_settled == 100 + wait
     assert ("a" in marked.unsettled) == (wait < math.inf)

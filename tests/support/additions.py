@@ -12,9 +12,8 @@ from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.feeder.segments.interface import Segment, Segments
 from shardfeed.daemon.feeder.segments.kinds import SEGMENTS
 from shardfeed.daemon.jobs.registry import JOBS
-from shardfeed.daemon.store.chunks import read_object_chunk
 from shardfeed.daemon.store.objects import ObjectKind
-from shardfeed.daemon.store.outputs import Output
+from shardfeed.daemon.store.outputs import Output, read_object_chunk
 from shardfeed.daemon.watching.listing import WatchSpec
 from shardfeed.protocol.objects import read_object, version_of
 from shardfeed.protocol.streams.cursor import Step

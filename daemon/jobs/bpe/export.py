@@ -4,13 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardfeed.daemon.file_io import unchanged
 from shardfeed.daemon.jobs.bpe.extract import Extraction
 from shardfeed.daemon.jobs.bpe.load import import_transformers, load_tokenizer
 from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.bpe.source import download, read_files
 from shardfeed.daemon.jobs.bpe.table import BpeTable
 from shardfeed.daemon.problems import InputError, Problem, warning
-from shardfeed.daemon.reading import unchanged
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.files import Stamp

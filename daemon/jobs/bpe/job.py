@@ -21,9 +21,8 @@ from shardfeed.daemon.jobs.bpe.export import (
 from shardfeed.daemon.jobs.bpe.source import LONE_FILES, is_tokenizer_file
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.problems import Problem, warning
-from shardfeed.daemon.store.chunks import read_object_chunk
 from shardfeed.daemon.store.objects import ObjectKind
-from shardfeed.daemon.store.outputs import Output
+from shardfeed.daemon.store.outputs import Output, read_object_chunk
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.errors import RejectedInputError, ShardfeedError
 from shardfeed.protocol.objects import version_of

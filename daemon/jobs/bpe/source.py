@@ -4,8 +4,8 @@ import fnmatch
 import os
 from pathlib import Path
 
+from shardfeed.daemon.file_io import open_text
 from shardfeed.daemon.problems import InputError, TransientError
-from shardfeed.daemon.reading import open_text
 
 MAX_SOURCE_BYTES = 1 << 28
 TOKENIZER_JSON, SENTENCEPIECE_MODEL = "tokenizer.json", "tokenizer.model"

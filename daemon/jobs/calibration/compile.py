@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from shardfeed.daemon.file_io import AlignedWriter, digest_of_file, unchanged
 from shardfeed.daemon.jobs.calibration.embeddings import Embeddings, normalised, open_embeddings
 from shardfeed.daemon.jobs.calibration.framing import SCRIPT_IDS, CompileSettings, Framing
 from shardfeed.daemon.jobs.calibration.lines import Lines
@@ -27,10 +28,8 @@ from shardfeed.daemon.jobs.calibration.names import set_files
 from shardfeed.daemon.jobs.calibration.padding import find_padding
 from shardfeed.daemon.jobs.calibration.text import read_blocks
 from shardfeed.daemon.problems import InputError, Problem, TransientError, warning
-from shardfeed.daemon.reading import digest_of_file, unchanged
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
-from shardfeed.daemon.writing import AlignedWriter
 from shardfeed.protocol.files import Stamp, sync_data, sync_to_disk
 from shardfeed.protocol.streams.calibration.snapshot import Trailer
 from shardfeed.protocol.text import listed

@@ -5,11 +5,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardfeed.daemon.file_io import digest_of_file, unchanged
 from shardfeed.daemon.jobs.calibration.embeddings import open_embeddings
 from shardfeed.daemon.jobs.calibration.names import set_files
 from shardfeed.daemon.jobs.calibration.text import read_blocks
 from shardfeed.daemon.problems import InputError, Problem
-from shardfeed.daemon.reading import digest_of_file, unchanged
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.files import Stamp
 

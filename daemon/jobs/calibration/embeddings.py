@@ -13,10 +13,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardfeed.daemon.file_io import write_at
 from shardfeed.daemon.npy import MAGIC, NpyHeader, read_npy_header
 from shardfeed.daemon.problems import InputError
 from shardfeed.daemon.store.objects import Store
-from shardfeed.daemon.writing import write_at
 from shardfeed.protocol.text import listed
 
 MAX_WIDTH = 65_536

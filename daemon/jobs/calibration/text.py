@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardfeed.daemon.file_io import open_text
 from shardfeed.daemon.problems import InputError
-from shardfeed.daemon.reading import open_text
 
 MAX_LINE_CHARACTERS = 1 << 24
 MAX_ID = (1 << 31) - 1

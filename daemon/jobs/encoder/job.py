@@ -25,9 +25,8 @@ from shardfeed.daemon.jobs.encoder.export import (
     withdraw_encoder,
 )
 from shardfeed.daemon.problems import Problem
-from shardfeed.daemon.store.chunks import read_object_chunk
 from shardfeed.daemon.store.objects import ObjectKind
-from shardfeed.daemon.store.outputs import Output
+from shardfeed.daemon.store.outputs import Output, read_object_chunk
 from shardfeed.protocol.errors import RejectedInputError, ShardfeedError
 from shardfeed.protocol.objects import version_of
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shardfeed.daemon.build.task import Outcome, Task
 from shardfeed.daemon.config.schema import CONFIG_NAME
+from shardfeed.daemon.file_io import unchanged
 from shardfeed.daemon.jobs.shards.formats import recognise
 from shardfeed.daemon.jobs.shards.guesses import (
     ends_in_zeros,
@@ -34,7 +35,6 @@ from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
 from shardfeed.daemon.jobs.shards.position import Position, shown_position
 from shardfeed.daemon.jobs.shards.separators import separator_doubt
 from shardfeed.daemon.problems import InputError, Problem, warning
-from shardfeed.daemon.reading import unchanged
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.errors import NotReadyError

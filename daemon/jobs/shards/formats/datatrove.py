@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shardfeed.daemon.file_io import open_text
 from shardfeed.daemon.jobs.shards.layout import (
     Format,
     ShardFile,
@@ -20,7 +21,6 @@ from shardfeed.daemon.jobs.shards.layout import (
     read_column,
 )
 from shardfeed.daemon.problems import InputError
-from shardfeed.daemon.reading import open_text
 
 _CHUNK = 1 << 18
 _STAGES = {"unshuffled": 0, "doc_shuffled": 1, "shuffled": 2, "chunk_shuffled": 2}

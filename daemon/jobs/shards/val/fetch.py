@@ -2,8 +2,8 @@
 
 import functools
 
-from shardfeed.daemon.store.chunks import CHUNK_BYTES, Chunk, chunk_of
 from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.store.outputs import CHUNK_BYTES, Chunk, chunk_of
 from shardfeed.protocol.objects import version_of
 from shardfeed.protocol.streams.validation.format import Manifest, tokens_in, val_json
 

@@ -10,31 +10,35 @@ import math
 import time
 from dataclasses import replace
 
-from shardfeed.daemon.timing import Clock
+from shardfeed.daemon.clock import Clock
 from shardfeed.daemon.watching.listing import Listing
 from shardfeed.protocol.files import Stamp
 
 
-class Settling:
+class SettleTimer:
     def __init__(self, seconds: float, wall_clock: Clock = time.time) -> None:
         self._seconds, self._wall_clock = seconds, wall_clock
         self._files: dict[str, Stamp] | None = None
         self._until: dict[str, float] = {}
+        """For each unsettled file, the time at which it will have settled."""
         self._closed: set[str] = set()
+        """The unsettled files that a writer has closed with no new stamp."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._until
 
     @property
     def names(self) -> set[str]:
+        """The names of the unsettled files."""
         return set(self._until)
 
     @property
     def next_settled(self) -> float:
+        """The time at which the next file will have settled."""
         return min(self._until.values(), default=math.inf)
 
     def mark(self, listing: Listing, closed: set[str], now: float) -> Listing:
-        """`listing`, with its unsettled files marked. `closed` names files closed after writing."""
+        """Return `listing` with its unsettled files marked. `closed` names those that writers closed."""
         files, before = listing.files, self._files
         closed = closed & files.keys()
         if before is None:
@@ -47,7 +51,7 @@ class Settling:
             files = before  # the same object, which makes later comparisons free
         else:
             changed = {name for name, stamp in files.items() if before.get(name) != stamp}
-            # A new stamp causes a new read by itself.
+            # A file with a new stamp is read again anyway, so it need not be named as rewritten.
             self._closed = (self._closed | closed) - changed
             gone = before.keys() - files.keys()
             for name in changed | gone | closed:
