@@ -33,6 +33,12 @@ PROGRAMS = {
     "readme": ("README.md", "Train"),
     "lightning": ("docs/frameworks.md", "Lightning"),
 }
+SECOND_RUN = {
+    "max_steps=10,": "max_steps=15,",
+    "zip(range(10), loader)": "zip(range(2), loader)",
+    "zip(range(5), loader.steps(2))": "zip(range(1), loader.steps(2))",
+}
+"""The only changes for the second run: the trainers go on to step 15, and the loops take two batches."""
 
 
 @pytest.fixture(scope="module")
@@ -54,15 +60,17 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(folders):
-    """Run every program twice. Give their folders, and when each file was written by the first run."""
+    """Run every program twice. Return the folders, and when the first run wrote each checkpoint."""
     arguments = [RUNNER, *folders.values()]
     done = subprocess.run([sys.executable, "-P", *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     written_at = {}
     for folder in folders.values():
         written_at |= {file: file.stat().st_mtime_ns for file in folder.glob("out/*/*")}
-        program = folder / "train.py"
-        program.write_text(program.read_text().replace("max_steps=10,", "max_steps=15,"))
+        code = (folder / "train.py").read_text()
+        for printed, changed in SECOND_RUN.items():
+            code = code.replace(printed, changed)
+        (folder / "train.py").write_text(code)
     torchrun.run(arguments, 2, ACCELERATE_USE_CPU="true")
     return SimpleNamespace(folders=folders, written_at=written_at)
 
@@ -78,7 +86,7 @@ def test_a_loop_resumes_on_two_ranks(runs, name):
     folder = runs.folders[name]
     assert "at epoch 0, step 10>" in (folder / "alone.txt").read_text()
     for rank in range(2):
-        assert "at epoch 0, step 20>" in (folder / f"{rank}.txt").read_text()
+        assert "at epoch 0, step 12>" in (folder / f"{rank}.txt").read_text()
 
 
 @pytest.mark.parametrize("name", ["transformers", "readme"])
