@@ -1,4 +1,4 @@
-"""`shardfeed c-source`."""
+"""`shardfeed c-source`, which writes out the C reader of the encoder file."""
 
 from importlib import resources
 from pathlib import Path
@@ -10,7 +10,7 @@ _NAMES = "shardfeed_bpe.h", "shardfeed_bpe.c"
 
 
 def write_c_source(folder: Path) -> list[Path]:
-    """The folder is made if need be, and earlier copies are replaced."""
+    """Write the two files, replacing any earlier copies, and return their paths. The folder is made."""
     if folder.exists() and not folder.is_dir():
         raise InputError(folder, "it is not a folder", "Give the folder to write the two files in")
     folder.mkdir(parents=True, exist_ok=True)

@@ -21,6 +21,8 @@ _SAMPLES = 2000
 
 
 class _SampleRoot:
+    """A data root with a small tokenizer, in which made-up shards and sets can land."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._random = np.random.default_rng(0)
@@ -91,6 +93,7 @@ def _daemon(root: Path) -> Iterator[None]:
 
 
 def _show_events(events: Iterator[Event], kinds: set[str]) -> None:
+    """Print the next event of each of these kinds, as it comes."""
     while kinds:
         event = next(events)
         if event.level == "error":

@@ -18,10 +18,12 @@ _LOG_BYTES = 10 << 20
 class Detached(Lifetime):
     def __init__(self, idle_seconds: float | None) -> None:
         super().__init__(idle_seconds)
-        self._client: int | None = os.dup(1)  # no worker inherits this
+        self._client: int | None = os.dup(1)
+        """The pipe to the client, until the report has been sent. No worker inherits this copy."""
         self._log: Path | None = None
 
     def run(self, serve: Callable[[], None]) -> None:
+        """Call `serve`, and tell the client if it ends before the daemon is ready."""
         try:
             serve()
         except RootInUseError as failure:
@@ -33,9 +35,10 @@ class Detached(Lifetime):
             if self._log:
                 raise
         else:
-            self._tell(LOCKED)  # it gave way before it was ready
+            self._tell(LOCKED)  # this daemon gave way to another before it was ready
 
     def on_locked(self, state_dir: Path) -> None:
+        """Send all further output to the log file, now that this daemon owns the state folder."""
         path = state_dir / LOG_NAME
         with suppress(FileNotFoundError):
             if path.stat().st_size > _LOG_BYTES:
@@ -50,6 +53,7 @@ class Detached(Lifetime):
         self._tell(READY)
 
     def _tell(self, report: str) -> None:
+        """Send the client its one report. Later calls do nothing."""
         if self._client is not None:
             with suppress(BrokenPipeError), open(self._client, "wb") as client:
                 self._client = None

@@ -14,13 +14,18 @@ from shardfeed.daemon.cli.tokenizer_inspection import (
 )
 from shardfeed.daemon.jobs.bpe.table import NARROW, WIDE, BpeTable
 from shardfeed.daemon.jobs.encoder.layout import MAGIC as ENCODER_MAGIC
-from shardfeed.daemon.jobs.shards.folder import known_by_name
+from shardfeed.daemon.jobs.shards.contents.guesses import ends_in_zeros
+from shardfeed.daemon.jobs.shards.contents.head import first_documents
+from shardfeed.daemon.jobs.shards.contents.layout import (
+    NotAShardError,
+    ShardFile,
+    ShardLayout,
+    open_shard,
+)
+from shardfeed.daemon.jobs.shards.contents.separator_position import shown_position
+from shardfeed.daemon.jobs.shards.contents.separators import likely_separator
+from shardfeed.daemon.jobs.shards.folder import identify_by_name
 from shardfeed.daemon.jobs.shards.formats import guess_dtype, recognise
-from shardfeed.daemon.jobs.shards.guesses import ends_in_zeros
-from shardfeed.daemon.jobs.shards.head import first_documents
-from shardfeed.daemon.jobs.shards.layout import NotAShardError, ShardFile, ShardLayout, opened
-from shardfeed.daemon.jobs.shards.position import shown_position
-from shardfeed.daemon.jobs.shards.separators import likely_separator
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.streams.tokens.names import is_shard_name
 from shardfeed.protocol.streams.validation.format import Manifest
@@ -39,6 +44,7 @@ The encoder file holds the whole tokenizer. With the table alone, a C reader mus
 def describe(
     path: Path, dtype: str | None, separator: int | None, text: bool = False
 ) -> Iterator[str]:
+    """Yield the lines that say what the file holds. With `text`, documents are decoded."""
     if dtype is None and separator is None and is_tokenizer(path):
         yield from describe_tokenizer(path)
         return
@@ -49,22 +55,22 @@ def describe(
     if not magic:
         raise InputError(path, "it is empty", _GIVE_A_KNOWN_KIND)
     if magic in (NARROW, WIDE):
-        yield from _table(path)
+        yield from _describe_table(path)
     elif magic == ENCODER_MAGIC:
         yield from describe_encoder(path)
     elif manifest := _manifest_of(path):
-        yield from _val(path, manifest)
+        yield from _describe_val(path, manifest)
         if text:
-            yield from _val_documents(path, manifest, decoder_of_root(root_above(path)))
+            yield from _describe_val_documents(path, manifest, decoder_of_root(root_above(path)))
     else:
         try:
             # Whoever gives a dtype or a separator takes it for a shard, as `shards.include` may.
             if dtype is None and separator is None:
                 if not is_shard_name(path.name):
                     raise NotAShardError("going by its name, a file of another kind")
-                if known := known_by_name(path.name):
+                if known := identify_by_name(path.name):
                     raise NotAShardError(f"going by its name, {known}")
-            yield from _shard(
+            yield from _describe_shard(
                 path, dtype, separator, decoder_of_root(root_above(path)) if text else None
             )
         except NotAShardError as what:
@@ -73,7 +79,7 @@ def describe(
             ) from None
 
 
-def _table(path: Path) -> Iterator[str]:
+def _describe_table(path: Path) -> Iterator[str]:
     data = path.read_bytes()
     try:
         entries, merges = BpeTable.unpack(data)
@@ -90,7 +96,7 @@ def _table(path: Path) -> Iterator[str]:
 
 
 def _manifest_of(path: Path) -> Manifest | None:
-    """The val.json beside the file, if there is one."""
+    """Return the val.json beside the file, if there is one."""
     beside = path.parent / f"{path.stem}.json"
     try:
         if beside != path and beside.is_file() and beside.stat().st_size <= _MAX_JSON_BYTES:
@@ -100,7 +106,7 @@ def _manifest_of(path: Path) -> Manifest | None:
     return None
 
 
-def _val(path: Path, manifest: Manifest) -> Iterator[str]:
+def _describe_val(path: Path, manifest: Manifest) -> Iterator[str]:
     with open(path, "rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != manifest.sha256:
             cause = f"it does not match the digest in {path.stem}.json"
@@ -118,17 +124,17 @@ def _val(path: Path, manifest: Manifest) -> Iterator[str]:
         yield f"  {name}: {documents:,} documents, tokens {start:,} to {end:,}"
 
 
-def _val_documents(path: Path, manifest: Manifest, decoder: Decoder) -> Iterator[str]:
-    with opened(path, manifest.encoding.dtype) as file:
+def _describe_val_documents(path: Path, manifest: Manifest, decoder: Decoder) -> Iterator[str]:
+    with open_shard(path, manifest.encoding.dtype) as file:
         dtype = np.dtype(manifest.encoding.dtype).newbyteorder("<")
         layout = ShardLayout("val.bin", dtype, len(manifest.header), manifest.tokens)
-        yield from _documents(file, layout, manifest.encoding.separator, decoder)
+        yield from _describe_documents(file, layout, manifest.encoding.separator, decoder)
 
 
-def _shard(
+def _describe_shard(
     path: Path, dtype: str | None, separator: int | None, decoder: Decoder | None
 ) -> Iterator[str]:
-    with opened(path, dtype or guess_dtype(path, separator)) as file:
+    with open_shard(path, dtype or guess_dtype(path, separator)) as file:
         layout = recognise(file)
         yield f"{path}: a shard"
         yield f"Format: {layout.format}"
@@ -139,12 +145,12 @@ def _shard(
             yield "It ends in a long run of zeros, so it looks unfinished."
         if (likely := likely_separator(file, layout)) is not None:
             yield f"Likely separator: {likely.token}"
-            yield from _documents(
+            yield from _describe_documents(
                 file, layout, likely.token if separator is None else separator, decoder
             )
 
 
-def _documents(
+def _describe_documents(
     file: ShardFile, layout: ShardLayout, separator: int, decoder: Decoder | None
 ) -> Iterator[str]:
     position = shown_position(file, layout, separator, is_first=True)

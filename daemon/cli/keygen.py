@@ -1,4 +1,4 @@
-"""`shardfeed keygen`."""
+"""`shardfeed keygen`, which makes a pair of CURVE keys."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,7 @@ from shardfeed.daemon.problems import ConfigError
 
 
 def make_keys(name: Path) -> tuple[Path, Path]:
+    """Write a new pair of keys, and return the paths of the public one and the secret one."""
     if name.is_dir():
         name /= "shardfeed"
     public, secret = Path(f"{name}.key"), Path(f"{name}.key_secret")

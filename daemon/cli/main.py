@@ -229,6 +229,7 @@ def keygen(
 
 
 def main() -> None:
+    """Run the command line. A wrong configuration or usage exits with 2, and any other failure with 1."""
     # File names must read the same on every host, and as they do in the configuration.
     if sys.getfilesystemencoding() != "utf-8":
         os.environ["PYTHONUTF8"] = "1"

@@ -19,7 +19,7 @@ _HOW_TO_SAVE = "Write it with json.dump(stream.state_dict(), file)"
 
 
 def show(target: str, file: Path, skip: int, world_size: int, timeout: float) -> None:
-    state = _read(file)
+    state = _load_state(file)
     with Client(target, timeout) as client:
         first = client.replay(state, world_size=world_size)
         first.skip(skip)
@@ -35,11 +35,11 @@ def show(target: str, file: Path, skip: int, world_size: int, timeout: float) ->
                 epoch, step, snapshot, *_ = batch.info
                 echo(f"Epoch {epoch}, step {step}, world size {world_size}, snapshot {snapshot}")
                 decoder = _decoder(target, client, batch)
-            for line in _rows(rank, batch, origins, decoder):
+            for line in _row_lines(rank, batch, origins, decoder):
                 echo(line)
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _load_state(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_STATE_BYTES:
         cause = f"it passes the limit of {MAX_STATE_BYTES >> 20} MiB for a state"
         raise InputError(file, cause, _HOW_TO_SAVE)
@@ -60,6 +60,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _decoder(target: str, client: Client, batch: Batch) -> Decoder | None:
+    """Return a decoder for the root's tokenizer. If there is none, warn and return None."""
     try:
         decoder = decoder_of_daemon(client) if "://" in target else decoder_of_root(Path(target))
     except (ProblemError, ShardfeedError, OSError) as failure:
@@ -70,7 +71,7 @@ def _decoder(target: str, client: Client, batch: Batch) -> Decoder | None:
     return decoder
 
 
-def _rows(
+def _row_lines(
     rank: int, batch: Batch, origins: list[tuple[str, int]], decoder: Decoder | None
 ) -> Iterator[str]:
     for row, (name, at) in enumerate(origins):

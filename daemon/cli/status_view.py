@@ -1,4 +1,4 @@
-"""`shardfeed status`, for people."""
+"""`shardfeed status` as people read it. The command's `--json` prints the same facts for programs."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from shardfeed.clients.client import Client
-from shardfeed.daemon.cli.layout import Cell, Page
+from shardfeed.daemon.cli.screen import Cell, Screen
 from shardfeed.daemon.cli.terminal import passed_over_lines
 from shardfeed.daemon.jobs.calibration.framing import Framing
 from shardfeed.protocol.errors import UnreachableError
@@ -22,22 +22,26 @@ _STYLES = {"ready": "green", "error": "red", "failing": "red", "rejected": "red"
 
 
 def show(status: Status) -> None:
-    errors, page = Page(is_error=True), Page()
+    """Print the problems to standard error, and the rest to standard output."""
+    errors, screen = Screen(is_error=True), Screen()
     errors.print(_problems(errors, status))
-    page.print(_overview(page, status, _SOURCES_SHOWN))
+    screen.print(_overview(screen, status, _SOURCES_SHOWN))
 
 
 def watch(client: Client, as_json: bool) -> None:
-    """Redraw in a terminal, and append elsewhere. A daemon that restarts is waited for."""
+    """Show the status every second until Ctrl-C, and go on through a restart of the daemon.
+
+    A terminal is redrawn. Any other output is appended to.
+    """
     live = Live(auto_refresh=False) if sys.stdout.isatty() and not as_json else None
     with suppress(KeyboardInterrupt), live or nullcontext():
         while True:
             if as_json:
                 print(json.dumps(_status_or_error(client)), flush=True)
             elif live:
-                live.update(Text("\n").join(_for_people(Page(), client)), refresh=True)
+                live.update(Text("\n").join(_watch_frame(Screen(), client)), refresh=True)
             else:
-                (page := Page()).print(_for_people(page, client))
+                (screen := Screen()).print(_watch_frame(screen, client))
             time.sleep(1)
 
 
@@ -48,76 +52,78 @@ def _status_or_error(client: Client) -> Status:
         return {"healthy": False, "error": str(failure)}
 
 
-def _for_people(page: Page, client: Client) -> list[Text]:
+def _watch_frame(screen: Screen, client: Client) -> list[Text]:
     if "error" in (status := _status_or_error(client)):
-        return list(page.lines(status["error"], "red"))
-    return [*_problems(page, status), *_overview(page, status, _SOURCES_WATCHED), Text()]
+        return list(screen.lines(status["error"], "red"))
+    return [*_problems(screen, status), *_overview(screen, status, _SOURCES_WATCHED), Text()]
 
 
-def _problems(page: Page, status: Status) -> Iterator[Text]:
+def _problems(screen: Screen, status: Status) -> Iterator[Text]:
     for problem in sorted(status["problems"], key=lambda one: one["level"] != "error"):
         level = problem["level"]
-        yield from page.lines(f"{level}: {problem['message']}", _STYLES.get(level, "yellow"))
+        yield from screen.lines(f"{level}: {problem['message']}", _STYLES.get(level, "yellow"))
 
 
-def _overview(page: Page, status: Status, sources: int) -> Iterator[Text]:
+def _overview(screen: Screen, status: Status, sources: int) -> Iterator[Text]:
     health, style = ("healthy", "green") if status["healthy"] else ("has errors", "red")
     store, corpus, age = status["store"], status["corpus"], _age(status["started"])
     daemon = f"shardfeed {status['release']}, pid {status['pid']}, up {age}"
-    yield from page.lines(f"{status['root']}: {health}, {daemon}", style)
-    yield from page.lines(f"Store: {store['bytes'] / 1e6:,.1f} MB in {store['objects']:,} objects")
-    yield from page.lines(f"Corpus: {corpus['tokens']:,} tokens in {corpus['shards']:,} shards")
+    yield from screen.lines(f"{status['root']}: {health}, {daemon}", style)
+    yield from screen.lines(
+        f"Store: {store['bytes'] / 1e6:,.1f} MB in {store['objects']:,} objects"
+    )
+    yield from screen.lines(f"Corpus: {corpus['tokens']:,} tokens in {corpus['shards']:,} shards")
     for line in passed_over_lines(status):
-        yield from page.lines(line)
-    yield from page.table(
+        yield from screen.lines(line)
+    yield from screen.table(
         ("JOB", "STATE", "VERSION", "AGE", "DETAIL"),
         [
             (name, _state(job), job.get("version"), _age(job.get("built")), _detail(job))
             for name, job in status["jobs"].items()
         ],
     )
-    yield from _sources(page, status, sources)
-    yield from page.table(
+    yield from _sources_table(screen, status, sources)
+    yield from screen.table(
         ("SET", "STATE", "SNAPSHOT", "SAMPLES", "FULL WIDTH", "WIDTH", "FRAMING", "WAITING FOR"),
-        list(map(_set, status["sets"])),
+        list(map(_set_row, status["sets"])),
     )
-    yield from page.table(
+    yield from screen.table(
         ("TRAINER", "STREAM", "RUN", "RANK", "EPOCH", "STEP", "SAMPLES/S", "WAITING"),
-        sorted(map(_trainer, status["subscribers"]), key=str),
+        sorted(map(_trainer_row, status["subscribers"]), key=str),
     )
 
 
-def _sources(page: Page, status: Status, most: int) -> Iterator[Text]:
+def _sources_table(screen: Screen, status: Status, most: int) -> Iterator[Text]:
     corpus = {source["name"]: source for source in status["corpus_sources"]}
     documents = {source["name"]: source["documents"] for source in status["sources"]}
     names, total = list(corpus | documents), sum([source["tokens"] for source in corpus.values()])
     rows = []
     for name in names[:most]:
         source = corpus.get(name, {})
-        share = page.bar(source["tokens"] / total) if source and total else None
+        share = screen.bar(source["tokens"] / total) if source and total else None
         rows.append(
             (name, source.get("tokens"), source.get("held_out"), share, documents.get(name))
         )
-    yield from page.table(("SOURCE", "TO TRAIN ON", "HELD OUT", "SHARE", "VAL DOCUMENTS"), rows)
+    yield from screen.table(("SOURCE", "TO TRAIN ON", "HELD OUT", "SHARE", "VAL DOCUMENTS"), rows)
     if len(names) > most:
-        yield from page.lines(f"... and {len(names) - most:,} more; --json lists all")
+        yield from screen.lines(f"... and {len(names) - most:,} more; --json lists all")
 
 
 def _state(row: Status) -> Cell:
     return Cell(row["state"], _STYLES.get(row["state"], "yellow"))
 
 
-def _set(row: Status) -> tuple[object, ...]:
+def _set_row(row: Status) -> tuple[object, ...]:
     sizes = row["samples"], row["full_width"], row["width"]
     framing, awaited = row["framing"] and str(Framing(**row["framing"])), row["waiting_for"]
     return row["name"], _state(row), row["snapshot"], *sizes, framing, ", ".join(awaited)
 
 
-def _trainer(row: Status) -> tuple[object, ...]:
+def _trainer_row(row: Status) -> tuple[object, ...]:
     who = f"{row['host']}:{row['pid']}" if row["host"] else None
-    place = f"{row['rank']}/{row['world_size']}", row["epoch"], row["step"]
+    position = f"{row['rank']}/{row['world_size']}", row["epoch"], row["step"]
     pace = round(row["samples_per_second"]), "yes" if row["waiting"] else "no"
-    return who, row["kind"], row["run"], *place, *pace
+    return who, row["kind"], row["run"], *position, *pace
 
 
 def _detail(job: Status) -> str:
@@ -130,6 +136,7 @@ def _detail(job: Status) -> str:
 
 
 def _age(since: float | None) -> str | None:
+    """Return the time since `since` in a few characters."""
     if since is None:
         return None
     seconds = max(0.0, time.time() - since)

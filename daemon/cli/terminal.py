@@ -1,4 +1,4 @@
-"""All that the commands show. Users' text is escaped here, on its way out."""
+"""The commands' plain lines, log and progress bars. Users' text is escaped here, on its way out."""
 
 import logging
 import os
@@ -19,6 +19,7 @@ _JOURNAL_PRIORITIES = {logging.ERROR: 3, logging.WARNING: 4}
 
 
 def echo(line: object, *, is_error: bool = False) -> None:
+    """Print one line, with escapes in place of any control characters."""
     print(printable(str(line)), file=sys.stderr if is_error else sys.stdout, flush=True)
 
 
@@ -27,7 +28,10 @@ def passed_over_lines(status: dict[str, Any]) -> list[str]:
 
 
 class Terminal(logging.Handler):
-    """The log and the builders' progress, on standard error: bars in a terminal, else plain lines."""
+    """Shows the log and the builders' progress on standard error.
+
+    Progress is drawn as bars in a terminal, and is logged as plain lines anywhere else.
+    """
 
     def __init__(self, *, timestamps: bool = False) -> None:
         super().__init__()
@@ -37,6 +41,7 @@ class Terminal(logging.Handler):
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
         self._next_shown: dict[str, float] = {}
+        """For each job that is at work, the time from which its progress is next shown."""
 
     def __enter__(self) -> Self:
         log.addHandler(self)
@@ -64,7 +69,7 @@ class Terminal(logging.Handler):
             pass  # a full disk or a closed pipe under the log must not stop the daemon
 
     def show(self, reports: dict[str, Report]) -> None:
-        """`reports` is all the work in hand, by job. Short work is never shown."""
+        """Show all the work in hand, which `reports` has by job. Short work is never shown."""
         now = time.monotonic()
         for job in self._next_shown.keys() - reports.keys():
             del self._next_shown[job]
@@ -109,6 +114,7 @@ class Terminal(logging.Handler):
 
 
 def _is_journal() -> bool:
+    """Return whether standard error goes to systemd's journal, which adds its own timestamps."""
     try:
         status = os.fstat(2)
     except OSError:

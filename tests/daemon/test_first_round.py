@@ -12,8 +12,6 @@ from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY, Validat
 from tests.support.building import mentions
 from tests.support.subscribing import START, Subscriptions
 
-pytestmark = pytest.mark.slow
-
 WHOLE_EPOCH, SHORT_ROUNDS = TokenSettings(100, 1, 0, 10_000), TokenSettings(100, 1, 0, 60)
 NO_SEPARATOR = np.arange(100, 900, dtype="<u4").tobytes()
 
@@ -31,7 +29,7 @@ class Served:
         self.jobs = start_jobs(ShardsJob)
 
     def round(self, settings=WHOLE_EPOCH, cursor=START, run=None, unsettled=()):
-        """Of the files and the configuration as they are now."""
+        """Read one round, from the files and the configuration as they are now."""
         self.jobs.reload().refresh(unsettled=unsettled)
         return Subscriptions(self.jobs).read_round(settings, cursor, run)
 

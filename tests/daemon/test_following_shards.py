@@ -21,6 +21,7 @@ def rows_of(one):
     return {tuple(row) for step in one.steps for row in step.arrays["tokens"].tolist()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("daemon_remembers", [True, False])
 def test_it_keeps_its_count_however_many_others_come_and_go(
     root, jobs, monkeypatch, daemon_remembers

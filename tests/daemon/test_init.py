@@ -12,15 +12,17 @@ import pytest
 
 from shardfeed.daemon.cli.init.command import init
 from shardfeed.daemon.config.load import load_config
-from shardfeed.daemon.jobs.shards.selection import select
+from shardfeed.daemon.jobs.shards.val_sources import select_sources
 from shardfeed.daemon.problems import ConfigError, InputError
 from shardfeed.protocol.streams.tokens.names import NameMatcher
 from tests.support import shards, tokenizers
-from tests.support.building import build, mentions
-from tests.support.daemon import notable, shardfeed
+from tests.support.building import mentions
+from tests.support.commands import build_in_process, shardfeed_in_process
+from tests.support.daemon import notable
 from tests.support.in_process import Jobs
 from tests.support.real_text import SEPARATORS, encoded, tokenizer_file
 from tests.support.root import Root, documents, flat, val_of
+from tests.support.surveying import for_each_tokenizer
 
 DOCS = documents(1, 12)
 DATA = shards.raw(DOCS)["a.bin"]
@@ -36,7 +38,7 @@ def configured(root):
     return load_config(root.path)
 
 
-@pytest.mark.parametrize("name", SEPARATORS)
+@for_each_tokenizer
 @pytest.mark.parametrize("position", ["after", "before"])
 @pytest.mark.parametrize("form", ["uint16", "uint32", "indexed"])
 def test_real_text_with_no_tokenizer(root, name, position, form):
@@ -52,6 +54,7 @@ def test_real_text_with_no_tokenizer(root, name, position, form):
     assert chosen.dtype == ("uint32" if form == "uint32" else "uint16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "separator"), [("google-bert/bert-base-uncased", 102), ("google-t5/t5-small", 1)]
 )
@@ -67,6 +70,7 @@ def test_real_text_of_other_kinds_of_tokenizer(root, name, separator, is_indexed
         assert (jobs.problems, root.manifest["separator"]) == ("", separator)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ids"),
     [("openai-community/gpt2", (50256,) * 3), ("FacebookAI/roberta-base", (0, 2, 1))],
@@ -128,7 +132,7 @@ def test_shards_that_disagree_are_named(root, capsys):
 )
 def test_shards_of_one_corpus_are_one_source(root, names, sources):
     shards.put(root, dict.fromkeys(names, DATA))
-    chosen = select(names, ["*"], [], configured(root).val.group_by)
+    chosen = select_sources(names, ["*"], [], configured(root).val.group_by)
     assert [name for name, _ in chosen.sources] == sources
 
 
@@ -139,7 +143,7 @@ def test_any_name_gives_valid_toml_that_reserves_just_the_right_shards(root, cap
         "'''",
         "\\",
         "\n[server]\n",
-        "\x7f\x1b[0m",
+        "\x7f\x1b[0m\x9b",
         "[a]*",
         "é😀\u2028",
         os.fsdecode(b"\xff"),
@@ -148,8 +152,9 @@ def test_any_name_gives_valid_toml_that_reserves_just_the_right_shards(root, cap
     names = reserved | {f"{part} train {n}.bin" for part in odd for n in range(copies)}
     shards.put(root, dict.fromkeys(names, DATA))
     assert NameMatcher(names).match_any(configured(root).val.reserved) == reserved
-    assert set(tomllib.loads((root / "shardfeed.toml").read_text())) == {"shards", "val"}
-    assert all(line.isprintable() for line in capsys.readouterr().out.split("\n"))
+    written = (root / "shardfeed.toml").read_text()
+    assert set(tomllib.loads(written)) == {"shards", "val"}
+    assert all(line.isprintable() for line in (written + capsys.readouterr().out).split("\n"))
 
 
 def test_many_validation_shards_make_one_glob(root):
@@ -225,19 +230,18 @@ def test_nothing_is_overwritten_and_nothing_written_without_evidence(root):
     assert not (root / "elsewhere").exists()
 
 
-@pytest.mark.slow
 def test_a_folder_of_nanogpt_builds_and_keeps_its_own_val_bin(root):
     shutil.rmtree(root / "tokenized")
     own = np.array(flat(documents(2, 12), 50256), "<u2").tobytes()
     root.land("train.bin", np.array(flat(DOCS, 50256), "<u2").tobytes())
     root.land("val.bin", own)
-    assert shardfeed("init", root).returncode == 0
+    assert shardfeed_in_process("init", root).returncode == 0
     assert load_config(root.path).val.reserved == ["val.bin"]
-    assert "shards." not in build(root)
+    assert "shards." not in build_in_process(root)
     assert root.val == own
     heads = flat([DOCS[0], documents(2, 12)[0]], 50256)
     assert np.fromfile(root / "shardfeed-val.bin", "<u2").tolist() == heads
-    assert shardfeed("init", root).returncode == 2
+    assert shardfeed_in_process("init", root).returncode == 2
 
 
 @pytest.mark.slow

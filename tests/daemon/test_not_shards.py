@@ -11,8 +11,8 @@ import sys
 import numpy as np
 import pytest
 
+from shardfeed.daemon.jobs.shards.contents.layout import open_shard
 from shardfeed.daemon.jobs.shards.job import ShardsJob
-from shardfeed.daemon.jobs.shards.layout import opened
 from shardfeed.daemon.problems import InputChangedError, InputError
 from tests.support import shards, tokenizers
 from tests.support.building import mentions
@@ -20,7 +20,7 @@ from tests.support.daemon import shardfeed
 from tests.support.in_process import Jobs
 from tests.support.real_text import KINDS, SEPARATORS, encoded
 from tests.support.root import documents, flat, val_of
-from tests.support.surveying import survey
+from tests.support.surveying import for_each_tokenizer, survey
 
 DOCS = documents(1, 60)
 RANDOM = np.random.default_rng(0)
@@ -88,7 +88,7 @@ def test_it_is_named_and_never_served(root, kind):
         assert (result.shard, word in result.not_a_shard) == (None, True)
 
 
-@pytest.mark.parametrize("name", SEPARATORS)
+@for_each_tokenizer
 def test_text_is_taken_for_nothing_else(root, name):
     for kind in KINDS:
         tokens = flat(encoded(name, kind), SEPARATORS[name])
@@ -165,10 +165,10 @@ def test_a_folder_that_was_set_is_named_until_it_exists(root):
 
 def test_a_shard_that_is_cut_while_it_is_read_has_changed(root):
     docs = root.shard("a.bin", documents(1, 99, longest=2000))
-    with opened(root / "tokenized/a.bin", "uint16") as file:
+    with open_shard(root / "tokenized/a.bin", "uint16") as file:
         os.truncate(file.path, len(val_of(docs[:2])))
         with pytest.raises(InputChangedError):
-            file.copy(0, file.size)
+            file.read_bytes(0, file.size)
 
 
 @pytest.mark.slow

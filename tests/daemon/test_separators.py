@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
-from shardfeed.daemon.jobs.shards.survey import JUDGED_KEYS
+from shardfeed.daemon.jobs.shards.survey_task import JUDGED_KEYS
 from shardfeed.daemon.problems import InputError, error
 from tests.support import shards
 from tests.support.building import build, mentions
+from tests.support.commands import build_in_process
 from tests.support.real_text import KINDS, SEPARATORS, encoded
 from tests.support.root import documents, flat
-from tests.support.surveying import survey
+from tests.support.surveying import for_each_tokenizer, survey
 
-GPT_2, NEOX, ROBERTA, _ = SEPARATORS
-TOKENIZERS = pytest.mark.parametrize("name", SEPARATORS)
+GPT_2, _, ROBERTA, _ = SEPARATORS
 
 
 def as_raw(tokens, dtype="<u2"):
@@ -23,6 +23,7 @@ def as_raw(tokens, dtype="<u2"):
 
 
 def forms(docs, opening, closing):
+    """Return the documents as the files of a shard, in each way that a writer may have cut them."""
     whole = [[*opening, *doc, *closing] for doc in docs]
     tokens = [token for doc in whole for token in doc]
     start, stop = len(whole[0]) // 2, -(len(whole[-1]) // 2)
@@ -35,6 +36,7 @@ def forms(docs, opening, closing):
 
 
 def said(root, files, **settings):
+    """Return the survey's warnings or its error, for a folder that holds only these files."""
     shutil.rmtree(root / "tokenized")
     try:
         return " ".join(map(str, survey(root, files, **settings)[0].warnings))
@@ -49,14 +51,14 @@ def each_form(name, before):
             yield (kind, form), files
 
 
-@TOKENIZERS
+@for_each_tokenizer
 @pytest.mark.parametrize("before", [False, True], ids=["after", "before"])
 def test_the_right_separator_draws_no_word(root, name, before):
     for case, files in each_form(name, before):
         assert said(root, files, separator=SEPARATORS[name], before=before) == "", case
 
 
-@TOKENIZERS
+@for_each_tokenizer
 @pytest.mark.parametrize("before", [False, True], ids=["after", "before"])
 def test_a_wrong_separator_is_named_with_the_likely_one(root, name, before):
     for case, files in each_form(name, before):
@@ -71,7 +73,7 @@ def test_a_wrong_separator_is_named_with_the_likely_one(root, name, before):
             )
 
 
-@TOKENIZERS
+@for_each_tokenizer
 def test_shards_of_the_default_separator_are_not_rejected_wherever_they_are_cut(root, name):
     random = np.random.default_rng(0)
     for kind in KINDS:
@@ -83,7 +85,7 @@ def test_shards_of_the_default_separator_are_not_rejected_wherever_they_are_cut(
                 assert said(root, files, unset=JUDGED_KEYS) == "", (kind, opening, start)
 
 
-@TOKENIZERS
+@for_each_tokenizer
 def test_the_default_separator_is_rejected_for_another_tokenizer(root, name):
     for case, files in each_form(name, before=False):
         message = said(root, files, unset=JUDGED_KEYS)
@@ -91,6 +93,7 @@ def test_the_default_separator_is_rejected_for_another_tokenizer(root, name):
         assert mentions(message, f"likely separator is {SEPARATORS[name]}.", "init"), case
 
 
+@pytest.mark.slow
 def test_either_of_a_pair_of_marks_will_do(root):
     for kind in KINDS:
         for form, files in forms(encoded(ROBERTA, kind), [0], [2]).items():
@@ -98,7 +101,7 @@ def test_either_of_a_pair_of_marks_will_do(root):
             assert said(root, files, separator=0, before=True) == "", (kind, form)
 
 
-@TOKENIZERS
+@for_each_tokenizer
 def test_an_index_needs_no_separators(root, name):
     for kind in KINDS:
         files = shards.megatron(encoded(name, kind), ending=())
@@ -143,7 +146,7 @@ def test_unknown_tokens_and_added_ones_are_not_taken_for_separators(root):
                 assert said(root, files, separator=separator) == "", (kind, form)
 
 
-@TOKENIZERS
+@for_each_tokenizer
 def test_a_wrong_width_blames_the_dtype(root, name):
     tokens = flat(encoded(name, "prose"), SEPARATORS[name])
     for separator in (SEPARATORS[name], 4):
@@ -166,7 +169,7 @@ def test_one_wrong_setting_is_told_once_and_its_remedy_works(root):
     lines = build(root.configure(val={"docs_per_source": 1}), status=1).splitlines()
     assert sorted(line.split(":")[0] for line in lines) == ["error", "error"]
     assert all("19 more shards" in line and "separator is 50256" in line for line in lines)
-    assert build(root.configure(shards={"separator": 50256})) == ""
+    assert build_in_process(root.configure(shards={"separator": 50256})) == ""
 
 
 def test_problems_that_no_setting_causes_are_each_told():

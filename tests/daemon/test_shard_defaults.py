@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from shardfeed.daemon.cli.init.command import init
+from shardfeed.daemon.jobs.shards.contents.separator_position import first_of_each_series
 from shardfeed.daemon.jobs.shards.job import ShardsJob
-from shardfeed.daemon.jobs.shards.position import first_of_each_series
 from shardfeed.daemon.problems import warning
 from tests.support import shards
 from tests.support.building import mentions
@@ -207,7 +207,7 @@ def test_tokens_past_a_header_take_the_survey_of_an_earlier_release_with_them(ro
     jobs = start_jobs(ShardsJob)
     jobs.refresh()
     targets, told = (
-        jobs[ShardsJob].surveys._surveys,
+        jobs[ShardsJob].surveys._targets,
         warning("a.npy", "bytes follow", "They are ignored"),
     )
     targets.amend("a.npy", replace(targets.last_good("a.npy"), warnings=(told,)))

@@ -8,17 +8,22 @@ import numpy as np
 import pytest
 
 from shardfeed.daemon.config.schema import Shards
-from shardfeed.daemon.jobs.shards.folder import sort_files, watch_spec
-from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
-from shardfeed.daemon.jobs.shards.passed_over import as_status, passed_over
-from shardfeed.daemon.jobs.shards.selection import select
-from shardfeed.daemon.jobs.shards.validation_names import looks_like_validation
+from shardfeed.daemon.jobs.shards.folder import (
+    OtherInputs,
+    classify_files,
+    passed_over_status,
+    tally_passed_over,
+    watch_spec,
+)
+from shardfeed.daemon.jobs.shards.job import ShardsJob
+from shardfeed.daemon.jobs.shards.val_sources import looks_like_validation, select_sources
 from shardfeed.daemon.watching.scan import scan
 from shardfeed.protocol.streams.state import read_state
 from shardfeed.protocol.wire.pages import write_cursor
 from tests.support import shards
 from tests.support.batches import digests
 from tests.support.building import build, mentions
+from tests.support.commands import build_in_process, shardfeed_in_process
 from tests.support.daemon import shardfeed, until
 from tests.support.root import documents, val_of
 from tests.support.wire import Wire
@@ -27,14 +32,14 @@ DOCS = documents(1, 12)
 DATA = shards.raw(DOCS)["a.bin"]
 
 
-def sorted_out(root, names, **settings):
+def classified(root, names, **settings):
     """The shards, and the rows of `status` for the rest."""
     shards.put(root, dict.fromkeys(names, DATA))
     listing = scan(watch_spec(root / "tokenized", Shards(**settings), OtherInputs()))
-    files = sort_files(listing.files, Shards(**settings))
-    return sorted(files.shards), as_status(passed_over(listing, files, {}, OtherInputs()))[
-        "passed_over"
-    ]
+    files = classify_files(listing.files, Shards(**settings))
+    return sorted(files.shards), passed_over_status(
+        tally_passed_over(listing, files, {}, OtherInputs())
+    )["passed_over"]
 
 
 def test_index_caches_are_not_shards(root):
@@ -46,7 +51,7 @@ def test_index_caches_are_not_shards(root):
         "c_train_indexmap_9000ns_64sl_1234s_packedpi_ac_doc_idx.npy",
         f"index-cache/{'0f' * 16}_shuffle_idx.npy",
     ]
-    found, (row,) = sorted_out(root, ["c.bin", "c.idx", "price_index.npy", *caches])
+    found, (row,) = classified(root, ["c.bin", "c.idx", "price_index.npy", *caches])
     assert found == ["c.bin", "price_index.npy"]
     assert row["files"] == sorted(caches)
     assert "index cache" in row["reason"]
@@ -71,7 +76,7 @@ BY_CHUNK = "w_00000_00000_chunk_shuffled.ds"
 )
 def test_datatrove_is_read_only_where_it_has_finished(root, still_open, closed, read):
     companions = [name + ending for name in closed for ending in (".index", ".metadata", ".loss")]
-    found, rows = sorted_out(root, [*still_open, *closed, *companions])
+    found, rows = classified(root, [*still_open, *closed, *companions])
     assert found == read
     assert {name for row in rows for name in row["files"]} == {*still_open, *closed} - {*read}
     assert all("datatrove" in row["reason"] for row in rows)
@@ -82,21 +87,21 @@ NAMES = ["a.pt", "a1.pt", "a[1].pt", "b/c.pt", unicodedata.normalize("NFD", "é.
 
 @pytest.mark.parametrize("entry", ["a.pt", "./a.pt", "a[1].pt", "a?.pt", "*", "*c.pt", "é.pt"])
 def test_entries_match_as_those_of_val_sources(root, entry):
-    chosen = select(NAMES, [entry], [], None).shards
+    chosen = select_sources(NAMES, [entry]).shards
     assert chosen
-    assert sorted_out(root, NAMES, include=[entry])[0] == sorted(chosen)
-    assert sorted_out(root, NAMES, include=["*"], exclude=[entry])[0] == sorted({*NAMES} - chosen)
+    assert classified(root, NAMES, include=[entry])[0] == sorted(chosen)
+    assert classified(root, NAMES, include=["*"], exclude=[entry])[0] == sorted({*NAMES} - chosen)
 
 
 def test_include_takes_no_companion_and_no_dot_file(root):
     names = ["a.bin", "a.idx", "b.ds", "b.ds.loss", ".b.bin.x1", "c.index", UNSHUFFLED]
-    assert sorted_out(root, names, include=["*"]) == (["a.bin", "b.ds", "c.index", UNSHUFFLED], [])
+    assert classified(root, names, include=["*"]) == (["a.bin", "b.ds", "c.index", UNSHUFFLED], [])
 
 
 def test_the_list_does_not_grow_with_the_folder(root):
     for number in range(3000):
         (root / "tokenized" / f"{number:04}.jsonl").touch()
-    _, (row,) = sorted_out(root, ["a.bin", "README.md"])
+    _, (row,) = classified(root, ["a.bin", "README.md"])
     assert (row["count"], row["files"][:2]) == (3000, ["0000.jsonl", "0001.jsonl"])
     assert len(json.dumps(row)) < 1000
 
@@ -123,7 +128,7 @@ def test_build_and_status_list_what_is_passed_over(root, serve):
     shards.put(root, files | {"empty.bin": b"", "corpus": b"Some words.\n", "README.md": b"Hello"})
     built = shardfeed("build", root.configure(shards={"exclude": "b.bin"})).stdout
     daemon = serve(root)
-    for text in (built, shardfeed("status", root).stdout):
+    for text in (built, shardfeed_in_process("status", root).stdout):
         for words in (
             ("b.bin", "shards.exclude"),
             ("c.bin.part", "temporary"),
@@ -135,7 +140,7 @@ def test_build_and_status_list_what_is_passed_over(root, serve):
         ):
             assert mentions(text, "Passed over", *words)
         assert "README" not in text
-    rows = json.loads(shardfeed("status", root, "--json").stdout)["passed_over"]
+    rows = json.loads(shardfeed_in_process("status", root, "--json").stdout)["passed_over"]
     assert sorted(row["count"] for row in rows) == [1] * 7
     assert (daemon.problems(), daemon.corpus()["shards"]) == ("", 1)
     (root / "tokenized/c.bin.part").unlink()
@@ -146,24 +151,25 @@ def test_build_and_status_list_what_is_passed_over(root, serve):
 def test_with_no_shard_the_message_says_what_was_found(root):
     shards.put(root, {"web.jsonl": b"{}", "README.md": b"Hello", "corpus": b"Words.", "a.pt": DATA})
     assert mentions(build(root), "no shard", "web.jsonl", "README.md", "corpus", "shards.include")
-    assert build(root.configure(shards={"include": "a.pt"})) == ""
+    assert build_in_process(root.configure(shards={"include": "a.pt"})) == ""
     assert root.val == val_of(DOCS)
 
 
-@pytest.mark.slow
 def test_what_is_excluded_need_not_be_readable(root):
     root.shard("a.bin", DOCS)
     (root / "tokenized/b.bin").symlink_to("nowhere")
-    assert "b.bin" in build(root, status=1)
-    assert build(root.configure(shards={"exclude": "b.*"})) == ""
+    assert "b.bin" in build_in_process(root, status=1)
+    assert build_in_process(root.configure(shards={"exclude": "b.*"})) == ""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", [{"exclude": "b.pt"}, {"include": []}], ids=str)
-def test_an_included_shard_streams_and_its_round_outlives_the_setting(root, serve, change):
-    root.configure(shards={"dtype": "uint32", "include": "*.pt"}, val={"docs_per_source": 1})
+def test_an_included_shard_streams_and_its_round_outlives_the_setting(root, serve):
+    root.configure(
+        shards={"dtype": "uint32", "include": ["*.pt", "*.pkl"]}, val={"docs_per_source": 1}
+    )
     root.numbered_shard("a.bin", 1, 2000)
     root.numbered_shard("b.pt", 2, 2000)
+    root.numbered_shard("c.pkl", 3, 2000)
     daemon = serve(root)
 
     def opened():
@@ -171,10 +177,10 @@ def test_an_included_shard_streams_and_its_round_outlives_the_setting(root, serv
 
     stream = opened()
     rows = np.concatenate([next(stream)["tokens"] for _ in range(20)])
-    assert set(rows.max(axis=1) // 100_000) == {1, 2}
+    assert set(rows.max(axis=1) // 100_000) == {1, 2, 3}
     state = stream.state_dict()
     rest_of_round = digests(next(stream) for _ in range(80))
-    root.configure(shards=change)
+    root.configure(shards={"exclude": "b.pt", "include": "*.pt"})  # each key drops one shard
     daemon.reload()
     until(lambda: daemon.corpus()["shards"] == 1)
     resumed = opened()
@@ -183,15 +189,14 @@ def test_an_included_shard_streams_and_its_round_outlives_the_setting(root, serv
     assert {batch["tokens"].max() // 100_000 for batch in resumed} == {1}
 
 
-@pytest.mark.slow
-def test_excluding_every_shard_is_taken_for_a_mistake(root, serve):
+def test_excluding_every_shard_is_taken_for_a_mistake(root, start_jobs):
     root.shard("a.bin", DOCS)
-    daemon = serve(root)
+    jobs = start_jobs(ShardsJob)
+    jobs.run()
     root.configure(shards={"exclude": "*"})
-    daemon.reload()
-    until(lambda: mentions(daemon.problems(), "no shard", "a.bin", "shards.exclude"))
-    daemon.settle()
-    assert (daemon.corpus()["shards"], root.val) == (1, val_of(DOCS))
+    jobs.reload().run()
+    assert mentions(jobs.problems, "no shard", "a.bin", "shards.exclude")
+    assert (jobs[ShardsJob].status_sections()["corpus"]["shards"], root.val) == (1, val_of(DOCS))
 
 
 @pytest.mark.slow

@@ -9,11 +9,11 @@ import struct
 import numpy as np
 import pytest
 
-from shardfeed.daemon.jobs.shards.head import MAX_DOCUMENT_TOKENS
+from shardfeed.daemon.jobs.shards.contents.head import MAX_DOCUMENT_TOKENS
 from shardfeed.daemon.problems import InputError
 from tests.support import shards
 from tests.support.building import build
-from tests.support.daemon import shardfeed
+from tests.support.commands import build_in_process, shardfeed_in_process
 from tests.support.root import SEP, documents, flat, val_of
 from tests.support.surveying import survey
 
@@ -65,7 +65,6 @@ def test_all_formats_side_by_side_give_the_same_val(root):
     assert root.val == val_of(*[DOCS] * len(FORMS))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("form", "name", "dtype"), [
     ("raw", "raw", "uint16"), ("llm.c uint32", "llm.c", "uint32"), ("npy big-endian", "npy", "int32"),
     ("Megatron", "Megatron", "uint16"), ("datatrove uint32", "datatrove", "uint32"),
@@ -73,7 +72,7 @@ def test_all_formats_side_by_side_give_the_same_val(root):
 ])  # fmt: skip
 def test_inspect(root, form, name, dtype):
     shards.put(root, FORMS[form])
-    output = shardfeed("inspect", root / "tokenized" / next(iter(FORMS[form]))).stdout
+    output = shardfeed_in_process("inspect", root / "tokenized" / next(iter(FORMS[form]))).stdout
     first = " ".join(map(str, DOCS[0][:3]))
     for line in (
         f"Format: {name}",
@@ -262,7 +261,6 @@ def test_a_tail_of_zeros_is_unfinished(root):
     assert survey(root, allow_zero_tail=True)[0].shard is not None
 
 
-@pytest.mark.slow
 def test_other_files_are_not_shards_and_no_error(root):
     others = "README.md a.json a.tmp a.bin.part .a.bin.x1y2z3 .cache/a.bin a_unshuffled.ds a.bin~ lone.idx"
     shards.put(root, dict.fromkeys(others.split(), FORMS["raw"]["a.bin"]))
@@ -271,10 +269,11 @@ def test_other_files_are_not_shards_and_no_error(root):
         shards.put(root, {f"{magic}.bin": struct.pack("<i", magic) + FORMS["raw"]["a.bin"]})
     os.mkfifo(root / "tokenized" / "pipe.bin")
     root.shard("real.bin", SMALL)
-    assert build(root) == ""
+    assert build_in_process(root) == ""
     assert root.val == val_of(SMALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form", ["raw", "llm.c", "npy", "Megatron int16, sentences", "fairseq", "datatrove"]
 )

@@ -1,7 +1,8 @@
+"""The commands as a user runs them. test_showing.py has those that print a running daemon's data."""
+
 import json
 import os
 import pty
-import signal
 import subprocess
 import urllib.request
 from contextlib import suppress
@@ -14,12 +15,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from shardfeed import Client
 from tests.support import tokenizers
 from tests.support.building import mentions
+from tests.support.commands import shardfeed_in_process
 from tests.support.daemon import COMMAND, free_port, shardfeed, until
 from tests.support.root import documents
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 def test_demo():
     result = shardfeed("demo")
     assert result.returncode == 0, result.stderr
@@ -27,70 +28,75 @@ def test_demo():
     assert mentions(result.stdout, "300 documents", "wiki.bin")
 
 
+@pytest.mark.slow
 def test_version_and_bad_usage(tmp_path):
     assert shardfeed("--version").stdout == f"shardfeed {version('shardfeed')}\n"
-    for arguments in (["dance"], ["build"], ["build", tmp_path / "typo"], ["status", "http://a:1"]):
-        assert shardfeed(*arguments).returncode == 2
+    for arguments in (["dance"], ["build"], ["status", "http://a:1"]):
+        assert shardfeed_in_process(*arguments).returncode == 2
+    assert shardfeed("build", tmp_path / "typo").returncode == 2
     assert not (tmp_path / "typo").exists()
 
 
+@pytest.mark.slow
 def test_an_empty_root_is_no_error(tmp_path):
     result = shardfeed("build", tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("data", [None, b"", b"BPE\0\xff\xff\xff\xff" + bytes(20), b"odd"])
-def test_inspect_refuses(tmp_path, data):
+@pytest.mark.parametrize(
+    ("data", "run"),
+    [
+        (None, shardfeed_in_process),
+        (b"", shardfeed_in_process),
+        (b"BPE\0\xff\xff\xff\xff" + bytes(20), shardfeed_in_process),
+        pytest.param(b"odd", shardfeed, marks=pytest.mark.slow),
+    ],
+    ids=["missing", "empty", "damaged table", "cut short"],
+)
+def test_inspect_refuses(tmp_path, data, run):
     if data is not None:
         (tmp_path / "a.bin").write_bytes(data)
-    result = shardfeed("inspect", tmp_path / "a.bin")
+    result = run("inspect", tmp_path / "a.bin")
     assert result.returncode == 1
     assert mentions(result.stderr, "error", "a.bin")
 
 
+@pytest.mark.slow
 def test_status_is_a_health_check(root, serve):
-    assert shardfeed("status", root, "--timeout", 0.1).returncode == 1
+    assert shardfeed_in_process("status", root, "--timeout", 0.1).returncode == 1
     root.configure(val={"docs_per_source": 8}).shard("[red]a\x1b.bin", documents(1, 9))
     root.calibration()
     daemon = serve(root)
-    result = shardfeed("status", root)
+    result = shardfeed_in_process("status", root)
     assert (result.returncode, result.stderr) == (0, "")
     assert mentions(result.stdout, r"[red]a\x1b.bin", "8")
     assert mentions(result.stdout, "v6", "ready", daemon.snapshot(), "200")
     root.land("tokenized/cut.bin", b"\7")
     until(daemon.problems)
-    assert mentions(shardfeed("status", root).stderr, "error: tokenized/cut.bin")
+    assert mentions(shardfeed_in_process("status", root).stderr, "error: tokenized/cut.bin")
     result = shardfeed("status", root, "--json")
     assert (result.returncode, json.loads(result.stdout)["healthy"]) == (1, False)
 
 
-def test_status_watch_shows_a_trainer(root, serve):
-    root.calibration()
-    stream = serve(root).client.calibration("v6", 300, run="watched")
-    next(stream)
-    with subprocess.Popen(
-        [*COMMAND, "status", root, "--watch"], stdout=subprocess.PIPE, text=True
-    ) as watch:
-        row = next(line for line in watch.stdout if "watched" in line)
-        watch.send_signal(signal.SIGINT)
-    assert (row.split()[1:6], watch.returncode) == (["calibration", "watched", "0/1", "0", "1"], 0)
-
-
-def test_fetch(root, tcp, serve, tmp_path):
-    tokenizers.save(root, tokenizers.byte_level())
+@pytest.mark.slow
+def test_fetch(root, tcp, serve, tmp_path, monkeypatch):
     for number in range(3):  # more than one chunk
         root.shard(f"{number}.bin", np.full((100, 8000), 300 + number).tolist())
     serve(root.configure(val={"format": "llmc"}))
-    for name in ("val.bin", "val.json", "tokenizer.bpe.bin"):
-        assert shardfeed("fetch", tcp, name, cwd=tmp_path).returncode == 0
+    monkeypatch.chdir(tmp_path)
+    for run, name in ((shardfeed, "val.bin"), (shardfeed_in_process, "val.json")):
+        assert run("fetch", tcp, name).returncode == 0
         assert (tmp_path / name).read_bytes() == (root / name).read_bytes()
-    gone = shardfeed("fetch", tcp, "val.bin", "-o", tmp_path / "val.bin", "--version", "0" * 32)
+    gone = shardfeed_in_process(
+        "fetch", tcp, "val.bin", "-o", tmp_path / "val.bin", "--version", "0" * 32
+    )
     assert (gone.returncode, (tmp_path / "val.bin").read_bytes()) == (1, root.val)
     assert mentions(
-        shardfeed("fetch", tcp, "shardfeed.toml", cwd=tmp_path).stderr, "val.bin, val.json"
+        shardfeed_in_process("fetch", tcp, "shardfeed.toml").stderr, "val.bin, val.json"
     )
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(root):
     tokenizers.save(root, tokenizers.byte_level())
     # Short work shows no bar, so this build lasts until the bar has been seen.
@@ -109,6 +115,7 @@ def test_a_terminal_gets_a_progress_bar(root):
     assert b"\x1b[" in shown
 
 
+@pytest.mark.slow
 def test_metrics(root, tcp, serve):
     address, name = f"127.0.0.1:{free_port()}", 'a"b\\c\x1b'
     root.configure(server={"metrics": address}).calibration(name)

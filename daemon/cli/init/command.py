@@ -1,4 +1,4 @@
-"""Gathering the evidence, and writing the file."""
+"""The course of `shardfeed init`: gather the choices, write the file, and say what was chosen."""
 
 import os
 from collections.abc import Iterator
@@ -6,16 +6,21 @@ from pathlib import Path
 
 from shardfeed.daemon.cli.init.document import Choice, as_lines, as_toml
 from shardfeed.daemon.cli.init.folder import find_folder, read_contents
-from shardfeed.daemon.cli.init.heads import examine_heads, position_choices
-from shardfeed.daemon.cli.init.shards import Finding, examine, shard_choices
+from shardfeed.daemon.cli.init.shards import (
+    ExaminedShard,
+    examine_heads,
+    examine_shard,
+    position_choices,
+    shard_choices,
+)
 from shardfeed.daemon.cli.init.tokenizer import SpecialIds, calibration_choices, read_special_ids
 from shardfeed.daemon.cli.init.val import val_choices
 from shardfeed.daemon.cli.terminal import echo, passed_over_lines
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import CONFIG_NAME, Config
-from shardfeed.daemon.jobs.shards.layout import NotAShardError
-from shardfeed.daemon.jobs.shards.passed_over import as_status, no_shard
-from shardfeed.daemon.jobs.shards.position import first_of_each_series
+from shardfeed.daemon.jobs.shards.contents.layout import NotAShardError
+from shardfeed.daemon.jobs.shards.contents.separator_position import first_of_each_series
+from shardfeed.daemon.jobs.shards.folder import no_shard_warning, passed_over_status
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
 from shardfeed.daemon.problems import (
     ConfigError,
@@ -58,7 +63,7 @@ def init(root: Path) -> None:
 def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
     where = find_folder(config)
     folder, contents = config.resolve(where), read_contents(config, where)
-    findings, others = _examine(folder, list(contents.sizes), tokenizer)
+    examined, others = _examine_sample(folder, list(contents.sizes), tokenizer)
     sizes = {name: size for name, size in contents.sizes.items() if name not in others}
     names, tallies = list(sizes), contents.passed_over
     for name, what in others.items():
@@ -69,20 +74,20 @@ def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
             for name, why in contents.unreadable.items()
         ]
     )
-    if not (findings or tokenizer):
+    if not (examined or tokenizer):
         cause = "it holds no shard and no tokenizer that can be read"
         if tallies and not names:
-            cause = no_shard(folder, tallies).cause
+            cause = no_shard_warning(folder, tallies).cause
         raise InputError(folder, cause, "Put token shards there, and run `shardfeed init` again")
-    echo(f"Examined {len(findings):,} of the {len(names):,} shards in {folder}.")
-    for line in passed_over_lines(as_status(tallies)):
+    echo(f"Examined {len(examined):,} of the {len(names):,} shards in {folder}.")
+    for line in passed_over_lines(passed_over_status(tallies)):
         echo(line)
     if where != config.shards.dir:
         yield Choice("shards.dir", where, f"There is no {config.shards.dir}, and they are here.")
-    choices = {choice.key: choice for choice in shard_choices(findings, tokenizer)}
+    choices = {choice.key: choice for choice in shard_choices(examined, tokenizer)}
     chosen = choices["shards.separator"].value
     separator = chosen if isinstance(chosen, int) else config.shards.separator
-    heads = examine_heads(folder, findings, names, separator)
+    heads = examine_heads(folder, examined, names, separator)
     yield from choices.values()
     yield from position_choices(heads)
     if where == "." and config.val.path in names:
@@ -92,16 +97,18 @@ def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
         yield from calibration_choices(config.root, tokenizer)
 
 
-def _examine(
+def _examine_sample(
     folder: Path, names: list[str], tokenizer: SpecialIds | None
-) -> tuple[list[Finding], dict[str, str]]:
-    """What some shards show, spread over all; and what those files are that prove to be none."""
-    findings, others, problems = [], {}, []
+) -> tuple[list[ExaminedShard], dict[str, str]]:
+    """Examine a sample of the shards. Also return what each file is that proves not to be a shard."""
+    examined, others, problems = [], {}, []
     # Only the first shard of a series shows where the separators lie.
-    for name in sorted({*_spread(names), *_spread(sorted(first_of_each_series(names)))}):
+    for name in sorted(
+        {*_evenly_spread(names), *_evenly_spread(sorted(first_of_each_series(names)))}
+    ):
         try:
-            if finding := examine(folder, name, tokenizer.separators if tokenizer else ()):
-                findings.append(finding)
+            if shard := examine_shard(folder, name, tokenizer.separators if tokenizer else ()):
+                examined.append(shard)
         except NotAShardError as what:
             others[name] = str(what)
         except InputChangedError:
@@ -109,10 +116,10 @@ def _examine(
         except (InputError, OSError) as failure:
             problems.append(problem_of(failure, folder / name))
     _warn(problems)
-    return findings, others
+    return examined, others
 
 
-def _spread(names: list[str]) -> list[str]:
+def _evenly_spread(names: list[str]) -> list[str]:
     return names[:: max(1, -(-len(names) // _MOST_EXAMINED))]
 
 

@@ -1,5 +1,6 @@
 """The settings that `init` chose, as TOML and as lines for the terminal."""
 
+import json
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,12 +12,15 @@ _HEADING = "# Written by `shardfeed init`. Every key is optional; see docs/confi
 
 
 class Choice(NamedTuple):
+    """What `init` chose for one key, and why."""
+
     key: str
-    """With its section, such as `shards.dtype`."""
+    """The key with its section, such as `shards.dtype`."""
     value: Value | None
-    """None leaves the default."""
+    """The value to write, or None to leave the key at its default."""
     evidence: str
     is_sure: bool = True
+    """Whether the evidence settles the key. If not, the user is asked to check it."""
 
     @property
     def comment(self) -> str:
@@ -41,16 +45,9 @@ def as_lines(choices: Sequence[Choice]) -> Iterator[str]:
 
 
 def _toml(value: Value) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, str):
-        if value.isprintable() and "\\" in value and "'" not in value:
-            return f"'{value}'"  # a regular expression reads best as it is
-        return f'"{"".join(map(_escaped, value))}"'
-    return str(value).lower()
-
-
-def _escaped(char: str) -> str:
-    if char in '"\\':
-        return f"\\{char}"
-    return char if char.isprintable() else f"\\U{ord(char):08X}"
+    """Return the value as TOML that holds only printable characters."""
+    if isinstance(value, str) and value.isprintable() and "\\" in value and "'" not in value:
+        return f"'{value}'"  # a regular expression reads best with no escapes
+    # JSON spells these values as TOML does, but leaves some control characters unescaped.
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in text)

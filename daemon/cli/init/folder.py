@@ -5,32 +5,37 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.jobs.shards.folder import SortedFiles, sort_files, watch_spec
+from shardfeed.daemon.jobs.shards.contents.layout import NotAShardError
+from shardfeed.daemon.jobs.shards.folder import (
+    ClassifiedFiles,
+    OtherInputs,
+    PassedOver,
+    classify_files,
+    tally_passed_over,
+    watch_spec,
+)
 from shardfeed.daemon.jobs.shards.formats import guess_dtype
 from shardfeed.daemon.jobs.shards.formats.raw import SHARD_SUFFIXES
-from shardfeed.daemon.jobs.shards.layout import NotAShardError
-from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
-from shardfeed.daemon.jobs.shards.passed_over import PassedOver, passed_over
 from shardfeed.daemon.problems import InputChangedError, InputError
 from shardfeed.daemon.watching.listing import Listing
 from shardfeed.daemon.watching.scan import scan
 
 
 @dataclass(frozen=True)
-class Contents:
+class FolderContents:
     """What a shards folder holds."""
 
     sizes: dict[str, int]
-    """The bytes of each shard, in name order. Damaged ones are among them."""
+    """The size of each shard in bytes, in name order. Damaged shards are among them."""
     passed_over: PassedOver
     unreadable: dict[str, str]
 
 
 def find_folder(config: Config) -> str:
-    """The usual one if it is there. Or else the deepest that holds all the root's shards."""
+    """Return `shards.dir` if it exists, and else the deepest folder that holds all the root's shards."""
     if os.path.lexists(config.resolve(config.shards.dir)):
         return config.shards.dir
-    _, files, others = _list(config, ".")
+    _, files, others = _list_files(config, ".")
     folders: set[PurePosixPath] = set()
     for name in files.shards:
         folder = PurePosixPath(name).parent
@@ -45,19 +50,22 @@ def find_folder(config: Config) -> str:
     return f"./{common}" if common.startswith("~") else common or "."
 
 
-def read_contents(config: Config, where: str) -> Contents:
-    listing, files, others = _list(config, where)
+def read_contents(config: Config, where: str) -> FolderContents:
+    """List the folder `where`, and open its files to see which are really shards."""
+    listing, files, others = _list_files(config, where)
     folder, sizes, by_content = config.resolve(where), {}, {}
     for name, own_files in sorted(files.shards.items()):
         # Opening a file that has an index would check all of the index, which can take minutes.
-        if len(own_files) == 1 and (what := _is_instead(folder / name)):
+        if len(own_files) == 1 and (what := _why_not_a_shard(folder / name)):
             by_content[name] = what
         else:
             sizes[name] = listing.files[name].size
-    return Contents(sizes, passed_over(listing, files, by_content, others), listing.unreadable)
+    return FolderContents(
+        sizes, tally_passed_over(listing, files, by_content, others), listing.unreadable
+    )
 
 
-def _list(config: Config, where: str) -> tuple[Listing, SortedFiles, OtherInputs]:
+def _list_files(config: Config, where: str) -> tuple[Listing, ClassifiedFiles, OtherInputs]:
     outputs = [config.resolve(config.bpe.path), *filter(None, [config.encoder_file])]
     val = config.resolve(config.val.path)
     if (manifest := val.with_suffix(".json")).exists():  # then val.bin is a daemon's
@@ -65,7 +73,7 @@ def _list(config: Config, where: str) -> tuple[Listing, SortedFiles, OtherInputs
     folder = config.resolve(where)
     others = OtherInputs.within(folder, config)
     listing = scan(replace(watch_spec(folder, config.shards, others), ignored=tuple(outputs)))
-    return listing, sort_files(listing.files, config.shards), others
+    return listing, classify_files(listing.files, config.shards), others
 
 
 def _is_sound_shard(path: Path) -> bool:
@@ -76,8 +84,8 @@ def _is_sound_shard(path: Path) -> bool:
     return True
 
 
-def _is_instead(path: Path) -> str | None:
-    """What the file is, if it proves to be no shard."""
+def _why_not_a_shard(path: Path) -> str | None:
+    """Return what the file is, if it proves not to be a shard."""
     try:
         guess_dtype(path)
     except NotAShardError as what:

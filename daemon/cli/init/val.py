@@ -6,16 +6,15 @@ import re
 from collections.abc import Iterator
 
 from shardfeed.daemon.cli.init.document import Choice
-from shardfeed.daemon.cli.init.heads import MOST_DOCUMENTS, ExaminedHead
-from shardfeed.daemon.jobs.shards.selection import select
-from shardfeed.daemon.jobs.shards.validation_names import validation_words
+from shardfeed.daemon.cli.init.shards import MOST_DOCUMENTS, ExaminedHead
+from shardfeed.daemon.jobs.shards.val_sources import select_sources, validation_words
 from shardfeed.protocol.streams.tokens.names import NameMatcher
 from shardfeed.protocol.text import listed
 
 _MOST_SOURCES = 64
 _MOST_NAMES = 4
 _WANTED_SHARE, _LARGEST_SHARE = 0.01, 0.5
-"""Of the tokens, to be held out."""
+"""The share of the tokens that `init` aims to hold out, and the most that it accepts."""
 _GROUPINGS = {
     r"^(.+?)__": "what precedes __ in their names",
     r"^([^/]+)/": "their folders",
@@ -23,24 +22,28 @@ _GROUPINGS = {
     r"^(\D+)": "what precedes the first digit in their names",
     r"\.(\w+)$": "their endings",
 }
+"""The patterns to try for `val.group_by`, in order, each with the words that describe it."""
 _NOT_UTF_8 = re.compile("[\ud800-\udfff]")
 
 
 def val_choices(sizes: dict[str, int], heads: list[ExaminedHead]) -> Iterator[Choice]:
-    """`sizes` has the bytes of every shard."""
+    """Choose the keys of `[val]`. `sizes` has the size of every shard in bytes."""
     names = list(sizes)
     reserved = _meant_for_validation(names)
-    yield from _group_by(names)
-    yield from _reserved(reserved, names)
+    yield from _group_by_choices(names)
+    yield from _reserved_choices(reserved, names)
     trained = {name: sizes[name] for name in sorted(sizes.keys() - reserved)}
     if heads := [head for head in heads if head.name in trained]:
-        yield from _documents(trained, heads, reserved)
+        yield from _head_size_choices(trained, heads, reserved)
 
 
-def _documents(
+def _head_size_choices(
     trained: dict[str, int], heads: list[ExaminedHead], reserved: list[str]
 ) -> Iterator[Choice]:
-    """Every shard holds out its own head, whatever source it belongs to."""
+    """Choose the size of head that holds out about the wanted share of the tokens.
+
+    Every shard holds out a head of its own, whatever source it belongs to.
+    """
     key, scale = "val.docs_per_source", len(trained) / len(heads) / sum(trained.values())
     shares = {
         count: min(1, scale * sum(head.held_out[count - 1] * head.token_bytes for head in heads))
@@ -63,13 +66,16 @@ def _documents(
         yield Choice("val.sources", sources, evidence)
 
 
-def _group_by(names: list[str]) -> Iterator[Choice]:
-    """The first pattern that makes a few sources of them. The last one tells no corpora apart."""
+def _group_by_choices(names: list[str]) -> Iterator[Choice]:
+    """Choose the first pattern that groups the shards into a few sources.
+
+    The last pattern tells no corpora apart, so it is tried only if the names are numbers or are many.
+    """
     *telling, by_ending = _GROUPINGS
     are_numbered = all(name[0].isdigit() for name in names)
     patterns = [*telling, by_ending] if are_numbered or len(names) > _MOST_SOURCES else telling
     for pattern in patterns:
-        sources = [source for source, _ in select(names, ["*"], [], pattern).sources]
+        sources = [source for source, _ in select_sources(names, ["*"], [], pattern).sources]
         if len(sources) <= _MOST_SOURCES and len(sources) < len(names):
             evidence = f"By {_GROUPINGS[pattern]}, the shards are these sources: {listed(sources)}."
             yield Choice("val.group_by", pattern, evidence, pattern != by_ending or are_numbered)
@@ -77,14 +83,17 @@ def _group_by(names: list[str]) -> Iterator[Choice]:
 
 
 def _meant_for_validation(names: list[str]) -> list[str]:
-    """A word that every path has, such as a folder named test, tells no shard from another."""
+    """Return the shards whose names say that they are for validation.
+
+    A word that every path has, such as a folder named test, does not count.
+    """
     words = [validation_words(name) for name in names]
     common = frozenset.intersection(*words) if words else frozenset()
     meant = [name for name, own in zip(names, words, strict=True) if own - common]
     return meant if len(meant) < len(names) else []
 
 
-def _reserved(reserved: list[str], names: list[str]) -> Iterator[Choice]:
+def _reserved_choices(reserved: list[str], names: list[str]) -> Iterator[Choice]:
     words = "val, valid, validation or test"
     if not reserved and any(map(validation_words, names)):
         evidence = f"Every shard has {words} in its path, and some must be trained on, so none is reserved."
@@ -102,7 +111,10 @@ def _reserved(reserved: list[str], names: list[str]) -> Iterator[Choice]:
 
 
 def _entries(reserved: list[str], names: list[str]) -> list[str]:
-    """The names themselves if they are few, and else globs over their numbers where that is exact."""
+    """Return entries that match just the reserved shards.
+
+    A few shards are listed by name. Many get globs over their numbers, wherever a glob is exact.
+    """
     if len(reserved) <= _MOST_NAMES:
         return list(map(_entry, reserved))
     by_glob: dict[str, list[str]] = {}
@@ -122,5 +134,5 @@ def _entry(name: str) -> str:
 
 
 def _as_glob(name: str) -> str:
-    """TOML cannot hold a byte that is not UTF-8, so `?` stands for it."""
+    """Return a glob for the name. TOML cannot hold a byte that is not UTF-8, so `?` stands for it."""
     return _NOT_UTF_8.sub("?", glob.escape(name))

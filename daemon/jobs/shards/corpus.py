@@ -15,10 +15,14 @@ from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.corpus import holdouts
 from shardfeed.daemon.corpus.objections import objections_to_settings
 from shardfeed.daemon.corpus.snapshot import CorpusFacts, pack_corpus, unpack_corpus
-from shardfeed.daemon.jobs.shards.selection import Selection, select, source_names
-from shardfeed.daemon.jobs.shards.surveys import Surveys, shards_spec
-from shardfeed.daemon.jobs.shards.val.stage import ValBin
-from shardfeed.daemon.jobs.shards.validation_names import looks_like_validation
+from shardfeed.daemon.jobs.shards.surveys import SurveyStage, shards_spec
+from shardfeed.daemon.jobs.shards.val.stage import ValStage
+from shardfeed.daemon.jobs.shards.val_sources import (
+    ValSelection,
+    looks_like_validation,
+    select_sources,
+    source_names,
+)
 from shardfeed.daemon.problems import Problem, hung_volume, warning
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError, ShardfeedError
 from shardfeed.protocol.objects import DamagedObjectError, version_of
@@ -28,12 +32,14 @@ from shardfeed.protocol.text import listed
 
 
 @dataclass(frozen=True)
-class Corpus:
+class StoredCorpus:
+    """The catalog's record of a corpus. `key` is that of the list of shards in the store."""
+
     key: str
     shards: int
     tokens: int
     folder: str = ""
-    """The `shards.dir` that it lists."""
+    """The `shards.dir` that the shards lie in."""
 
 
 class CorpusStage(Product):
@@ -41,18 +47,22 @@ class CorpusStage(Product):
 
     serves_while_starting = False  # a list of shards from before a restart may be unreadable now
 
-    def __init__(self, context: JobContext, builds: Builds, surveys: Surveys, val: ValBin) -> None:
+    def __init__(
+        self, context: JobContext, builds: Builds, surveys: SurveyStage, val: ValStage
+    ) -> None:
         self.context, self.builds, self._surveys, self._val = context, builds, surveys, val
-        self._corpus = self.builds.targets("corpus", Corpus, lambda corpus: (corpus.key,))
+        self._corpus = self.builds.targets("corpus", StoredCorpus, lambda corpus: (corpus.key,))
         self._shards: list[Shard] | None = None
-        self._warnings: list[Problem] = []
-        self._unmatched: list[Problem] = []
+        """The list that the last `update` made, or None before the first."""
+        self._holdout_warnings: list[Problem] = []
+        self._unmatched_reserved: list[Problem] = []
         self._facts: CorpusFacts | None = None
-        self._sources: list[dict[str, Any]] = []
-        self._listed_for: object = None
+        self._source_rows: list[dict[str, Any]] = []
+        self._source_rows_key: object = None
+        """The corpus and the `val.group_by` that `_source_rows` was made for."""
         self._folder_is_checked = False
         """Whether the shards have been looked for in the `shards.dir` that is configured now."""
-        self._serve_from_folder()
+        self._set_served_folder()
 
     def reloaded(self) -> None:
         self._folder_is_checked = False
@@ -63,7 +73,7 @@ class CorpusStage(Product):
         self._folder_is_checked = True
         if not surveys.found or surveys.is_past_limit:
             return
-        shards, folder = self._with_holdouts(surveys), self.context.config.shards.dir
+        shards, folder = self._apply_holdouts(), self.context.config.shards.dir
         if not shards and self._is_of_another_folder():
             return
         if shards != self._shards:
@@ -76,14 +86,17 @@ class CorpusStage(Product):
         elif self._corpus.needs_build(SOLE, fingerprint):
             state_dir = self.context.config.state_dir
             self.builds.record(self._corpus, SOLE, fingerprint, self._store(shards), state_dir)
-        self._serve_from_folder()
+        self._set_served_folder()
 
     def current(self, name: str | None) -> str | None:
         corpus = self._corpus.last_good(SOLE)
         return corpus.key if corpus else None
 
     def explain_lag(self, name: str | None) -> ShardfeedError | None:
-        """The last corpus stays in service for streams that are under way, but no new one takes it."""
+        """Return why no new stream may start on the corpus in service, if there is a reason.
+
+        That corpus stays in service for the streams that are under way.
+        """
         surveys = self._surveys
         why = " ".join(str(self.context.shortened(one)) for one in self.problems_for(name))
         if surveys.is_past_limit or self._is_of_another_folder():
@@ -96,8 +109,8 @@ class CorpusStage(Product):
         return None
 
     def problems(self) -> Iterator[Problem]:
-        yield from self._warnings
-        yield from self._unmatched
+        yield from self._holdout_warnings
+        yield from self._unmatched_reserved
         if self._folder_is_checked and self._is_of_another_folder():
             cause = (
                 f"it holds no readable shard, so token streams still read {self.context.shards_dir}"
@@ -107,14 +120,14 @@ class CorpusStage(Product):
             )
 
     def status_sections(self) -> dict[str, Any]:
-        corpus = self._corpus.last_good(SOLE) or Corpus("", 0, 0)
+        corpus = self._corpus.last_good(SOLE) or StoredCorpus("", 0, 0)
         snapshot = version_of(corpus.key) or None
-        if self._listed_for != (listed_for := (corpus.key, self.context.config.val.group_by)):
-            self._listed_for = listed_for
-            self._sources = _by_source(self._last_shards() if corpus.key else [], listed_for[1])
+        if self._source_rows_key != (rows_key := (corpus.key, self.context.config.val.group_by)):
+            self._source_rows_key = rows_key
+            self._source_rows = _status_rows(self._last_shards() if corpus.key else [], rows_key[1])
         return {
             "corpus": {"snapshot": snapshot, "shards": corpus.shards, "tokens": corpus.tokens},
-            "corpus_sources": self._sources,
+            "corpus_sources": self._source_rows,
         }
 
     def facts(self) -> CorpusFacts:
@@ -125,14 +138,15 @@ class CorpusStage(Product):
         return self._facts
 
     def look_up(self, keys: Iterable[str]) -> dict[str, str]:
+        """Return the digests of the prefixes of the shards that have these digests."""
         return self._surveys.prefixes.of(keys)
 
     def problems_for(self, name: str | None) -> Iterator[Problem]:
-        """Those of the whole folder. A stream finds those of its own shards in `facts`."""
+        """Yield the problems of the folder as a whole. A stream finds those of its shards in `facts`."""
         config, surveys = self.context.config, self._surveys
         whole = {str(config.file), str(config.resolve(config.shards.dir))}
         yield from self.builds.problems()
-        yield from (problem for problem in self.problems() if problem not in self._warnings)
+        yield from (problem for problem in self.problems() if problem not in self._holdout_warnings)
         of_listing = problems_of_listing(surveys.listing, shards_spec(config))
         of_surveys = (*of_listing, *surveys.builds.problems(), *surveys.problems())
         yield from (problem for problem in of_surveys if problem.file in whole)
@@ -140,24 +154,27 @@ class CorpusStage(Product):
             yield hung_volume(surveys.listing.hung)
 
     def _is_of_another_folder(self) -> bool:
+        """Return whether the corpus in service lists a folder that is no longer `shards.dir`."""
         config = self.context.config
         return self.current(None) is not None and self.context.shards_dir != config.resolve(
             config.shards.dir
         )
 
-    def _serve_from_folder(self) -> None:
+    def _set_served_folder(self) -> None:
+        """Have feeders read from the folder of the corpus in service, even if `shards.dir` has changed."""
         config, corpus = self.context.config, self._corpus.last_good(SOLE)
         self.context.shards_dir = config.resolve((corpus and corpus.folder) or config.shards.dir)
 
-    def _with_holdouts(self, surveys: Surveys) -> list[Shard]:
-        config, surveyed = self.context.config, surveys.readable_shards()
+    def _apply_holdouts(self) -> list[Shard]:
+        """Return the readable shards with their hold-outs, and renew the facts and warnings about them."""
+        config, surveyed = self.context.config, self._surveys.readable_shards()
         reserved = self._reserved()
         # While an earlier val.bin stays in service, so must the hold-outs that it was cut under.
         floor = self._last_shards() if self._val.is_behind else []
         shards = holdouts.for_corpus(surveyed, reserved.shards, floor)
         self._facts = _gather_facts(self._surveys, self._val, shards, reserved)
-        self._warnings = list(_holdout_warnings(config, surveyed, shards, self._facts))
-        self._unmatched = [
+        self._holdout_warnings = list(_holdout_warnings(config, surveyed, shards, self._facts))
+        self._unmatched_reserved = [
             warning(
                 config.file,
                 f"no shard in {config.shards.dir} matches {entry}, so it keeps nothing from training",
@@ -169,12 +186,12 @@ class CorpusStage(Product):
         ]
         return shards
 
-    def _reserved(self) -> Selection:
-        """Until the folder has been listed, it goes by the names in the last corpus."""
+    def _reserved(self) -> ValSelection:
+        """Return what `val.reserved` matches. Until the folder has been listed, go by the last corpus."""
         entries, surveys = self.context.config.val.reserved, self._surveys
         if not entries:
-            return select((), [], [], None)
-        return select(
+            return select_sources((), ())
+        return select_sources(
             surveys.names or {shard.name for shard in self._last_shards()}, entries, [], None
         )
 
@@ -185,19 +202,19 @@ class CorpusStage(Product):
         return self._shards or []
 
     def _store(self, shards: list[Shard]) -> Outcome:
-        """Not in a builder: sending the list there would cost more than writing it."""
+        """Store the list from this process, since sending it to a builder would cost more than that."""
         try:
             key = self.context.inventory.store.put("corpus", pack_corpus(shards))
         except OSError as failure:
             return Outcome(None, failure)
         tokens = sum([shard.tokens for shard in shards])
-        return Outcome(Corpus(key, len(shards), tokens, self.context.config.shards.dir))
+        return Outcome(StoredCorpus(key, len(shards), tokens, self.context.config.shards.dir))
 
 
 def _gather_facts(
-    surveys: Surveys, val_bin: ValBin, corpus: Sequence[Shard], reserved: Selection
+    surveys: SurveyStage, val_stage: ValStage, corpus: Sequence[Shard], reserved: ValSelection
 ) -> CorpusFacts:
-    """`reserved` is what `val.reserved` matches."""
+    """Collect what feeders need to know, besides the corpus, to refuse a stream or to warn it."""
     context = surveys.context
     shards, val = context.config.shards, context.config.val
     problems: dict[str, dict[str, str]] = {"error": {}, "warning": {}}
@@ -211,7 +228,7 @@ def _gather_facts(
         separator=Separator(shards.separator, is_before),
         other_position=frozenset(name for name in positions if positions[name] != is_before),
         unseparated=frozenset(surveys.unseparated()),
-        has_validation=val_bin.has_sources,
+        has_validation=val_stage.has_sources,
         reserved=reserved.shards,
         reserved_content=tuple(shard for shard in corpus if shard.name in reserved.shards),
         missing_reserved=tuple(entry for entry in reserved.missing if not glob.has_magic(entry)),
@@ -243,8 +260,8 @@ def _holdout_warnings(
         )
 
 
-def _by_source(shards: Sequence[Shard], group_by: str | None) -> list[dict[str, Any]]:
-    """The largest first. `tokens` are those to train on."""
+def _status_rows(shards: Sequence[Shard], group_by: str | None) -> list[dict[str, Any]]:
+    """Return a row of `status` for each source, largest first. `tokens` counts those to train on."""
     rows: dict[str, dict[str, Any]] = {}
     names = source_names([shard.name for shard in shards], group_by)
     for name, shard in zip(names, shards, strict=True):

@@ -1,22 +1,30 @@
-"""Which files in the shards folder are shards, and why each of the others is not. No I/O.
+"""Which files in the shards folder are shards, and why each of the others is passed over. No I/O.
 
-The watcher lists the files that may be shards or their companions, and only counts the rest.
-`sort_files` then settles what takes more than one name: `shards.exclude` comes first, then
-`shards.include`, then what is known of other tools' files.
+A file must pass three tests, in this order:
+
+1. `watch_spec` judges each name by itself. The watcher lists the files that may be shards or their
+   companions, and only counts the rest.
+2. `classify_files` judges the listed names together. `shards.exclude` comes first, then
+   `shards.include`, and then what is known of other tools' files.
+3. The survey opens the file, and may find that it holds no tokens. That test is in `formats`.
+
+`tally_passed_over` gathers the files that failed any of the three, for `status` to show.
 """
 
 import functools
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Set
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardfeed.daemon.config.schema import Shards
+from shardfeed.daemon.config.schema import Config, Shards
+from shardfeed.daemon.jobs.calibration.names import is_set_file
+from shardfeed.daemon.jobs.shards.contents.lookalikes import LOSS_MASK
+from shardfeed.daemon.jobs.shards.formats import known_formats
 from shardfeed.daemon.jobs.shards.formats.datatrove import possibly_temporary
-from shardfeed.daemon.jobs.shards.lookalikes import LOSS_MASK
-from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files, shards_among
-from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
-from shardfeed.daemon.watching.listing import Listing, WatchSpec
+from shardfeed.daemon.jobs.shards.formats.raw import SHARD_SUFFIXES
+from shardfeed.daemon.problems import Problem, warning
+from shardfeed.daemon.watching.listing import Listing, Tally, WatchSpec
 from shardfeed.protocol.files import Stamp
 from shardfeed.protocol.streams.tokens import names as name_rules
 from shardfeed.protocol.streams.tokens.names import (
@@ -27,10 +35,16 @@ from shardfeed.protocol.streams.tokens.names import (
     may_match,
 )
 
-OTHER_KIND = "another kind of file, going by its name"
-"""The one reason that is not worth listing while there are shards."""
-UNLISTED = "not listed"
-"""How the reason begins for a file that the configuration accounts for. It is never shown."""
+ShardFiles = tuple[tuple[str, Stamp], ...]
+"""The name and the stamp of a shard, and then those of its companions."""
+PassedOver = dict[str, Tally]
+"""The files that are not shards, by reason. Its size does not grow with the folder's."""
+
+_OTHER_KIND = "another kind of file, going by its name"
+"""The reason for a README and the like. It is shown only while the folder holds no shard."""
+_UNLISTED = "not listed"
+"""The start of the reason for a file that the configuration accounts for. It is never shown."""
+_NAMES_IN_A_LINE = 3
 _EXCLUDED = "named in shards.exclude"
 _INDEX_CACHE = "an index cache of Megatron or GPT-NeoX"
 _REASONS_BY_ENDING = (
@@ -53,11 +67,49 @@ _LOSS_MASK_NAME = re.compile(
 )
 
 
+# What the watcher lists.
+
+
 @dataclass(frozen=True)
-class SortedFiles:
-    shards: dict[str, ShardFiles]
-    refused: dict[str, str]
-    """Files that would be shards but for a rule or a setting, each with the reason."""
+class OtherInputs:
+    """The inputs of other jobs that lie in the shards folder, as they do when that folder is the root.
+
+    Each path is relative to the shards folder, and is None if the input lies outside it.
+    """
+
+    sets: str | None = None
+    tokenizer: str | None = None
+
+    @classmethod
+    def within(cls, folder: Path, config: Config) -> "OtherInputs":
+        source = config.bpe.source
+        return cls(
+            _relative_to(folder, config.resolve(config.calibration.dir)),
+            _relative_to(folder, config.resolve(source)) if source else None,
+        )
+
+    def has(self, name: str) -> bool:
+        """Return whether the file belongs to a calibration set, or lies with the tokenizer."""
+        return self._is_of_a_set(name) or self._is_with_tokenizer(name)
+
+    def rules_out(self, name: str) -> bool:
+        """Return whether the file cannot be a shard. Some users keep shards with their tokenizer."""
+        return self._is_of_a_set(name) or (
+            self._is_with_tokenizer(name) and not name.lower().endswith(SHARD_SUFFIXES)
+        )
+
+    def _is_of_a_set(self, name: str) -> bool:
+        if self.sets is None:
+            return False
+        folder, _, file = name.rpartition("/")
+        return (folder or ".") == self.sets and is_set_file(file)
+
+    def _is_with_tokenizer(self, name: str) -> bool:
+        return self.tokenizer is not None and f"{name}/".startswith(f"{self.tokenizer}/")
+
+
+def _relative_to(folder: Path, path: Path) -> str | None:
+    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else None
 
 
 def watch_spec(folder: Path, settings: Shards, others: OtherInputs) -> WatchSpec:
@@ -66,87 +118,10 @@ def watch_spec(folder: Path, settings: Shards, others: OtherInputs) -> WatchSpec
     return WatchSpec(folder, names, recursive=True, why_not=why_not)
 
 
-def why_not_a_shard(name: str) -> str:
-    """For a name that `is_shard_name` refuses."""
-    if name_rules.is_in_system_folder(name):
-        return OTHER_KIND
-    ending = name_rules.ending_of(name)
-    return next((why for endings, why in _REASONS_BY_ENDING if ending in endings), OTHER_KIND)
-
-
-def known_by_name(name: str) -> str | None:
-    """What another tool's file is, if its name ends as a shard's would and yet shows it to be none."""
-    if name.endswith(".npy") and _INDEX_CACHE_NAME.search(name):
-        return _INDEX_CACHE
-    return LOSS_MASK if _LOSS_MASK_NAME.search(name) else None
-
-
-def sort_files(files: dict[str, Stamp], settings: Shards) -> SortedFiles:
-    """Each landing runs this for every file."""
-    matcher = NameMatcher(files)
-    included = matcher.match_any(settings.include)
-    shards = shards_among(files, included)
-    doubtful = [name for name in shards if _is_doubtful(name) and name not in included]
-    refused = possibly_temporary(doubtful, files)
-    for name in doubtful:
-        if what := known_by_name(name):
-            refused[name] = what
-        elif not is_shard_name(name):  # it fits an entry as a glob, but that entry is a name
-            refused[name] = why_not_a_shard(name)
-    refused |= dict.fromkeys(matcher.match_any(settings.exclude) & shards.keys(), _EXCLUDED)
-    for name in refused:
-        del shards[name]
-    return SortedFiles(shards, refused)
-
-
-def leftovers(files: dict[str, Stamp], sorted_files: SortedFiles) -> dict[str, str]:
-    """The listed files that are no shard, refused or not, nor the companion of one, with the reason."""
-    names: Collection[str] = sorted_files.shards.keys() | sorted_files.refused.keys()
-    if not (rest := files.keys() - names):
-        return {}
-    rest -= {companion for name in names for companion in shard_files(name)}
-    return {name: _why_left_over(name) for name in rest}
-
-
-def unmatched_entries(listing: Listing, settings: Shards) -> list[tuple[str, str]]:
-    """The entries of `shards.exclude` and `shards.include` that match no file, each after its key."""
-    entries = [("shards.exclude", entry) for entry in settings.exclude]
-    entries += [("shards.include", entry) for entry in settings.include]
-    if not entries:
-        return []
-    names = {*listing.files, *listing.unreadable, *(f"{name}/" for name in listing.unreadable)}
-    names.update(*(tally.first for tally in listing.unwanted.values()))
-    matcher = NameMatcher(names)
-    return [(key, entry) for key, entry in entries if not matcher.match(entry).names]
-
-
-def is_excluded(name: str, settings: Shards) -> bool:
-    """For a file or folder that cannot be examined."""
-    entries = tuple(settings.exclude)
-    return bool(name) and (may_match(name, entries) or may_match(f"{name}/", entries))
-
-
-def _why_left_over(name: str) -> str:
-    if name_rules.is_in_system_folder(name):
-        return OTHER_KIND
-    return "an index or metadata with no shard beside it" if is_companion(name) else "empty"
-
-
-@functools.lru_cache(maxsize=1 << 18)
-def _is_doubtful(name: str) -> bool:
-    return name.endswith("shuffled.ds") or bool(known_by_name(name)) or not is_shard_name(name)
-
-
-@functools.lru_cache(maxsize=1 << 18)
-def _may_be_input(name: str) -> bool:
-    return is_shard_name(name) or (is_companion(name) and is_visible(name))
-
-
-# These two are classes so that they pickle, and are equal to others with the same settings.
-
-
 @dataclass(frozen=True)
 class _Wanted:
+    """The watcher's test of a name. Unlike a closure, it pickles and can be compared."""
+
     include: tuple[str, ...]
     others: OtherInputs
 
@@ -160,11 +135,183 @@ class _Wanted:
 
 @dataclass(frozen=True)
 class _WhyUnwanted:
+    """The reason under which the watcher counts a file that `_Wanted` refuses."""
+
     exclude: tuple[str, ...]
     others: OtherInputs
 
     def __call__(self, name: str) -> str:
         if self.exclude and may_match(name, self.exclude):
-            # A reason for each entry, so that the listing keeps a name that the entry matches.
-            return f"{UNLISTED}: {[one for one in self.exclude if may_match(name, (one,))]}"
-        return UNLISTED if self.others.has(name) else why_not_a_shard(name)
+            # Each entry gets a reason of its own, so the listing keeps a name for `unmatched_entries`.
+            return f"{_UNLISTED}: {[one for one in self.exclude if may_match(name, (one,))]}"
+        return _UNLISTED if self.others.has(name) else _why_name_is_refused(name)
+
+
+@functools.lru_cache(maxsize=1 << 18)
+def _may_be_input(name: str) -> bool:
+    return is_shard_name(name) or (is_companion(name) and is_visible(name))
+
+
+def _why_name_is_refused(name: str) -> str:
+    """Return the reason to show for a name that fails `is_shard_name`."""
+    if name_rules.is_in_system_folder(name):
+        return _OTHER_KIND
+    ending = name_rules.ending_of(name)
+    return next((why for endings, why in _REASONS_BY_ENDING if ending in endings), _OTHER_KIND)
+
+
+# Which of the listed files are shards.
+
+
+@dataclass(frozen=True)
+class ClassifiedFiles:
+    shards: dict[str, ShardFiles]
+    refused: dict[str, str]
+    """The files that would be shards but for a rule or a setting, each with the reason."""
+
+
+def classify_files(files: dict[str, Stamp], settings: Shards) -> ClassifiedFiles:
+    """Pick out the shards by their names. This must be fast, since each landing runs it on every file."""
+    matcher = NameMatcher(files)
+    included = matcher.match_any(settings.include)
+    shards = _candidates(files, included)
+    doubtful = [name for name in shards if _is_doubtful(name) and name not in included]
+    refused = possibly_temporary(doubtful, files)
+    for name in doubtful:
+        if what := identify_by_name(name):
+            refused[name] = what
+        elif not is_shard_name(name):
+            # The watcher took an entry of `shards.include` for a glob, but it is another file's name.
+            refused[name] = _why_name_is_refused(name)
+    refused |= dict.fromkeys(matcher.match_any(settings.exclude) & shards.keys(), _EXCLUDED)
+    for name in refused:
+        del shards[name]
+    return ClassifiedFiles(shards, refused)
+
+
+def identify_by_name(name: str) -> str | None:
+    """Return what the file is, if it has a shard's ending but is named as another tool's cache or mask."""
+    if name.endswith(".npy") and _INDEX_CACHE_NAME.search(name):
+        return _INDEX_CACHE
+    return LOSS_MASK if _LOSS_MASK_NAME.search(name) else None
+
+
+@functools.lru_cache(maxsize=1 << 18)
+def shard_files(name: str) -> tuple[str, ...]:
+    """Return a shard's name, followed by the names that its companions would have in any format."""
+    others = (other for known in known_formats() for other in known.companions(name))
+    return name, *(other for other in others if other != name)
+
+
+def _candidates(files: dict[str, Stamp], included: Set[str]) -> dict[str, ShardFiles]:
+    """Return the files that are neither empty nor companions.
+
+    A file that is named like a companion counts too, if `shards.include` has it and no shard claims it.
+    """
+    shards: dict[str, ShardFiles] = {}
+    for name, stamp in files.items():
+        companions = _companions_of(name)
+        if companions is None or not stamp.size:
+            continue
+        shards[name] = ((name, stamp),)
+        if not files.keys().isdisjoint(companions):
+            shards[name] = _with_companions(name, files)
+    if rest := included - shards.keys():
+        claimed = {other for name in files for other in shard_files(name)[1:]}
+        for name in sorted(rest - claimed):
+            if files[name].size:
+                shards[name] = _with_companions(name, files)
+    return shards
+
+
+@functools.lru_cache(maxsize=1 << 18)
+def _companions_of(name: str) -> tuple[str, ...] | None:
+    """Return the names that the file's companions would have, or None if it is named like one itself."""
+    return None if is_companion(name) else shard_files(name)[1:]
+
+
+def _with_companions(name: str, files: dict[str, Stamp]) -> ShardFiles:
+    return tuple((one, files[one]) for one in shard_files(name) if one in files)
+
+
+@functools.lru_cache(maxsize=1 << 18)
+def _is_doubtful(name: str) -> bool:
+    return name.endswith("shuffled.ds") or bool(identify_by_name(name)) or not is_shard_name(name)
+
+
+def is_excluded(name: str, settings: Shards) -> bool:
+    """Return whether `shards.exclude` matches an unreadable name, which may be a file or a folder."""
+    entries = tuple(settings.exclude)
+    return bool(name) and (may_match(name, entries) or may_match(f"{name}/", entries))
+
+
+# What users are told about the other files.
+
+
+def unmatched_entries(listing: Listing, settings: Shards) -> list[tuple[str, str]]:
+    """Return (key, entry) for each entry of `shards.exclude` or `shards.include` that matches no file."""
+    entries = [("shards.exclude", entry) for entry in settings.exclude]
+    entries += [("shards.include", entry) for entry in settings.include]
+    if not entries:
+        return []
+    names = {*listing.files, *listing.unreadable, *(f"{name}/" for name in listing.unreadable)}
+    names.update(*(tally.first for tally in listing.unwanted.values()))
+    matcher = NameMatcher(names)
+    return [(key, entry) for key, entry in entries if not matcher.match(entry).names]
+
+
+def tally_passed_over(
+    listing: Listing, files: ClassifiedFiles, by_content: Mapping[str, str], others: OtherInputs
+) -> PassedOver:
+    """Count the files that are not shards. `by_content` has the reason for each that a survey refused."""
+    tallies = {
+        why: replace(one, first=list(one.first))
+        for why, one in listing.unwanted.items()
+        if not why.startswith(_UNLISTED)
+    }
+    for name, why in {**files.refused, **_leftovers(listing.files, files), **by_content}.items():
+        if not others.has(name):
+            tallies.setdefault(why, Tally()).add(name)
+    return dict(sorted(tallies.items()))
+
+
+def passed_over_status(tallies: PassedOver) -> dict[str, list[dict[str, object]]]:
+    """Return the `passed_over` section of `status`. It lists only the files that could be data."""
+    rows = [
+        {
+            "reason": why,
+            "count": tally.count,
+            "files": tally.first,
+            "message": _describe(why, tally),
+        }
+        for why, tally in tallies.items()
+        if why != _OTHER_KIND
+    ]
+    return {"passed_over": rows}
+
+
+def no_shard_warning(folder: Path, tallies: PassedOver) -> Problem:
+    found = "; ".join(_describe(why, tally) for why, tally in tallies.items())
+    remedy = "Put token shards there, or check shards.dir, shards.include and shards.exclude"
+    return warning(folder, f"it holds no shard, but only {found}", remedy)
+
+
+def _leftovers(files: dict[str, Stamp], classified: ClassifiedFiles) -> dict[str, str]:
+    """Return the listed files that are empty, or are companions of no shard, each with the reason."""
+    names: Collection[str] = classified.shards.keys() | classified.refused.keys()
+    if not (rest := files.keys() - names):
+        return {}
+    rest -= {companion for name in names for companion in shard_files(name)}
+    return {name: _why_left_over(name) for name in rest}
+
+
+def _why_left_over(name: str) -> str:
+    if name_rules.is_in_system_folder(name):
+        return _OTHER_KIND
+    return "an index or metadata with no shard beside it" if is_companion(name) else "empty"
+
+
+def _describe(why: str, tally: Tally) -> str:
+    names = tally.first[:_NAMES_IN_A_LINE]
+    more = f" and {tally.count - len(names):,} more" if tally.count > len(names) else ""
+    return f"{', '.join(names)}{more} ({why})"

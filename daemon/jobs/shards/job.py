@@ -1,4 +1,4 @@
-"""The shards job. Its three stages run in turn, each on the results of those before it."""
+"""The shards job. It runs its three stages in turn, each on the results of those before it."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,9 +9,14 @@ from shardfeed.daemon.build.outputs import OutputJob
 from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.shards.corpus import CorpusStage
-from shardfeed.daemon.jobs.shards.surveys import Surveys, other_inputs_of, shards_spec, unset_keys
+from shardfeed.daemon.jobs.shards.surveys import (
+    SurveyStage,
+    other_inputs_of,
+    shards_spec,
+    unset_keys,
+)
 from shardfeed.daemon.jobs.shards.val.assemble import pieces_of
-from shardfeed.daemon.jobs.shards.val.stage import ValBin, val_outputs
+from shardfeed.daemon.jobs.shards.val.stage import ValStage, val_outputs
 from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
@@ -30,8 +35,8 @@ class ShardsJob(OutputJob):
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
-        self.surveys = Surveys(context, self.add_builds(), self.wake)
-        self.val = ValBin(self, self.surveys)
+        self.surveys = SurveyStage(context, self.add_builds(), self.wake)
+        self.val = ValStage(self, self.surveys)
         self.corpus = CorpusStage(context, self.add_builds(), self.surveys, self.val)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""One wrong setting gives every shard the same problem. It is told once."""
+"""One wrong setting gives every shard the same problem. This module reports such a problem only once."""
 
 import functools
 import re
@@ -13,7 +13,10 @@ _NUMBER = re.compile(r"\d[\d,]*")
 
 
 def without_repeats(problems: Iterable[Problem]) -> Iterator[Problem]:
-    """A problem that no setting can cause is always told for each file, since each needs mending."""
+    """Yield the problems, with each large group that blames a setting in the same words merged into one.
+
+    A problem that no setting can cause is always reported for each file, since each file needs mending.
+    """
     alike: dict[tuple[str, str], list[Problem]] = {}
     for problem in problems:
         if kind := _kind(problem.cause, problem.remedy):
@@ -29,11 +32,12 @@ def without_repeats(problems: Iterable[Problem]) -> Iterator[Problem]:
 
 @functools.lru_cache(maxsize=1 << 12)
 def _kind(cause: str, remedy: str) -> str | None:
+    """Return the cause without its numbers, or None if the problem names no setting."""
     return _NUMBER.sub("", cause) if _SETTING.search(f"{cause} {remedy}") else None
 
 
 def _as_one(group: list[Problem]) -> Problem:
-    """In the words of the first shard whose remedy most of them share."""
+    """Merge a group, in the words of the first shard that has the most common remedy."""
     ((remedy, _),) = Counter(problem.remedy for problem in group).most_common(1)
     first = next(problem for problem in group if problem.remedy == remedy)
     return first._replace(cause=f"{first.cause}, and likewise in {len(group) - 1:,} more shards")

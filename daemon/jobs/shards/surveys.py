@@ -1,4 +1,4 @@
-"""The shards job's first stage: survey each shard that has changed."""
+"""The shards job's first stage: decide which shards to survey, and keep the last good survey of each."""
 
 import itertools
 import os
@@ -12,36 +12,44 @@ from shardfeed.daemon.build.job import JobContext
 from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import BuilderError, Outcome, Task
 from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.jobs.shards.contents.layout import ContradictionError
+from shardfeed.daemon.jobs.shards.contents.separator_position import (
+    first_of_each_series,
+    followed_firsts,
+)
 from shardfeed.daemon.jobs.shards.folder import (
-    SortedFiles,
+    ClassifiedFiles,
+    OtherInputs,
+    PassedOver,
+    ShardFiles,
+    classify_files,
     is_excluded,
-    sort_files,
+    no_shard_warning,
+    passed_over_status,
+    shard_files,
+    tally_passed_over,
     unmatched_entries,
     watch_spec,
 )
 from shardfeed.daemon.jobs.shards.history import (
-    after,
-    after_contradiction,
+    Prefix,
+    Prefixes,
     edited_warning,
+    keep_after_contradiction,
+    merge_with_last_survey,
     readable_shard,
 )
-from shardfeed.daemon.jobs.shards.layout import ContradictionError
-from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
-from shardfeed.daemon.jobs.shards.other_inputs import OtherInputs
-from shardfeed.daemon.jobs.shards.passed_over import PassedOver, as_status, no_shard, passed_over
-from shardfeed.daemon.jobs.shards.position import first_of_each_series, firsts_before
-from shardfeed.daemon.jobs.shards.prefixes import Prefix, Prefixes
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
-from shardfeed.daemon.jobs.shards.selection import Selection, select
-from shardfeed.daemon.jobs.shards.survey import (
+from shardfeed.daemon.jobs.shards.survey_task import (
     JUDGED_KEYS,
-    Head,
+    StoredHead,
     Survey,
     SurveyRequest,
     SurveySettings,
     no_longer_held,
     survey_shards,
 )
+from shardfeed.daemon.jobs.shards.val_sources import ValSelection, select_sources
 from shardfeed.daemon.problems import Problem, error, missing_folder, warning
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.streams.tokens.ledger import MAX_NAMES_BYTES, MAX_SHARDS
@@ -52,77 +60,91 @@ _SHARDS_A_TASK = 512
 _LONGEST_RECHECK_SECONDS = 3600
 
 
-class Surveys:
-    """The last good survey of each shard. `wake` has the job reconcile again at a given time."""
+class SurveyStage:
+    """The last good survey of each shard, from which the later stages work.
+
+    The stage calls `wake` to have the job reconcile again at a given time.
+    """
 
     def __init__(self, context: JobContext, builds: Builds, wake: Callable[[float], None]) -> None:
         self.context, self.builds, self._wake = context, builds, wake
         self.listing: Listing | None = None
-        self._surveys = self.builds.targets("shards", Survey, _objects_of)
+        self._targets = self.builds.targets("shards", Survey, _objects_of)
         self.prefixes = Prefixes(context.catalog)
-        self.selection = Selection([], frozenset(), [])
+        self.selection = ValSelection([], frozenset(), [])
+        """The shards that `[val]` takes."""
         self.names: Collection[str] = ()
-        """What `selection` was made from."""
+        """The shards that are listed or still have a survey. `selection` was made from them."""
         self._selected_by: object = None
+        """The `[val]` settings that `selection` was made with."""
         self._names_bytes = 0
         self.found: int | None = None
-        """How many shards the folder holds. None until it has been listed."""
-        self._sorted = Listing(), SortedFiles({}, {})
-        """The listing that was last reconciled, and what its files are."""
+        """The number of shards in the folder, or None until the folder has been listed."""
+        self._updated_from = Listing()
+        """The listing that the last `update` worked from. `listing` may be newer."""
+        self._files = ClassifiedFiles({}, {})
+        """The files of that listing."""
         self._recheck_at = self._recheck_after = 0.0
-        self._firsts: Collection[str] = ()
-        """Those of `names` that are the first of a series."""
-        self._followed: Collection[str] = ()
-        """The firsts of the series in which `[val]` matches a later shard."""
+        self._series_firsts: Collection[str] = ()
+        """The first shard of each series."""
+        self._followed_firsts: Collection[str] = ()
+        """The first shard of each series in which `[val]` takes a later shard."""
         self._unreadable: dict[str, str] = {}
-        """What the watcher could not examine, whether it is excluded or not."""
+        """All that the watcher could not examine. `listing` leaves out the names that are excluded."""
         self._unmatched: list[tuple[str, str]] = []
 
     @property
     def has_shards(self) -> bool:
-        records = self._surveys.records.values()
+        """Whether any surveyed file is a shard, even a rejected one."""
+        records = self._targets.records.values()
         return any(one.rejection or (one.result and not one.result.not_a_shard) for one in records)
 
     @property
     def is_past_limit(self) -> bool:
+        """Whether the shards are too many, or their names too long, for a stream's ledger."""
         return (self.found or 0) > MAX_SHARDS or self._names_bytes > MAX_NAMES_BYTES
 
     @property
     def is_val_refuted(self) -> bool:
         """Whether a head that val.bin took has proved wrong, and no other is left to replace it."""
-        surveys = [one.result for one in self._surveys.records.values() if one.result]
+        surveys = [one.result for one in self._targets.records.values() if one.result]
         return any(one.is_refuted for one in surveys) and not any(one.head for one in surveys)
 
-    def heads(self) -> dict[str, Head]:
-        """The last good ones. One cut under another dtype or separator would corrupt val.bin."""
+    def heads(self) -> dict[str, StoredHead]:
+        """Return each shard's last good head.
+
+        A head that was cut under another dtype or separator is left out, since it would corrupt val.bin.
+        """
         shards = self.context.config.shards
         return {
             name: head
-            for name, record in self._surveys.records.items()
+            for name, record in self._targets.records.items()
             if record.result and not record.lost and (head := record.result.head)
             if head.dtype == shards.dtype and head.separator == shards.separator
         }
 
     def readable_shards(self) -> list[Shard]:
-        return list(filter(None, map(readable_shard, self._surveys.records.values())))
+        """Return the shards that token streams can read now."""
+        return list(filter(None, map(readable_shard, self._targets.records.values())))
 
     def unseparated(self) -> set[str]:
-        records = self._surveys.records.items()
+        """Return the shards that hold no separator, so that only an index shows their documents."""
+        records = self._targets.records.items()
         return {name for name, one in records if one.result and one.result.is_unseparated}
 
     def problems_by_shard(self) -> Iterator[tuple[str, Problem]]:
-        """The problems of the files that have settled. A folder's name ends in a slash."""
+        """Yield the name and the problem of each file that has settled. A folder's name ends in a slash."""
         if self.listing is None:
             return
-        folder, (_, files) = shards_folder(self.context.config), self._sorted
+        folder = shards_folder(self.context.config)
         for name, cause in self.listing.unreadable.items():
             is_file = is_shard_name(name) and ending_of(name)
             yield (
                 name if is_file else f"{name or '.'}/",
                 error(folder / name, cause, "Make it readable"),
             )
-        for name in files.shards:
-            record, retry = self._surveys.records.get(name), self._surveys.retries.get(name)
+        for name in self._files.shards:
+            record, retry = self._targets.records.get(name), self._targets.retries.get(name)
             if retry and retry.problem:
                 found = [retry.problem]
             elif record and record.rejection:
@@ -135,33 +157,32 @@ class Surveys:
                 yield from ((name, problem) for problem in found)
 
     def landing(self) -> set[str]:
-        """The shards that are still being written."""
-        _, files = self._sorted
+        """Return the shards that are still being written."""
         unsettled = self.listing.unsettled if self.listing else frozenset()
-        return {*self._unfinished(), *(unsettled & files.shards.keys())}
+        return {*self._unfinished(), *(unsettled & self._files.shards.keys())}
 
     def separators_before(self) -> dict[str, bool]:
-        """For each readable shard, whether its separators come before its documents."""
+        """Return, for each readable shard, whether its separators come before its documents."""
         return {
             name: record.result.is_before
-            for name, record in self._surveys.records.items()
+            for name, record in self._targets.records.items()
             if record.result and readable_shard(record)
         }
 
     def reloaded(self) -> None:
         """Dismiss the warnings about shards that were modified in place."""
-        for name, record in self._surveys.records.items():
+        for name, record in self._targets.records.items():
             if record.result and record.result.was_edited:
-                self._surveys.amend(name, replace(record.result, was_edited=False))
+                self._targets.amend(name, replace(record.result, was_edited=False))
 
     def observe(self, listing: Listing) -> Listing:
-        """Take a listing of the shards, and return it without the problems of files that are excluded."""
+        """Take in a new listing, and return it without the problems of the files that are excluded."""
         for name in listing.rewritten:
-            self._surveys.invalidate(name)
+            self._targets.invalidate(name)
         if companions := set(filter(is_companion, listing.rewritten)):
             for name in listing.files:
                 if not companions.isdisjoint(shard_files(name)):
-                    self._surveys.invalidate(name)
+                    self._targets.invalidate(name)
         settings = self.context.config.shards
         self._unreadable = listing.unreadable
         unreadable = {
@@ -171,37 +192,40 @@ class Surveys:
         return self.listing
 
     def update(self) -> Steps:
+        """Forget the shards that have gone, and survey those that are new or changed and have settled."""
         assert self.listing is not None
-        listing, records = self.listing, self._surveys.records
-        files = sort_files(listing.files, self.context.config.shards)
-        self._sorted, shards = (listing, files), files.shards
+        listing, records = self.listing, self._targets.records
+        self._updated_from = listing
+        self._files = classify_files(listing.files, self.context.config.shards)
+        shards = self._files.shards
         self.found, self._names_bytes = len(shards), len(os.fsencode("".join(shards)))
         if self.is_past_limit:
             return
         self._unmatched = unmatched_entries(
             replace(listing, unreadable=self._unreadable), self.context.config.shards
         )
-        # No shard at all may be an unmounted volume or a wrong setting, so then nothing is forgotten.
+        # A folder with no shard at all may mean an unmounted volume or a wrong setting. So in that
+        # case no survey is forgotten.
         if shards:
             for name in records.keys() - shards.keys():
                 if name not in listing.unsettled and not listing.hides(name):
-                    self._surveys.forget(name)
-        self._select(shards.keys() | records.keys())
+                    self._targets.forget(name)
+        self._update_selection(shards.keys() | records.keys())
         self._recheck_unfinished()
-        outdated = self._outdated(shards)
+        outdated = self._outdated_requests(shards)
         ready = [
             request
             for request in outdated
             if listing.unsettled.isdisjoint(shard_files(request.name))
-            and self._surveys.needs_build(request.name, _fingerprint(request))
+            and self._targets.needs_build(request.name, _fingerprint(request))
         ]
         for first in range(0, len(ready), _SHARDS_A_TASK):
-            yield from self._survey(ready[first : first + _SHARDS_A_TASK])
+            yield from self._run_surveys(ready[first : first + _SHARDS_A_TASK])
         if shards:
             waiting = [
-                r.name for r in outdated if not self._surveys.is_current(r.name, _fingerprint(r))
+                r.name for r in outdated if not self._targets.is_current(r.name, _fingerprint(r))
             ]
-            yield from self._withdraw([*waiting, *(records.keys() - shards.keys())])
+            yield from self._withdraw_changed([*waiting, *(records.keys() - shards.keys())])
         if self._unfinished():
             self._wake(self._recheck_at)
 
@@ -217,15 +241,19 @@ class Surveys:
             )
             yield error(folder, cause, "Shorten them, merge some shards, or use two roots")
         yield from self._problems_of_settings()
-        records = self._surveys.records.items()
+        records = self._targets.records.items()
         if edited := [name for name, one in records if one.result and one.result.was_edited]:
             yield edited_warning(folder, edited)
-        if self.found is not None and not self._holds_a_shard() and (found := self._passed_over()):
-            yield no_shard(folder, found)
+        if (
+            self.found is not None
+            and not self._may_hold_a_shard()
+            and (found := self._passed_over())
+        ):
+            yield no_shard_warning(folder, found)
         yield from without_repeats(self._problems_of_surveys())
 
     def status_sections(self) -> dict[str, Any]:
-        return as_status(self._passed_over())
+        return passed_over_status(self._passed_over())
 
     def _problems_of_settings(self) -> Iterator[Problem]:
         config = self.context.config
@@ -239,7 +267,7 @@ class Surveys:
     def _problems_of_surveys(self) -> Iterator[Problem]:
         folder = shards_folder(self.context.config)
         present = self.listing.files if self.listing else {}
-        for name, record in self._surveys.records.items():
+        for name, record in self._targets.records.items():
             if record.lost:
                 yield lost_build(folder / name)
             if name not in present:
@@ -249,32 +277,33 @@ class Surveys:
             elif record.result:
                 yield from record.result.warnings
 
-    def _holds_a_shard(self) -> bool:
-        """Or a file that may prove to be one."""
-        _, files = self._sorted
-        return not all(map(self._why_not_a_shard, files.shards))
+    def _may_hold_a_shard(self) -> bool:
+        """Return whether the folder holds a shard, or a file that may yet prove to be one."""
+        return not all(map(self._why_not_a_shard, self._files.shards))
 
     def _passed_over(self) -> PassedOver:
-        listing, files = self._sorted
+        listing, files = self._updated_from, self._files
         by_content = {name: what for name in files.shards if (what := self._why_not_a_shard(name))}
-        return passed_over(listing, files, by_content, other_inputs_of(self.context.config))
+        return tally_passed_over(listing, files, by_content, other_inputs_of(self.context.config))
 
     def _why_not_a_shard(self, name: str) -> str:
-        record = self._surveys.records.get(name)
+        """Return what the survey found the file to be instead of a shard, or else an empty string."""
+        record = self._targets.records.get(name)
         return (
             record.result.not_a_shard if record and record.result and not record.rejection else ""
         )
 
-    def _select(self, names: Collection[str]) -> None:
+    def _update_selection(self, names: Collection[str]) -> None:
         val = self.context.config.val
         if (names, val) != (self.names, self._selected_by):
             self.names, self._selected_by = names, val
-            self.selection = select(names, val.sources, val.exclude, val.group_by)
-            self._firsts = firsts = first_of_each_series(names)
-            self._followed = firsts_before(self.selection.shards, firsts)
+            self.selection = select_sources(names, val.sources, val.exclude, val.group_by)
+            self._series_firsts = firsts = first_of_each_series(names)
+            self._followed_firsts = followed_firsts(self.selection.shards, firsts)
 
     def _unfinished(self) -> list[str]:
-        records = self._surveys.records.items()
+        """Return the shards that end in a long run of zeros, which their writers have yet to fill."""
+        records = self._targets.records.items()
         return [
             name
             for name, one in records
@@ -282,37 +311,44 @@ class Surveys:
         ]
 
     def _recheck_unfinished(self) -> None:
-        """A shard that is filled through a map may change with no new stamp and no event."""
+        """Have the unfinished shards surveyed again from time to time.
+
+        A shard that is filled through a memory map may change with no new stamp and no file event.
+        """
         if (now := self.context.clock()) < self._recheck_at:
             return
         unfinished = self._unfinished()
         for name in unfinished:
-            self._surveys.invalidate(name)
-        # Less and less often, since a shard may end in zeros for good.
+            self._targets.invalidate(name)
+        # The wait doubles each time, since a shard may end in zeros for good.
         wait = 2 * self._recheck_after if unfinished else 0
         least = self.context.config.watch.rescan_seconds * (1 + len(unfinished) // 100)
         self._recheck_after = max(least, min(wait, _LONGEST_RECHECK_SECONDS))
         self._recheck_at = now + self._recheck_after
 
-    def _outdated(self, shards: dict[str, ShardFiles]) -> list[SurveyRequest]:
-        """A request for each shard that was not surveyed as it is now, by name."""
+    def _outdated_requests(self, shards: dict[str, ShardFiles]) -> list[SurveyRequest]:
+        """Return a request for each shard whose files or settings have changed, in name order."""
         config = self.context.config
+        # Each landing runs the loop below for every shard, so all eight settings are made beforehand.
         choices = {}
         for role in itertools.product((False, True), repeat=3):
             settings = _survey_settings(config, *role)
             choices[role] = settings, settings_text(settings)
-        requests, records, matched = [], self._surveys.records, self.selection.shards
-        for name, files in shards.items():  # each landing runs this for every shard
-            settings, text = choices[name in matched, name in self._firsts, name in self._followed]
+        requests, records, matched = [], self._targets.records, self.selection.shards
+        for name, files in shards.items():
+            settings, text = choices[
+                name in matched, name in self._series_firsts, name in self._followed_firsts
+            ]
             record = records.get(name)
             if record is None or record.fingerprint != (files, text):
                 requests.append(SurveyRequest(name, files, settings))
         return sorted(requests, key=lambda request: request.name)
 
-    def _survey(self, requests: list[SurveyRequest]) -> Steps:
+    def _run_surveys(self, requests: list[SurveyRequest]) -> Steps:
+        """Survey these shards in one task. If one of them kills the builder, go on without it."""
         folder = shards_folder(self.context.config)
         for request in requests:
-            self._surveys.begin_attempt(request.name)
+            self._targets.begin_attempt(request.name)
         outcomes, failure = yield Task(
             survey_shards, folder, self.context.inventory.store, requests
         )
@@ -323,26 +359,29 @@ class Surveys:
             (culprit,) = [request for request in requests if request.name == failure.input]
             self._record(culprit, Outcome(None, failure), folder / culprit.name)
             if innocent := [request for request in requests if request is not culprit]:
-                yield from self._survey(innocent)
+                yield from self._run_surveys(innocent)
         else:
             for request in requests:
                 self._record(request, Outcome(None, failure), folder)
 
     def _record(self, request: SurveyRequest, outcome: Outcome, file: Path) -> None:
-        before = self._surveys.last_good(request.name)
+        before = self._targets.last_good(request.name)
         if outcome.value:
             if shard := outcome.value.shard:
                 self.prefixes.add(
                     shard.digest, Prefix(outcome.value.prefix, self.context.wall_clock())
                 )
-            outcome = Outcome(after(before, outcome.value, request.files))
+            outcome = Outcome(merge_with_last_survey(before, outcome.value, request.files))
         elif before and isinstance(outcome.failure, ContradictionError):
-            self._surveys.amend(request.name, after_contradiction(before, request.settings))
-        self.builds.record(self._surveys, request.name, _fingerprint(request), outcome, file)
+            self._targets.amend(request.name, keep_after_contradiction(before, request.settings))
+        self.builds.record(self._targets, request.name, _fingerprint(request), outcome, file)
 
-    def _withdraw(self, names: list[str]) -> Steps:
-        """Keep new rounds away from a shard that is being rewritten, before it has settled."""
-        folder, records = shards_folder(self.context.config), self._surveys.records
+    def _withdraw_changed(self, names: list[str]) -> Steps:
+        """Take those of these shards whose tokens have changed out of the corpus.
+
+        This keeps new rounds away from a shard that is being rewritten, and cannot be surveyed yet.
+        """
+        folder, records = shards_folder(self.context.config), self._targets.records
         surveys = {
             name: survey for name in names if name in records and (survey := records[name].result)
         }
@@ -351,7 +390,7 @@ class Surveys:
                 "withdraw", Task(no_longer_held, folder, shards), folder
             )
             for name in lost or ():
-                self._surveys.amend(name, replace(surveys[name], shard=None))
+                self._targets.amend(name, replace(surveys[name], shard=None))
 
 
 def shards_spec(config: Config) -> WatchSpec:
@@ -367,6 +406,7 @@ def other_inputs_of(config: Config) -> OtherInputs:
 
 
 def unset_keys(config: Config) -> tuple[str, ...]:
+    """Return those of `JUDGED_KEYS` that the configuration leaves at their defaults."""
     return tuple(key for key in JUDGED_KEYS if not config.shards.is_set(key))
 
 

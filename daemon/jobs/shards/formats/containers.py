@@ -1,10 +1,10 @@
-"""Other tools' files that mix tables or metadata with their data. They are named, and passed over."""
+"""Other tools' files that mix tables or metadata with their data. Each is identified and passed over."""
 
 import re
 
 import numpy as np
 
-from shardfeed.daemon.jobs.shards.layout import Format, NotAShardError, ShardFile
+from shardfeed.daemon.jobs.shards.contents.layout import Format, NotAShardError, ShardFile
 
 _REWRITE = "which must first be written as token shards"
 _LITDATA = f"a chunk of litdata, {_REWRITE}"
@@ -21,11 +21,11 @@ _BY_MAGIC = {
 _MDS_NAME = re.compile(r".*\.mds(\.\w+)?", re.DOTALL)
 _COMPRESSED_LITDATA_NAME = re.compile(r"chunk-\d+-\d+\.zstd(:\d+)?\.bin")
 _TELLING_OFFSETS = 32
-"""So many ids of a text never rise in a row."""
+"""The number of rising values that proves a table of offsets. The ids of a text never rise for so long."""
 
 
 def _recognise(file: ShardFile) -> None:
-    start = file.copy(0, 4 * (1 + _TELLING_OFFSETS))
+    start = file.read_bytes(0, 4 * (1 + _TELLING_OFFSETS))
     for magic, what in _BY_MAGIC.items():
         if start.startswith(magic):
             raise NotAShardError(what)
@@ -38,18 +38,21 @@ def _recognise(file: ShardFile) -> None:
 
 
 def _by_table_of_offsets(file: ShardFile, start: bytes) -> str | None:
-    """Both tools write a count, the offset of each item, and the file's size. MDS then has JSON."""
+    """Return what the file is, if it begins with the table of litdata or of MDS.
+
+    Both tools write a count, the offset of each item, and the file's size. MDS then has JSON.
+    """
     if len(start) < 12:
         return None
     count, *offsets = np.frombuffer(start, "<u4", len(start) // 4).tolist()
     offsets, table_end = offsets[: count + 1], 4 * (count + 2)
-    # A long table is known without its last entry, so a chunk that is still being copied is too.
+    # A long table is recognised without its last entry, so a half-copied chunk is recognised too.
     is_telling = len(offsets) == _TELLING_OFFSETS or offsets[-1] == file.size
     if not (count and is_telling and offsets == sorted(offsets)):
         return None
     if offsets[0] == table_end:
         return _LITDATA
-    has_json = offsets[0] > table_end and file.copy(table_end, table_end + 2) == b'{"'
+    has_json = offsets[0] > table_end and file.read_bytes(table_end, table_end + 2) == b'{"'
     return _MDS if has_json else None
 
 

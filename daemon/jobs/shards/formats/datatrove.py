@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from shardfeed.daemon.file_io import open_text
-from shardfeed.daemon.jobs.shards.layout import (
+from shardfeed.daemon.jobs.shards.contents.layout import (
     Format,
     ShardFile,
     ShardLayout,
-    bad_index,
+    bad_index_error,
     read_column,
 )
 from shardfeed.daemon.problems import InputError
@@ -25,14 +25,14 @@ from shardfeed.daemon.problems import InputError
 _CHUNK = 1 << 18
 _STAGES = {"unshuffled": 0, "doc_shuffled": 1, "shuffled": 2, "chunk_shuffled": 2}
 _FINAL_STAGE = 2
-# The numbers are the writer's rank, and the file's place among that rank's.
+# The numbers are the writer's rank, and the file's number within that rank.
 _STAGED_NAME = re.compile(
     rf"(?P<run>.*?)(?:\d+_){{0,2}}(?P<stage>{'|'.join(_STAGES)})\.ds", re.DOTALL
 )
 
 
 def possibly_temporary(names: Collection[str], files: Collection[str]) -> dict[str, str]:
-    """Those of `names` that `files` do not show to be finished, each with the reason."""
+    """Return each of `names` that may be an intermediate stage, with the reason. `files` has all names."""
     if not any(map(_run_and_stage, names)):
         return {}
     furthest: dict[str, int] = {}
@@ -61,7 +61,10 @@ def _companions(name: str) -> tuple[str, ...]:
 
 
 def _stated_width(metadata: Path) -> int | None:
-    """Line 1 is the tokenizer's name, a pipe and the width. Early releases wrote the name alone."""
+    """Return the bytes of a token, if the metadata states them.
+
+    Line 1 is the tokenizer's name, a pipe and the width. Early releases wrote the name alone.
+    """
     try:
         with open(metadata, "rb") as stream:
             lines = open_text(stream, errors="replace").read(8192).strip().splitlines()
@@ -74,24 +77,25 @@ def _stated_width(metadata: Path) -> int | None:
     return int(width) if pipe else None
 
 
-def _check(index: Path, file: ShardFile) -> tuple[int, int]:
+def _check_index(index: Path, file: ShardFile) -> tuple[int, int]:
     """Check every entry, and return the number of documents and of tokens."""
     documents, spare = divmod(index.stat().st_size, 8)
     if spare or not documents:
-        raise bad_index(index, "it is cut short")
+        raise bad_index_error(index, "it is cut short")
     end = 0
     for first in range(0, documents, _CHUNK):
         ends = read_column(index, "<u8", 8 * first, min(_CHUNK, documents - first))
         wrong = np.flatnonzero((ends < 0) | (np.diff(ends, prepend=end) < 0))
         if len(wrong):
             cause = "its offsets go backwards or overflowed"
-            raise bad_index(index, cause, f"document {first + wrong[0]:,}")
+            raise bad_index_error(index, cause, f"document {first + wrong[0]:,}")
         end = int(ends[-1])
         file.tick()
     return documents, end
 
 
 def _ends(index: Path, documents: int) -> Iterator[int]:
+    """Yield 0, and then the token offset at which each document ends."""
     yield 0
     for first in range(0, documents, 1024):
         yield from read_column(index, "<u8", 8 * first, min(1024, documents - first)).tolist()
@@ -101,7 +105,7 @@ def _recognise(file: ShardFile) -> ShardLayout | None:
     index, metadata, _ = map(file.path.with_name, _companions(file.path.name))
     if not index.is_file():
         return None
-    documents, tokens = _check(index, file)
+    documents, tokens = _check_index(index, file)
     # With no stated width, the size settles it where it fits one exactly.
     fitting = next((width for width in (2, 4) if tokens * width == file.size), None)
     width = _stated_width(metadata) or fitting or np.dtype(file.default_dtype).itemsize

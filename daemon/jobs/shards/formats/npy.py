@@ -3,16 +3,21 @@
 import io
 import math
 
-from shardfeed.daemon.jobs.shards.layout import Format, NotAShardError, ShardFile, ShardLayout
-from shardfeed.daemon.jobs.shards.lookalikes import FLOATS, LOSS_MASK, refuse_floats
+from shardfeed.daemon.jobs.shards.contents.layout import (
+    Format,
+    NotAShardError,
+    ShardFile,
+    ShardLayout,
+)
+from shardfeed.daemon.jobs.shards.contents.lookalikes import FLOATS, LOSS_MASK, refuse_floats
 from shardfeed.daemon.npy import MAGIC, read_npy_header
 from shardfeed.daemon.problems import InputError
 
 
 def _recognise(file: ShardFile) -> ShardLayout | None:
-    if file.copy(0, len(MAGIC)) != MAGIC:
+    if file.read_bytes(0, len(MAGIC)) != MAGIC:
         return None
-    stream = io.BytesIO(file.copy(0, 1 << 14))
+    stream = io.BytesIO(file.read_bytes(0, 1 << 14))
     try:
         shape, fortran_order, dtype = read_npy_header(stream)
     except ValueError as failure:
@@ -28,7 +33,7 @@ def _recognise(file: ShardFile) -> ShardLayout | None:
         raise InputError(file.path, f"it holds {dtype.name}, not token ids", remedy)
     if fortran_order and sum(length > 1 for length in shape) > 1:
         raise InputError(file.path, "its rows are in Fortran order", "Save `array.ravel()` instead")
-    return file.with_header("npy", dtype, stream.tell(), math.prod(shape))
+    return file.layout_after_header("npy", dtype, stream.tell(), math.prod(shape))
 
 
 FORMAT = Format(priority=20, recognise=_recognise)

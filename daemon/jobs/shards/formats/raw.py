@@ -4,9 +4,14 @@ import re
 
 import numpy as np
 
-from shardfeed.daemon.jobs.shards.guesses import other_dtype, wrong_width
-from shardfeed.daemon.jobs.shards.layout import Format, NotAShardError, ShardFile, ShardLayout
-from shardfeed.daemon.jobs.shards.lookalikes import check_headerless
+from shardfeed.daemon.jobs.shards.contents.guesses import other_dtype, wrong_width_error
+from shardfeed.daemon.jobs.shards.contents.layout import (
+    Format,
+    NotAShardError,
+    ShardFile,
+    ShardLayout,
+)
+from shardfeed.daemon.jobs.shards.contents.lookalikes import check_headerless
 from shardfeed.daemon.problems import InputError
 
 SHARD_SUFFIXES = (".bin", ".npy", ".ds")
@@ -15,7 +20,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def _recognise(file: ShardFile) -> ShardLayout:
-    start = file.copy(0, 4096)
+    start = file.read_bytes(0, 4096)
     is_text = not re.search(rb"[\x00-\x08\x0e-\x1a]", start)
     if is_text and file.path.suffix.lower() not in SHARD_SUFFIXES:
         raise NotAShardError("plain text")
@@ -28,7 +33,7 @@ def _recognise(file: ShardFile) -> ShardLayout:
     dtype = np.dtype(file.default_dtype).newbyteorder("<")
     if file.size % dtype.itemsize:
         if file.size % 2 == 0 and other_dtype(file, None) == "uint16":
-            raise wrong_width(file, "uint16")
+            raise wrong_width_error(file, "uint16")
         raise InputError(
             file.path,
             f"it is cut short: {file.size:,} bytes are not a whole number of {dtype.name} tokens",

@@ -1,11 +1,13 @@
-"""Builder tasks that put val.bin and val.json together from pieces. No shard is read."""
+"""How val.bin is made from pieces: the plan, and the builder's tasks that carry it out."""
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardfeed.daemon.jobs.shards.val.plan import Part, Plan, documents_in
+from shardfeed.daemon.jobs.shards.survey_task import StoredHead
+from shardfeed.daemon.jobs.shards.val_sources import ValSelection
 from shardfeed.daemon.problems import InputError
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.outputs import Output, Published
@@ -23,15 +25,23 @@ from shardfeed.protocol.streams.validation.format import (
 MAX_VAL_TOKENS = 1 << 30
 _CACHE_BYTES = 128 << 20
 
-# The pieces of the last version, which spare the next landing a read for each source.
+# The tokens of the last version's pieces. With them, the next landing need not read each piece again.
 _cached: dict[str, bytes] = {}
+
+# These are plain tuples for speed: each landing makes one for every source and sends it to the builder.
+Part = tuple[str, int, int]
+"""A piece's key, the number of its documents, and how many of them are taken."""
+Plan = list[tuple[str, tuple[Part, ...]]]
+"""The name and the parts of each source of val.bin."""
 
 
 @dataclass(frozen=True)
 class ValVersion:
+    """The catalog's record of a version of val.bin. `key` is that of its manifest in the store."""
+
     key: str
     joined_pieces: tuple[str, ...]
-    """The pieces that are no shard's head."""
+    """The pieces that were cut or joined from heads for this version. No survey keeps them in the store."""
     sources: int
     documents: int
     tokens: int
@@ -40,7 +50,30 @@ class ValVersion:
 class Assembled(NamedTuple):
     version: ValVersion
     published: list[Published]
-    """This is empty if the files could not be written."""
+    """The files that were written. The list is empty if they could not be written."""
+
+
+def plan_val(selection: ValSelection, heads: Mapping[str, StoredHead], documents: int) -> Plan:
+    """Decide how many documents each head gives, up to `documents` for each source.
+
+    A source that has no head is left out.
+    """
+    plan: Plan = []
+    for source, shards in selection.sources:
+        parts: tuple[Part, ...] = ()
+        wanted = documents
+        for name in shards:
+            if wanted and (head := heads.get(name)):
+                taken = min(wanted, head.documents)
+                parts += ((head.piece, head.documents, taken),)
+                wanted -= taken
+        if parts:
+            plan.append((source, parts))
+    return plan
+
+
+def documents_in(parts: tuple[Part, ...]) -> int:
+    return sum([taken for _, _, taken in parts])
 
 
 def assemble(
@@ -56,7 +89,7 @@ def assemble(
     A root's first version is stored even if it cannot be written out (`must_publish` is false),
     since a run that starts meanwhile needs a version to pin.
     """
-    val_bin, described = outputs
+    val_bin, json_output = outputs
     progress.begin(val_bin.name, len(plan))
     width, end, joined, rows, body = encoding.width, 0, [], [], []
     contents: dict[str, bytes] = {}
@@ -71,7 +104,7 @@ def assemble(
         contents[piece] = tokens
         body.append(tokens)
         start, end = end, end + len(tokens) // width
-        rows.append((name, start, end, taken, piece))  # made a Source only once val.bin is out
+        rows.append((name, start, end, taken, piece))  # Sources are made after val.bin is out
         if end > MAX_VAL_TOKENS:
             cause = f"it would pass the limit of {MAX_VAL_TOKENS:,} tokens"
             raise InputError(val_bin.path, cause, "Lower val.docs_per_source, or set val.group_by")
@@ -91,7 +124,7 @@ def assemble(
     dumped = Manifest(encoding, digest.hexdigest(), sources).dump()
     key = store.put("val", dumped)
     if published:
-        published.append(described.publish([val_json(version_of(key), dumped)]))
+        published.append(json_output.publish([val_json(version_of(key), dumped)]))
     documents = sum([source.documents for source in sources])
     return Assembled(ValVersion(key, tuple(joined), len(sources), documents, end), published)
 
@@ -110,6 +143,7 @@ def withdraw(progress: Progress, outputs: list[Output]) -> list[Published]:
 
 
 def pieces_of(manifest: bytes) -> list[str]:
+    """Return the keys of the pieces that a stored manifest refers to."""
     return [source.piece for source in Manifest.parse(manifest).sources]
 
 

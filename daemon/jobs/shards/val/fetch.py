@@ -1,4 +1,4 @@
-"""val.bin and val.json at any stored version, a chunk at a time. This runs in a feeder."""
+"""Serves val.bin and val.json at any stored version, a chunk at a time. This runs in a feeder."""
 
 import functools
 
@@ -25,7 +25,7 @@ def read_val_bin_chunk(store: Store, key: str, offset: int) -> Chunk:
         start, end = len(header) + source.start * width, len(header) + source.end * width
         if offset <= start < stop:
             parts.append(tokens_in(store.read(source.piece))[: stop - start])
-        elif start < offset < end:  # it was verified with its first chunk
+        elif start < offset < end:  # the piece was verified when its first chunk was read
             with open(store.path(source.piece), "rb") as file:
                 file.seek(offset - start)
                 parts.append(file.read(min(end, stop) - offset))

@@ -12,16 +12,18 @@ from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
-from shardfeed.daemon.jobs.shards.surveys import Surveys
+from shardfeed.daemon.jobs.shards.surveys import SurveyStage
 from shardfeed.daemon.jobs.shards.val.assemble import (
     Assembled,
+    Plan,
     ValVersion,
     assemble,
+    documents_in,
+    plan_val,
     restore,
     withdraw,
 )
 from shardfeed.daemon.jobs.shards.val.fetch import read_val_bin_chunk, read_val_json_chunk
-from shardfeed.daemon.jobs.shards.val.plan import Plan, documents_in, plan_val
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.outputs import Output
 from shardfeed.protocol.objects import version_of
@@ -32,18 +34,21 @@ _MANY_SOURCES = 64
 _MOST_COMPARISONS = 2000
 
 
-class ValBin(Product):
-    """The version of val.bin that is in service. `job` writes the outputs for it."""
+class ValStage(Product):
+    """The version of val.bin that is in service. `job` keeps track of the files that are written for it."""
 
     serves_while_starting = False  # a run keeps the first version that it gets
 
-    def __init__(self, job: OutputJob, surveys: Surveys) -> None:
+    def __init__(self, job: OutputJob, surveys: SurveyStage) -> None:
         self._job, self._surveys, self.context, self.builds = job, surveys, job.context, job.builds
         self._val = self.builds.targets(
             "val", ValVersion, lambda val: (val.key, *val.joined_pieces)
         )
         self._plan: Plan | None = None
-        """None until the shards have been surveyed. It is too long to be a fingerprint."""
+        """What val.bin should hold now, or None until the shards have been surveyed.
+
+        The plan is too long to be a fingerprint, so `_update_plan` invalidates the target instead.
+        """
 
     @property
     def is_behind(self) -> bool:
@@ -60,6 +65,7 @@ class ValBin(Product):
         return bool(self._plan)
 
     def update(self) -> Steps:
+        """Build a new version if the plan has changed, and put back an output that is lost or altered."""
         config, store = self.context.config, self.context.inventory.store
         outputs, encoding = val_outputs(config), val_encoding(config)
         self._update_plan()
@@ -68,7 +74,7 @@ class ValBin(Product):
             task = Task(assemble, store, outputs, encoding, self._plan, has_version)
             fingerprint = _fingerprint(config)
             yield from self.builds.run(
-                self._val, SOLE, fingerprint, task, outputs[0].path, self._assembled
+                self._val, SOLE, fingerprint, task, outputs[0].path, self._note_assembled
             )
         elif self._plan is not None:
             self._val.withdraw_rejection(SOLE)
@@ -99,14 +105,14 @@ class ValBin(Product):
         }
 
     def problems(self) -> Iterator[Problem]:
-        config, shards = self.context.config, self._surveys
+        config, surveys = self.context.config, self._surveys
         path, record = val_outputs(config)[0].path, self._val.records.get(SOLE)
         if record and record.rejection:
             yield record.rejection
         if record and record.lost:
             yield lost_build(path)
-        if shards.names:
-            yield from _unmatched(config, shards.selection.missing, shards.names)
+        if surveys.names:
+            yield from _unmatched_warnings(config, surveys.selection.missing, surveys.names)
         if self._plan is None:
             return
         if len(self._plan) > _MANY_SOURCES:
@@ -118,17 +124,17 @@ class ValBin(Product):
             cause = "no shard gives it a document now, so it stays as it was"
             remedy = f"Check that {config.shards.dir} is mounted and holds what val.sources names"
             yield warning(path, cause, remedy)
-        for names in _copies(self._plan):
+        for names in _sources_that_share_a_piece(self._plan):
             cause = f"{listed(names)} begin with the same documents, so it holds them twice or more"
             yield warning(path, cause, "Remove the copy, or list it in val.exclude")
 
     def problems_for(self, name: str | None) -> Iterator[Problem]:
-        shards = self._surveys
+        surveys = self._surveys
         yield from problems_of_listing(self._job.output_listing)
         yield from self.builds.problems()
         yield from self.problems()
         of_sources = (
-            one for name, one in shards.problems_by_shard() if name in shards.selection.shards
+            one for name, one in surveys.problems_by_shard() if name in surveys.selection.shards
         )
         yield from without_repeats(of_sources)
 
@@ -140,17 +146,17 @@ class ValBin(Product):
             self._job.removed_outputs()
 
     def _update_plan(self) -> None:
-        shards = self._surveys
-        if shards.found is None or shards.is_past_limit:
+        surveys = self._surveys
+        if surveys.found is None or surveys.is_past_limit:
             self._plan = None
             return
-        heads = shards.heads() if shards.found else {}
-        plan = plan_val(shards.selection, heads, self.context.config.val.docs_per_source)
+        heads = surveys.heads() if surveys.found else {}
+        plan = plan_val(surveys.selection, heads, self.context.config.val.docs_per_source)
         if plan != self._plan:
             self._plan = plan
             self._val.invalidate(SOLE)
 
-    def _assembled(self, assembled: Assembled) -> ValVersion:
+    def _note_assembled(self, assembled: Assembled) -> ValVersion:
         if assembled.published:  # otherwise `keep_outputs` tries again, and reports the cause
             self._job.wrote_outputs(assembled.version.key, assembled.published)
         return assembled.version
@@ -173,8 +179,8 @@ def _fingerprint(config: Config) -> Fingerprint:
     return Fingerprint(settings=repr(val_encoding(config)))
 
 
-def _copies(plan: Plan) -> list[list[str]]:
-    """The sources that draw on one piece, for each piece that has several."""
+def _sources_that_share_a_piece(plan: Plan) -> list[list[str]]:
+    """Return each group of sources that begin with the same documents."""
     holders: dict[str, list[str]] = {}
     for name, parts in plan:
         for piece, _, _ in parts:
@@ -182,7 +188,9 @@ def _copies(plan: Plan) -> list[list[str]]:
     return [names for names in holders.values() if len(names) > 1]
 
 
-def _unmatched(config: Config, entries: list[str], names: Collection[str]) -> Iterator[Problem]:
+def _unmatched_warnings(
+    config: Config, entries: list[str], names: Collection[str]
+) -> Iterator[Problem]:
     for entry in entries:
         remedy = "It joins val.bin when it lands"
         if len(names) * len(entries) < _MOST_COMPARISONS:

@@ -1,10 +1,10 @@
-"""What a shard's own tokens suggest about their width, and about whether all are there."""
+"""What a shard's own tokens suggest about their width, and about whether the shard is finished."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from shardfeed.daemon.jobs.shards.layout import ShardFile, ShardLayout, Tokens
+from shardfeed.daemon.jobs.shards.contents.layout import ShardFile, ShardLayout, Tokens
 from shardfeed.daemon.problems import InputError
 
 _DTYPE_SAMPLE_BYTES = 1 << 15
@@ -14,8 +14,8 @@ _MANY_VALUES = 16
 
 
 def other_dtype(file: ShardFile, separator: int | None) -> str | None:
-    """The dtype that a headerless shard really has, if it is plainly not the assumed one."""
-    data = file.copy(0, _DTYPE_SAMPLE_BYTES)
+    """Return the dtype that a headerless shard really has, if it is plainly not the assumed one."""
+    data = file.read_bytes(0, _DTYPE_SAMPLE_BYTES)
     if file.size % 8 == 0 and _is_64_bit(data):
         return "int64"
     halves = np.frombuffer(data[: len(data) // 4 * 4], "<u2").reshape(-1, 2)
@@ -28,7 +28,7 @@ def other_dtype(file: ShardFile, separator: int | None) -> str | None:
     return "uint16" if _are_whole_ids(low, high, separator) else None
 
 
-def wrong_width(file: ShardFile, dtype: str) -> InputError:
+def wrong_width_error(file: ShardFile, dtype: str) -> InputError:
     cause = f'its tokens look like {dtype}, but shards.dtype is "{file.default_dtype}"'
     if dtype == "int64":
         remedy = "Save it with `numpy.save`, whose header gives the dtype, or with narrower ids"
@@ -38,13 +38,13 @@ def wrong_width(file: ShardFile, dtype: str) -> InputError:
 
 
 def ends_in_zeros(file: ShardFile, layout: ShardLayout) -> bool:
-    """nanoGPT creates a shard at full size and then fills it, so this one is not finished."""
+    """Return whether the shard looks unfinished. nanoGPT creates one at full size, and then fills it."""
     tail = file.read(layout, layout.tokens - _ZERO_TAIL_TOKENS, layout.tokens)
     return len(tail) >= _ZERO_TAIL_TOKENS // 4 and not tail.any()
 
 
 def written_part(file: ShardFile, layout: ShardLayout) -> ShardLayout:
-    """The start of an unfinished shard, without the zeros that would be taken for separators."""
+    """Return the layout of an unfinished shard's start, without zeros that could pass for separators."""
     if layout.documents:
         return layout
     start = file.read(layout, 0, _WRITTEN_SAMPLE_TOKENS)
@@ -57,7 +57,10 @@ def _is_64_bit(data: bytes) -> bool:
 
 
 def _are_halves(low: Tokens, high: Tokens) -> bool:
-    """The upper half of a uint32 id is mostly 0, and at most 15 for a vocabulary of a million."""
+    """Return whether these pairs of uint16 values look like the two halves of uint32 ids.
+
+    The upper half of such an id is mostly 0, and at most 15 for a vocabulary of a million.
+    """
     is_narrow_vocabulary = low.max() < 16 and high.any()
     if high.max() >= 16 or is_narrow_vocabulary or (low > high).mean() <= 0.75:
         return False
@@ -66,7 +69,10 @@ def _are_halves(low: Tokens, high: Tokens) -> bool:
 
 
 def _are_whole_ids(low: Tokens, high: Tokens, separator: int | None) -> bool:
-    """Two uint16 ids, read as one, mostly make an id of over a million."""
+    """Return whether the halves of these uint32 values look like uint16 ids in their own right.
+
+    Two uint16 ids, read as one, mostly make an id of over a million.
+    """
     if (high >= 16).mean() <= 0.5:
         return False
     whole = separator is not None and (low + (high.astype(int) << 16) == separator).any()

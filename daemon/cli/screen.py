@@ -1,4 +1,7 @@
-"""Lines and tables that fit the terminal. No word is ever broken, since it may be a name to copy."""
+"""Lines and tables that fit the terminal. No word is ever broken, since it may be a name to copy.
+
+rich's `Table` is not used, because it folds or cuts the cells of a table that is too wide.
+"""
 
 import sys
 import textwrap
@@ -16,12 +19,17 @@ _INDENT, _GAP = "    ", "  "
 
 
 class Cell(NamedTuple):
+    """A value in a table, with the name of a style of rich."""
+
     value: object
     style: str = ""
 
 
-class Page:
-    """What goes to a file or a pipe is neither wrapped nor coloured, so that it can be searched."""
+class Screen:
+    """Standard output or standard error.
+
+    Text that goes to a file or a pipe is neither wrapped nor coloured, so that it can be searched.
+    """
 
     def __init__(self, *, is_error: bool = False) -> None:
         self.console = Console(stderr=is_error, soft_wrap=True)
@@ -32,13 +40,17 @@ class Page:
             self.console.print(line)
 
     def lines(self, text: str, style: str = "", indent: str = "") -> Iterator[Text]:
+        """Yield `text`, escaped and wrapped to the screen's width."""
         wrapper = textwrap.TextWrapper(
             self.width, indent, indent + _INDENT, break_long_words=False, break_on_hyphens=False
         )
         return (Text(line, style) for line in wrapper.wrap(printable(text)))
 
     def table(self, titles: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[Text]:
-        """Columns that do not fit go under each row, with their titles. Numbers align right."""
+        """Yield a table's lines. Columns that do not fit go under each row, with their titles.
+
+        A column of numbers is aligned to the right, and an empty cell is shown as a dash.
+        """
         if not rows:
             return
         cells = [
@@ -66,6 +78,7 @@ class Page:
             yield from self.lines("; ".join(below), indent=_INDENT)
 
     def bar(self, share: float, length: int = 12) -> Cell:
+        """Return a cell that shows a share as a percentage and a bar."""
         mark = "#" if self.console.options.ascii_only else "\N{FULL BLOCK}"
         return Cell(f"{share:6.1%} {mark * round(share * length)}", "cyan")
 

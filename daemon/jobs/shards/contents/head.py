@@ -1,4 +1,4 @@
-"""The first documents of a shard. Nothing past them is read."""
+"""A shard's head: finding its first documents, and joining them as val.bin holds them."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -6,36 +6,41 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed.daemon.jobs.shards.layout import Documents, ShardFile, ShardLayout, Tokens
-from shardfeed.daemon.jobs.shards.separators import likely_separator
+from shardfeed.daemon.jobs.shards.contents.layout import Documents, ShardFile, ShardLayout, Tokens
+from shardfeed.daemon.jobs.shards.contents.separators import likely_separator
 from shardfeed.daemon.problems import InputError
 
 MAX_DOCUMENT_TOKENS = 1 << 24
-"""Also how far a shard is searched for its next separator."""
+"""The longest document. A shard is searched no further than this for its next separator."""
 MAX_HEAD_TOKENS = 1 << 27
 
 
 class Document(NamedTuple):
+    """Where a document lies in its shard, counted in tokens."""
+
     start: int
     stop: int
-    """Without any separator."""
+    """The end of the document's own tokens."""
     end: int
-    """With the separator that closes it."""
+    """The end of the separator that closes the document, if one does."""
 
 
 def first_documents(
     file: ShardFile, layout: ShardLayout, separator: int, before: bool, wanted: int
 ) -> list[Document]:
-    """Up to `wanted` whole documents that are not empty."""
+    """Return up to `wanted` whole documents that are not empty. The rest of the shard is not searched.
+
+    `before` says that separators come before their documents.
+    """
     has_separators = layout.is_chunked and (file.read(layout, 0, 1 << 20) == separator).any()
     if layout.documents and not has_separators:
-        found = _indexed(file, layout, layout.documents, separator, before)
+        found = _documents_by_index(file, layout, layout.documents, separator, before)
     else:
-        found = _separated(file, layout, separator, before)
+        found = _documents_by_separator(file, layout, separator, before)
     documents = []
     for document in islice(found, wanted):
         if document.stop - document.start > MAX_DOCUMENT_TOKENS:
-            raise _too_long(file, document.start)
+            raise _too_long_error(file, document.start)
         if document.end > MAX_HEAD_TOKENS:
             raise InputError(
                 file.path,
@@ -47,16 +52,19 @@ def first_documents(
 
 
 def held_out_tokens(layout: ShardLayout, documents: list[Document], wanted: int) -> int:
-    """How many tokens a head of `wanted` documents keeps out of training. A short shard loses all."""
+    """Return how many tokens a head of `wanted` documents keeps out of training.
+
+    A shard that has fewer documents than that is held out whole.
+    """
     if not wanted:
         return 0
     return documents[wanted - 1].end if len(documents) >= wanted else layout.tokens
 
 
-def joined(
+def join_documents(
     file: ShardFile, layout: ShardLayout, documents: list[Document], separator: int, dtype: str
 ) -> tuple[Tokens, list[int]]:
-    """The documents in val.bin's dtype, each followed by one separator, and where each ends."""
+    """Return the documents in val.bin's dtype, each followed by one separator, and where each ends."""
     ends = np.cumsum([stop - start + 1 for start, stop, _ in documents]).tolist()
     result = np.empty(ends[-1], np.dtype(dtype).newbyteorder("<"))
     highest = min(np.iinfo(result.dtype).max, (1 << 31) - 1)
@@ -77,7 +85,10 @@ def joined(
     return result, ends
 
 
-def no_document(file: ShardFile, layout: ShardLayout, separator: int, searched: int) -> InputError:
+def no_document_error(
+    file: ShardFile, layout: ShardLayout, separator: int, searched: int
+) -> InputError:
+    """Return the error for a shard that has no whole document in its first `searched` tokens."""
     if layout.documents:
         return InputError(file.path, "its index lists no document with a token", "Remove it")
     likely = likely_separator(file, layout)
@@ -100,16 +111,14 @@ def no_document(file: ShardFile, layout: ShardLayout, separator: int, searched: 
     )
 
 
-def _separated(
+def _documents_by_separator(
     file: ShardFile, layout: ShardLayout, separator: int, before: bool
 ) -> Iterator[Document]:
     # With separators before documents, whatever precedes the first one is a fragment.
     start = None if before else 0
-    position, length, last_found = 0, 1 << 14, 0
-    while position < layout.tokens:
-        marks = position + np.flatnonzero(
-            file.read(layout, position, position + length) == separator
-        )
+    offset, length, last_found = 0, 1 << 14, 0
+    while offset < layout.tokens:
+        marks = offset + np.flatnonzero(file.read(layout, offset, offset + length) == separator)
         if len(marks):
             starts = np.concatenate([[marks[0] if start is None else start], marks[:-1] + 1])
             whole = marks > starts
@@ -117,21 +126,21 @@ def _separated(
                 last_found = stop + 1
                 yield Document(first, stop, last_found)
             start = int(marks[-1]) + 1
-        position, length = position + length, min(2 * length, 1 << 20)
+        offset, length = offset + length, min(2 * length, 1 << 20)
         file.tick()
-        if min(position, layout.tokens) - last_found > MAX_DOCUMENT_TOKENS + 1:
+        if min(offset, layout.tokens) - last_found > MAX_DOCUMENT_TOKENS + 1:
             if last_found:
-                raise _too_long(file, last_found)
-            raise no_document(file, layout, separator, MAX_DOCUMENT_TOKENS)
+                raise _too_long_error(file, last_found)
+            raise no_document_error(file, layout, separator, MAX_DOCUMENT_TOKENS)
 
 
-def _indexed(
+def _documents_by_index(
     file: ShardFile, layout: ShardLayout, documents: Documents, separator: int, before: bool
 ) -> Iterator[Document]:
-    """The index wins over the separators. Those at a document's edge are not part of it."""
+    """Yield the documents that the index lists, without the separators at their edges."""
     for start, end in documents():
         if end - start > MAX_DOCUMENT_TOKENS + 1:
-            raise _too_long(file, start)
+            raise _too_long_error(file, start)
         content = file.read(layout, start, end) != separator
         file.tick()
         if content.any():
@@ -139,7 +148,7 @@ def _indexed(
             yield Document(first, end - int(content[::-1].argmax()), end)
 
 
-def _too_long(file: ShardFile, start: int) -> InputError:
+def _too_long_error(file: ShardFile, start: int) -> InputError:
     return InputError(
         file.path,
         f"a document passes the limit of {MAX_DOCUMENT_TOKENS:,} tokens",

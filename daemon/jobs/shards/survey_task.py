@@ -1,4 +1,4 @@
-"""Builder tasks on shards: find out what each one is, and store its head as a piece of val.bin."""
+"""The survey of one shard, which runs in a builder: what is asked, what is found, and how."""
 
 import re
 from collections.abc import Iterator
@@ -10,30 +10,33 @@ from typing import NamedTuple
 from shardfeed.daemon.build.task import Outcome, Task
 from shardfeed.daemon.config.schema import CONFIG_NAME
 from shardfeed.daemon.file_io import unchanged
-from shardfeed.daemon.jobs.shards.formats import recognise
-from shardfeed.daemon.jobs.shards.guesses import (
+from shardfeed.daemon.jobs.shards.contents.guesses import (
     ends_in_zeros,
     other_dtype,
     written_part,
-    wrong_width,
+    wrong_width_error,
 )
-from shardfeed.daemon.jobs.shards.head import (
+from shardfeed.daemon.jobs.shards.contents.head import (
     Document,
     first_documents,
     held_out_tokens,
-    joined,
-    no_document,
+    join_documents,
+    no_document_error,
 )
-from shardfeed.daemon.jobs.shards.layout import (
+from shardfeed.daemon.jobs.shards.contents.layout import (
     ContradictionError,
     NotAShardError,
     ShardFile,
     ShardLayout,
-    opened,
+    open_shard,
 )
-from shardfeed.daemon.jobs.shards.names import ShardFiles, shard_files
-from shardfeed.daemon.jobs.shards.position import Position, shown_position
-from shardfeed.daemon.jobs.shards.separators import separator_doubt
+from shardfeed.daemon.jobs.shards.contents.separator_position import (
+    SeparatorPosition,
+    shown_position,
+)
+from shardfeed.daemon.jobs.shards.contents.separators import separator_doubt
+from shardfeed.daemon.jobs.shards.folder import ShardFiles, shard_files
+from shardfeed.daemon.jobs.shards.formats import recognise
 from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
@@ -43,25 +46,31 @@ from shardfeed.protocol.streams.tokens.shard import Shard, ShardFolder, prefix_b
 from shardfeed.protocol.streams.validation.format import pack_piece
 
 JUDGED_KEYS = "dtype", "separator", "separator_position"
-"""The keys of `[shards]` whose defaults apply only to a shard that does not contradict them."""
+"""The keys of `[shards]` whose defaults are checked: a shard that contradicts a default is rejected."""
 
 
 @dataclass(frozen=True)
 class SurveySettings:
+    """All that a survey depends on, besides the shard's files.
+
+    The fields go into each shard's fingerprint in this order, so never reorder them.
+    """
+
     dtype: str
     separator: int
     before: bool
+    """Whether separators come before their documents."""
     allow_zero_tail: bool
     documents: int
-    """0 for a shard that `[val]` does not match."""
+    """The number of documents in the head. It is 0 for a shard that `[val]` does not take."""
     unset: tuple[str, ...] = ()
-    """Those of `JUDGED_KEYS` that the configuration does not give."""
+    """The `JUDGED_KEYS` that the configuration leaves at their defaults."""
     is_first: bool = False
-    """Whether the shard is the first of its series; see `position`."""
+    """Whether the shard is the first of its series, in which `[val]` takes some shard."""
     is_followed: bool = False
-    """Whether `[val]` matches a later shard of the series that this one is the first of."""
+    """Whether the shard is the first of its series, and `[val]` takes a later shard of that series."""
     checks: int = 4
-    """Raised by a release that surveys differently, so that each shard is surveyed once more."""
+    """The version of the survey itself. Raise it to have every shard surveyed once more."""
 
 
 class SurveyRequest(NamedTuple):
@@ -71,10 +80,11 @@ class SurveyRequest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Head:
-    """A shard's first documents, in the store."""
+class StoredHead:
+    """A shard's first documents as a piece in the store, and the encoding that they were stored in."""
 
     piece: str
+    """The key of the stored piece."""
     documents: int
     dtype: str
     separator: int
@@ -82,30 +92,37 @@ class Head:
 
 @dataclass(frozen=True)
 class Survey:
+    """What was learned from one shard.
+
+    The builder leaves out `files`, `was_edited` and `is_refuted`. `merge_with_last_survey` fills them in.
+    """
+
     shard: Shard | None = None
-    """None while token streams cannot read it."""
-    head: Head | None = None
+    """The shard as token streams read it, or None while they cannot."""
+    head: StoredHead | None = None
     warnings: tuple[Problem, ...] = ()
     unfinished: bool = False
+    """Whether the shard ends in a long run of zeros, which its writer has yet to fill."""
     not_a_shard: str = ""
-    """What the file is instead, if it is no shard."""
+    """What the file is, such as "a loss mask", if it proved not to be a shard."""
     files: ShardFiles = ()
-    """What was surveyed. The job fills in this and the next."""
+    """The files that were surveyed, with the stamps that they had."""
     was_edited: bool = False
-    """Whether it was written to in place, with no change to its size or its sampled blocks."""
+    """Whether the shard was written to in place, with no change to its size or its sampled blocks."""
     is_unseparated: bool = False
-    """Whether only an index shows where its documents end."""
+    """Whether only an index shows where the shard's documents end."""
     is_before: bool = False
-    """Whether it is read with its separators before its documents."""
+    """Whether the shard is read with its separators before its documents."""
     prefix: str = ""
-    """The digest of the shard's first bytes; see `prefixes`."""
+    """The digest of the shard's first bytes; see `history.Prefixes`."""
     is_refuted: bool = False
-    """Whether an earlier survey gave val.bin a head that has proved wrong. The job fills it in."""
+    """Whether an earlier survey gave val.bin a head that has proved wrong."""
 
 
 def survey_shards(
     progress: Progress, folder: Path, store: Store, requests: list[SurveyRequest]
 ) -> list[Outcome]:
+    """Survey these shards, and return an outcome for each, so that a bad one does not stop the rest."""
     outcomes = []
     for done, request in enumerate(requests):
         progress.begin_reading(request.name, len(requests), done)
@@ -114,7 +131,7 @@ def survey_shards(
 
 
 def no_longer_held(progress: Progress, folder: Path, shards: list[Shard]) -> list[str]:
-    """Which of these shards token streams could not read any more."""
+    """Return the names of the shards whose files no longer hold the tokens that were surveyed."""
     files, lost = ShardFolder(str(folder)), []
     for done, shard in enumerate(shards):
         progress.begin(shard.name, len(shards), done)
@@ -130,13 +147,14 @@ def no_longer_held(progress: Progress, folder: Path, shards: list[Shard]) -> lis
 def _survey(progress: Progress, folder: Path, store: Store, request: SurveyRequest) -> Survey:
     stamps: dict[Path, Stamp | None] = {folder / name: stamp for name, stamp in request.files}
     for name in shard_files(request.name):
-        # On a file system that ignores case, a listed companion also answers to its other spelling.
+        # A companion that was not listed must stay absent. But on a file system that ignores case, a
+        # listed one also answers to its other spelling.
         if not any(name.lower() == listed.lower() for listed, _ in request.files):
             stamps[folder / name] = None
     path, settings = folder / request.name, request.settings
     with (
         unchanged(stamps),
-        opened(path, settings.dtype, progress.tick) as file,
+        open_shard(path, settings.dtype, progress.tick) as file,
         _mentioning_init(settings.unset),
     ):
         try:
@@ -144,24 +162,26 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
         except NotAShardError as what:
             return Survey(not_a_shard=str(what))
         if layout.assumed and (dtype := other_dtype(file, settings.separator)):
-            raise wrong_width(file, dtype)
+            raise wrong_width_error(file, dtype)
         shown = shown_position(file, layout, settings.separator, settings.is_first)
-        # A shard that begins with a separator has one head under either position. So by itself it
-        # needs no setting, but the later shards of its series do.
-        is_followed = shown and not shown.is_stated and settings.is_followed
-        if shown and not is_followed and "separator_position" in settings.unset:
+        # A shard that begins with a separator has the same head under either position, so it needs
+        # no setting. But the later shards of its series do, and they cannot show the position.
+        needs_setting = shown and not shown.is_stated and settings.is_followed
+        if shown and not needs_setting and "separator_position" in settings.unset:
             settings = replace(settings, before=shown.is_before)
         if not settings.allow_zero_tail and ends_in_zeros(file, layout):
-            return _unfinished(file, layout, store, settings)
-        documents = _first_documents(file, layout, settings)
-        warnings = layout.warnings + _doubts(file, layout, settings, shown)
-        head = _stored_head(file, layout, documents, store, settings)
+            return _survey_unfinished(file, layout, store, settings)
+        documents = _head_documents(file, layout, settings)
+        warnings = layout.warnings + _check_settings(file, layout, settings, shown)
+        head = _store_head(file, layout, documents, store, settings)
         held_out = held_out_tokens(layout, documents, settings.documents)
         digest = sampled_digest(
             file.descriptor, layout.start, layout.tokens * layout.dtype.itemsize
         )
         shard = Shard(request.name, layout.dtype.str, layout.start, layout.tokens, digest, held_out)
-        is_unseparated = bool(layout.documents) and not _has(file, layout, settings.separator)
+        is_unseparated = bool(layout.documents) and not _has_separator(
+            file, layout, settings.separator
+        )
         return Survey(
             shard,
             head,
@@ -185,13 +205,13 @@ def _mentioning_init(unset: tuple[str, ...]) -> Iterator[None]:
         raise type(failure)(file, cause, remedy, place) from None
 
 
-def _has(file: ShardFile, layout: ShardLayout, separator: int) -> bool:
-    """Going by its end and its start, the cheapest look first."""
+def _has_separator(file: ShardFile, layout: ShardLayout, separator: int) -> bool:
+    """Return whether the separator occurs at the shard's end or near its start, cheapest look first."""
     spans = (layout.tokens - 1, layout.tokens), (0, 1 << 14), (0, 1 << 20)
     return any(separator in file.read(layout, *span) for span in spans)
 
 
-def _first_documents(
+def _head_documents(
     file: ShardFile, layout: ShardLayout, settings: SurveySettings
 ) -> list[Document]:
     if not settings.documents:
@@ -200,34 +220,37 @@ def _first_documents(
         file, layout, settings.separator, settings.before, settings.documents
     )
     if not documents:
-        raise no_document(file, layout, settings.separator, layout.tokens)
+        raise no_document_error(file, layout, settings.separator, layout.tokens)
     return documents
 
 
-def _stored_head(
+def _store_head(
     file: ShardFile,
     layout: ShardLayout,
     documents: list[Document],
     store: Store,
     settings: SurveySettings,
-) -> Head | None:
+) -> StoredHead | None:
     if not documents:
         return None
-    tokens, ends = joined(file, layout, documents, settings.separator, settings.dtype)
+    tokens, ends = join_documents(file, layout, documents, settings.separator, settings.dtype)
     piece = store.put("piece", pack_piece(tokens.tobytes(), ends))
-    return Head(piece, len(documents), settings.dtype, settings.separator)
+    return StoredHead(piece, len(documents), settings.dtype, settings.separator)
 
 
-def _unfinished(
+def _survey_unfinished(
     file: ShardFile, layout: ShardLayout, store: Store, settings: SurveySettings
 ) -> Survey:
-    """Token streams must wait for the rest. val.bin need not, if all its documents are there."""
+    """Survey a shard whose end is still zeros.
+
+    Token streams must wait for the rest of it. val.bin need not, if the whole head is there.
+    """
     head = None
     with suppress(InputError):
-        documents = _first_documents(file, layout, settings)
+        documents = _head_documents(file, layout, settings)
         if len(documents) == settings.documents:
-            _doubts(file, written_part(file, layout), settings, None)
-            head = _stored_head(file, layout, documents, store, settings)
+            _check_settings(file, written_part(file, layout), settings, None)
+            head = _store_head(file, layout, documents, store, settings)
     val_waits = settings.documents and not head
     waiting = "val.bin and token streams leave" if val_waits else "token streams leave"
     problem = warning(
@@ -238,11 +261,11 @@ def _unfinished(
     return Survey(None, head, (problem,), unfinished=True)
 
 
-def _doubts(
-    file: ShardFile, layout: ShardLayout, settings: SurveySettings, shown: Position | None
+def _check_settings(
+    file: ShardFile, layout: ShardLayout, settings: SurveySettings, shown: SeparatorPosition | None
 ) -> tuple[Problem, ...]:
-    """Warn of a setting that the shard contradicts. Reject the shard if it contradicts a default."""
-    if not (settings.documents or settings.is_followed):  # val.bin does not depend on it
+    """Return a warning if the shard contradicts a setting. Raise if it contradicts a default."""
+    if not (settings.documents or settings.is_followed):  # val.bin does not depend on this shard
         return ()
     key = "separator"
     doubt = separator_doubt(file, layout, settings.separator) if settings.documents else None

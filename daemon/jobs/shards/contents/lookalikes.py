@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from shardfeed.daemon.jobs.shards.layout import NotAShardError, ShardFile, ShardLayout
+from shardfeed.daemon.jobs.shards.contents.layout import NotAShardError, ShardFile, ShardLayout
 from shardfeed.daemon.problems import InputError
 
 LOSS_MASK = "a loss mask"
@@ -20,9 +20,9 @@ _BLOCKS, _BLOCK_BYTES, _WIDEST_ITEM = 4, 1 << 13, 16
 _FEWEST_VALUES, _FEWEST_HALF_FLOATS = 32, 512
 _WITHOUT_SIGN = 0x7FFF
 _USUAL_TOP_BITS = 0x2B80, 0x4980
-"""The first 16 bits of the float32 values 1e-12 and 1e6. Those of float64 lie between them."""
+"""The first 16 bits of the float32 values 1e-12 and 1e6. The same values in float64 lie between."""
 _USUAL_HALF_FLOATS = 0x0400, 0x5C00
-"""The bits of the float16 values 0.00006 and 256. Those of bfloat16 lie between them."""
+"""The bits of the float16 values 0.00006 and 256. The same values in bfloat16 lie between."""
 
 
 def check_headerless(file: ShardFile) -> None:
@@ -54,7 +54,11 @@ def check_integers(file: ShardFile, layout: ShardLayout) -> None:
 
 
 def refuse_floats(file: ShardFile, start: int, *dtypes: str | np.dtype[Any]) -> NoReturn:
-    """Pass over floats, of one of these types. If they are ids, reject them: they were meant as tokens."""
+    """Raise for an array of floats of one of these types, which begins at byte `start`.
+
+    Such a file is passed over. But if its values are whole numbers it is rejected, since they were
+    meant as tokens.
+    """
     data = _sample(file, start, file.size)
     for dtype in dtypes:
         values = _view(data, dtype)
@@ -67,11 +71,12 @@ def refuse_floats(file: ShardFile, start: int, *dtypes: str | np.dtype[Any]) -> 
 
 
 def _sample(file: ShardFile, start: int, stop: int) -> bytes:
+    """Return a few blocks that are spread evenly over this range of bytes."""
     if stop - start <= _BLOCKS * _BLOCK_BYTES:
-        return file.copy(start, stop)
+        return file.read_bytes(start, stop)
     step = (stop - start - _BLOCK_BYTES) // (_BLOCKS - 1) // _WIDEST_ITEM * _WIDEST_ITEM
     firsts = (start + block * step for block in range(_BLOCKS))
-    return b"".join(file.copy(first, first + _BLOCK_BYTES) for first in firsts)
+    return b"".join(file.read_bytes(first, first + _BLOCK_BYTES) for first in firsts)
 
 
 def _view(data: bytes, dtype: str | np.dtype[Any]) -> NDArray[Any]:
@@ -79,19 +84,25 @@ def _view(data: bytes, dtype: str | np.dtype[Any]) -> NDArray[Any]:
 
 
 def _has_narrow_labels(data: bytes) -> bool:
-    """In 16 bits, -100 is also the id 65436. But no text is full of runs of one rare id."""
+    """Return whether the bytes are 16-bit labels with runs of -100.
+
+    In 16 bits, -100 is also the id 65436. But no text is full of runs of one rare id.
+    """
     is_ignored = _view(data, "<i2") == _IGNORED_LABEL
     in_runs = np.count_nonzero(is_ignored[1:] & is_ignored[:-1])
     return bool(in_runs > max(_FEWEST_VALUES, len(is_ignored) // 100))
 
 
 def _are_flags(values: NDArray[Any]) -> bool:
-    """Zeros alone are no mask, but a shard that has yet to be filled."""
+    """Return whether the values are zeros and ones. Zeros alone are a shard that has yet to be filled."""
     return len(values) >= _FEWEST_VALUES and bool(values.max() == 1 and values.min() >= 0)
 
 
 def _are_wide_floats(data: bytes, width: int) -> bool:
-    """A float's first 16 bits keep to a narrow band, and its last do not. Ids have no such rhythm."""
+    """Return whether the bytes look like floats of `width` bytes.
+
+    A float's first 16 bits keep to a narrow band, and its last 16 do not. Ids have no such rhythm.
+    """
     parts = _view(data[: len(data) // width * width], "<u2").reshape(-1, width // 2)
     parts = parts[parts[:, -1] != 0] & _WITHOUT_SIGN
     if len(parts) < _FEWEST_VALUES:
@@ -102,7 +113,10 @@ def _are_wide_floats(data: bytes, width: int) -> bool:
 
 
 def _are_half_floats(data: bytes) -> bool:
-    """Floats thin out towards zero, and none is frequent. In a text, low ids are the frequent ones."""
+    """Return whether the bytes look like 16-bit floats.
+
+    Floats thin out towards zero, and none is frequent. In a text, the low ids are the frequent ones.
+    """
     sizes = _view(data, "<u2") & _WITHOUT_SIGN
     sizes = np.sort(sizes[sizes != 0])
     if len(sizes) < _FEWEST_HALF_FLOATS:
