@@ -8,8 +8,8 @@ from tests.support import daemon
 from tests.support.autostarted import stop_daemons_on
 from tests.support.clock import Clock
 from tests.support.daemon import free_port, serving
-from tests.support.exclusive import ExclusiveFiles
-from tests.support.root import Root
+from tests.support.exclusive import ExclusiveTests, is_exclusive
+from tests.support.root import QUICK_WATCH, Root
 
 settings.register_profile(
     "seeded",
@@ -35,11 +35,35 @@ for name in [name for name in os.environ if name.startswith(_LAUNCH_VARIABLES)]:
     del os.environ[name]
 # On a busy machine torch's threads spin for each other, and a tiny model trains many times slower.
 os.environ["OMP_NUM_THREADS"] = "1"
+_LONGEST_FIRST = (
+    "tests/end_to_end/test_model.py",
+    "tests/frameworks/",
+    "tests/end_to_end/",
+    "tests/stored/",
+)
 
 
 def pytest_configure(config):
+    # pytest-xdist would start with the files that have the most tests, which are the quick ones.
+    config.option.loadscopereorder = False
     if hasattr(config, "workerinput"):
-        config.pluginmanager.register(ExclusiveFiles(config))
+        config.pluginmanager.register(ExclusiveTests(config))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Have pytest-xdist hand out the long files early, so that no worker is left alone at the end.
+
+    Exclusive tests come before all others. Later, each would keep workers idle until a long test ended.
+    """
+    if not hasattr(config, "workerinput"):
+        return
+    exclusive_files = {item.path for item in items if is_exclusive(item)}
+
+    def order(item):
+        is_elsewhere = [not item.nodeid.startswith(prefix) for prefix in _LONGEST_FIRST]
+        return item.path not in exclusive_files, is_elsewhere
+
+    items.sort(key=order)
 
 
 def pytest_xdist_auto_num_workers():
@@ -54,7 +78,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def root(tmp_path):
-    return Root(tmp_path / "data").configure(watch={"settle_seconds": 0.05, "rescan_seconds": 0.5})
+    return Root(tmp_path / "data").configure(watch=QUICK_WATCH)
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from tests.support.batches import digests
 from tests.support.daemon import COMMAND, Daemon, free_port, is_running, shardfeed, until
 from tests.support.hung_volume import Volume
 
-pytestmark = pytest.mark.usefixtures("autostarts")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("autostarts")]
 
 
 @pytest.fixture(autouse=True)
@@ -98,7 +98,6 @@ def test_it_finishes_its_builds_before_it_ends(root):
     assert root.val
 
 
-@pytest.mark.slow
 def test_it_ends_though_its_shards_hang_from_the_start(root, tmp_path):
     root.configure(server={"hang_seconds": 3})
     volume = Volume(root / "tokenized", tmp_path / "hook")

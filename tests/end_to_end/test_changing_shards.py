@@ -19,11 +19,11 @@ SEQ_LEN, HELD_OUT = 8, 100
 
 
 @pytest.fixture
-def daemon(root, serve):
-    root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 2})
+def daemon(shared):
+    root = shared.root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 2})
     for number in range(2):
         root.numbered_shard(f"{number}.bin", number, 900)
-    return serve(root)
+    return shared.serve()
 
 
 def windows(number, tokens=900):
@@ -43,14 +43,13 @@ def land(daemon, name, number, size=900):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_no_window_repeats_or_meets_validation_across_landings_and_resumes(daemon, seed):
+def test_no_window_repeats_or_meets_validation_across_landings_and_resumes(daemon, seed, run):
     chance, seen, expected = random.Random(seed), [], windows(0) + windows(1)
     state = tokens(daemon).state_dict()
     for number in range(2, 7):
         world = chance.randint(1, 3)
         ranks = [
-            tokens(daemon, rank=r, world_size=world, run="job", shortcut=r % 2)
-            for r in range(world)
+            tokens(daemon, rank=r, world_size=world, run=run, shortcut=r % 2) for r in range(world)
         ]
         for stream in ranks:
             stream.load_state_dict(state)
@@ -60,7 +59,7 @@ def test_no_window_repeats_or_meets_validation_across_landings_and_resumes(daemo
         expected += windows(number, size)
         seen += window_starts(batch for stream in ranks[1:] for batch in islice(stream, steps))
         state = json.loads(json.dumps(ranks[-1].state_dict()))
-    (last := tokens(daemon, run="job")).load_state_dict(state)
+    (last := tokens(daemon, run=run)).load_state_dict(state)
     assert sorted(seen + window_starts(last)) == expected
 
 
@@ -89,8 +88,8 @@ def test_a_shard_changed_between_rounds_rejoins_in_the_next_epoch(daemon, caplog
 
 @pytest.mark.parametrize("shortcut", [True, False])
 @pytest.mark.parametrize("loss", ["deleted", "truncated", "replaced"])
-def test_a_round_that_loses_a_shard(daemon, caplog, loss, shortcut):
-    stream = tokens(daemon, run="job", shortcut=shortcut)
+def test_a_round_that_loses_a_shard(daemon, caplog, loss, shortcut, run):
+    stream = tokens(daemon, run=run, shortcut=shortcut)
     seen = window_starts(islice(stream, 5))
     stream.close()
     path = daemon.root / "tokenized" / "1.bin"
@@ -98,13 +97,15 @@ def test_a_round_that_loses_a_shard(daemon, caplog, loss, shortcut):
         daemon.root.numbered_shard("1.bin", 7, 900)
     else:
         path.unlink() if loss == "deleted" else os.truncate(path, 2000)
-    (same_run := tokens(daemon, run="job", shortcut=shortcut)).load_state_dict(stream.state_dict())
+    (same_run := tokens(daemon, run=run, shortcut=shortcut)).load_state_dict(stream.state_dict())
     for stuck in (stream, same_run):
         with pytest.raises(ShardChangedError, match=r"1\.bin"):
             next(stuck)
-    for run in ("another", None):
+    for new_run in (f"{run}-another", None):
         caplog.clear()
-        (resumed := tokens(daemon, run=run, shortcut=shortcut)).load_state_dict(stream.state_dict())
+        (resumed := tokens(daemon, run=new_run, shortcut=shortcut)).load_state_dict(
+            stream.state_dict()
+        )
         assert sorted(window_starts(resumed)) == sorted(set(windows(0)) - set(seen))
         assert "That round ends here" in caplog.text
 

@@ -3,12 +3,10 @@
 import re
 import subprocess
 import sys
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from tests.support.daemon import free_port
@@ -37,56 +35,51 @@ def learnable_set():
     return SampleSet([[BOS, *text.tolist()] for text in texts], teacher, teacher)
 
 
-@pytest.mark.parametrize("framework", ["torch", "mlx"])
-def test_a_killed_run_resumes_to_the_same_weights(root, serve, tmp_path, framework):
+@pytest.mark.parametrize(("framework", "suffix"), [("torch", "pt"), ("mlx", "safetensors")])
+def test_a_run_resumes_to_the_same_weights(shared, run, tmp_path, framework, suffix):
+    """A checkpoint that is copied in mid-run is all that killing the job at that moment would leave."""
     if not find_spec(framework):
         pytest.skip(f"{framework} is not installed")
-    root.calibration(data=learnable_set())
-    serve(root)
+    shared.root.calibration(data=learnable_set())
+    shared.serve()
+    script = EXAMPLES / f"distill_{framework}.py"
+    options = ["--name", run, "--batch-tokens", "150", "--epochs", "2"]
+    checkpoint, copy = tmp_path / f"{run}.{suffix}", tmp_path / "copy"
 
-    def train(name, kill_at=None):
-        script = [
-            EXAMPLES / f"distill_{framework}.py",
-            root,
-            "--name",
-            name,
-            "--batch-tokens",
-            "150",
-        ]
+    def train():
+        command, output = [*launcher(framework), script, shared.root, *options], ""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
-        output = ""
-        with subprocess.Popen([*launcher(framework), *script], cwd=tmp_path, **pipes) as job:
+        with subprocess.Popen(command, cwd=tmp_path, **pipes) as job:
             for line in job.stdout:
                 output += line
-                if kill_at and kill_at in line:
-                    for process in [*psutil.Process(job.pid).children(recursive=True), job]:
-                        with suppress(psutil.NoSuchProcess):
-                            process.kill()
-                    break
+                if "epoch 0 step 10" in line:
+                    copy.hardlink_to(checkpoint)
         return output
 
-    whole = train("whole")
+    whole = train()
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", whole)]
     assert losses[-1] < losses[0] / 2
-    assert "weights" not in train("killed", kill_at="epoch 1 step 0")
-    resumed = train("killed")
+    copy.replace(checkpoint)
+    resumed = train()
     assert "epoch 0" not in resumed
     assert re.findall(r"weights \w{64}", resumed) == re.findall(r"weights \w{64}", whole) != []
 
 
-def test_the_language_model_meets_the_shard_that_lands(root, serve, tmp_path):
+def test_the_language_model_meets_the_shard_that_lands(shared, tmp_path):
     pytest.importorskip("torch")
-    root.configure(val={"docs_per_source": 3}).shard("up.bin", [range(20, 90)] * 100)
+    shared.root.configure(val={"docs_per_source": 3}).shard("up.bin", [range(20, 90)] * 100)
     (tmp_path / "down.bin").write_bytes(val_of([range(190, 120, -1)] * 100))
-    serve(root)
+    shared.serve()
     command = [
         sys.executable,
         EXAMPLES / "tiny_lm.py",
-        root,
+        shared.root,
         "--land",
         tmp_path / "down.bin",
         "--vocabulary",
         "200",
+        "--steps",
+        "180",
     ]
     reports = subprocess.run(
         command, capture_output=True, text=True, check=True

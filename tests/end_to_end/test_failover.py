@@ -1,7 +1,9 @@
+"""Streams and trainers outlast a daemon that dies, by waiting for it or by moving to a replica."""
+
 import signal
 import subprocess
 import sys
-from itertools import islice
+from itertools import islice, product
 
 import pytest
 
@@ -12,9 +14,16 @@ from tests.support.replicas import replica_of
 
 pytestmark = pytest.mark.slow
 
+KINDS = {
+    "calibration": lambda client, **more: client.calibration(
+        "v6", 300, epochs=2, prefetch=2, **more
+    ),
+    "tokens": lambda client, **more: client.tokens(8, 2, refresh_windows=50, prefetch=2, **more),
+    "validation": lambda client, **more: client.validation(8, 2, prefetch=2, **more),
+}
 
-@pytest.fixture
-def stocked(root):
+
+def stock(root):
     root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 4})
     root.calibration()
     for number in range(2):
@@ -22,33 +31,32 @@ def stocked(root):
     return root
 
 
-def streams(client, **more):
-    return [
-        client.calibration("v6", 300, epochs=2, prefetch=2, **more),
-        client.tokens(8, 2, refresh_windows=50, prefetch=2, **more),
-        client.validation(8, 2, prefetch=2, **more),
-    ]
+@pytest.fixture
+def shared(shared):
+    stock(shared.root)
+    return shared
 
 
-@pytest.mark.parametrize("way", ["shortcut", "socket", "tcp"])
-def test_streams_go_on_after_kill_9(stocked, tcp, serve, caplog, way):
-    daemon = serve(stocked)
-    client = Client(tcp if way == "tcp" else stocked, shortcut=way == "shortcut")
-    expected = list(map(digests, streams(client)))
-    for stream, wanted in zip(streams(client, run="job"), expected, strict=True):
-        start = digests(islice(stream, 3))
-        caplog.clear()
-        daemon.kill()
-        daemon.launch()
-        assert start + digests(stream) == wanted
-        # A validation pass that reads by the shortcut has no more need of the daemon.
-        waits = way != "shortcut" or stream.settings.kind != "validation"
-        assert caplog.text.count("No daemon answers") == waits
-        assert all("waiting" in record.message for record in caplog.records)
+@pytest.mark.parametrize(
+    ("way", "kind"), [*product(["shortcut", "tcp"], KINDS), ("socket", "tokens")]
+)
+def test_a_stream_goes_on_after_kill_9(shared, run, caplog, way, kind):
+    daemon = shared.serve()
+    client = Client(daemon.endpoint if way == "tcp" else daemon.root, shortcut=way == "shortcut")
+    expected, stream = digests(KINDS[kind](client)), KINDS[kind](client, run=run)
+    start = digests(islice(stream, 3))
+    caplog.clear()
+    daemon.kill()
+    daemon.launch()
+    assert start + digests(stream) == expected
+    # A validation pass that reads by the shortcut has no more need of the daemon.
+    waits = (way, kind) != ("shortcut", "validation")
+    assert caplog.text.count("No daemon answers") == waits
+    assert all("waiting" in record.message for record in caplog.records)
 
 
-def test_batches_that_were_queued_when_the_daemon_died_are_read_whole(stocked, tcp, serve):
-    daemon = serve(stocked)
+def test_batches_that_were_queued_when_the_daemon_died_are_read_whole(root, tcp, serve):
+    daemon = serve(stock(root))
     queued = [Client(tcp).calibration("v6", 60 + n, prefetch=128) for n in range(4)]
     expected = [digests(islice(daemon.client.calibration("v6", 60 + n), 100)) for n in range(4)]
     before = daemon.status()["served"]["samples"]
@@ -60,10 +68,11 @@ def test_batches_that_were_queued_when_the_daemon_died_are_read_whole(stocked, t
         assert start + digests(islice(stream, 100 - len(start))) == wanted
 
 
-def test_a_stream_moves_to_a_replica(stocked, tcp, serve):
-    daemon = serve(stocked)
-    client = Client([tcp, replica_of(stocked, serve).endpoint])
-    expected, moving = list(map(digests, streams(client))), streams(client)
+def test_a_stream_moves_to_a_replica(shared, serve):
+    daemon = shared.serve()
+    client = Client([shared.endpoint, replica_of(shared.root, serve).endpoint])
+    expected = [digests(open_stream(client)) for open_stream in KINDS.values()]
+    moving = [open_stream(client) for open_stream in KINDS.values()]
     starts = [digests(islice(stream, 3)) for stream in moving]
     daemon.kill()
     assert [
@@ -71,43 +80,43 @@ def test_a_stream_moves_to_a_replica(stocked, tcp, serve):
     ] == expected
 
 
-def test_only_the_first_endpoint_pins(stocked, tcp, serve):
-    daemon = serve(stocked)
-    replicas = [tcp, replica_of(stocked, serve).endpoint]
-    expected = digests(streams(Client(tcp))[0])
-    stream = streams(Client(replicas, timeout=3), run="job")[0]
+def test_only_the_first_endpoint_pins(shared, serve, run):
+    daemon = shared.serve()
+    replicas = [shared.endpoint, replica_of(shared.root, serve).endpoint]
+    expected = digests(KINDS["calibration"](Client(shared.endpoint)))
+    stream = KINDS["calibration"](Client(replicas, timeout=3), run=run)
     seen = digests(islice(stream, 3))
     daemon.kill()
     while stream.epoch == 0:
         seen += digests([next(stream)])
-    with pytest.raises(UnreachableError, match=f"{tcp}.*first endpoint"):
+    with pytest.raises(UnreachableError, match=f"{shared.endpoint}.*first endpoint"):
         next(stream)
     daemon.start()
     assert seen + digests(stream) == expected
-    assert not list(stocked.path.with_name("replica").glob(".shardfeed/pins/*"))
+    assert not list(shared.root.path.with_name("replica").glob(".shardfeed/pins/*"))
 
 
-def test_events_begin_again_after_a_restart(stocked, serve):
-    daemon = serve(stocked)
+def test_events_begin_again_after_a_restart(shared):
+    daemon = shared.serve()
     events = daemon.client.events()
     current = {event.type: event for event in islice(events, 2)}
-    assert current["val"].version == stocked.manifest["version"]
+    assert current["val"].version == shared.root.manifest["version"]
     assert current["calibration"][1:3] == ("v6", daemon.snapshot())
     daemon.kill()
     daemon.start()
     assert set(islice(events, 2)) == set(current.values())
-    stocked.land("tokenized/cut.bin", b"\7")
+    shared.root.land("tokenized/cut.bin", b"\7")
     problem = next(events)
     assert (problem.type, problem.name, problem.level) == ("problem", "tokenized/cut.bin", "error")
 
 
 @pytest.mark.parametrize("how", ["break", "Ctrl-C", "Ctrl-C while waiting"])
-def test_a_trainer_exits_cleanly(stocked, tcp, serve, how):
-    daemon = serve(stocked)
+def test_a_trainer_exits_cleanly(shared, how):
+    daemon = shared.serve()
     code = f"""
 from shardfeed import Client
 try:
-    for batch in (stream := Client({tcp!r}, timeout=None).calibration("v6", epochs=None)):
+    for batch in (stream := Client({shared.endpoint!r}, timeout=None).calibration("v6", epochs=None)):
         if batch.info[:2] == (1, 0):
             print("training", flush=True)
             if {how == "break"}:

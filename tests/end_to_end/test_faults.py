@@ -1,6 +1,7 @@
 """Outputs are the old ones or the new ones, whole, whatever happens to files and processes."""
 
 import json
+import logging.handlers
 import mmap
 import os
 import resource
@@ -16,10 +17,24 @@ import pytest
 from shardfeed import Client
 from tests.support.batches import digests, indices
 from tests.support.building import build, mentions
-from tests.support.daemon import COMMAND, shardfeed, until, with_hook
+from tests.support.daemon import COMMAND, notable, shardfeed, until, with_hook
+from tests.support.in_process import Jobs
 from tests.support.root import Root, documents, val_of
 
 pytestmark = pytest.mark.slow
+
+
+def build_in_process(root):
+    """Do what `build` does without starting any process, and return the problems and warnings."""
+    logged = logging.handlers.BufferingHandler(capacity=1000)
+    logged.setLevel(logging.WARNING)
+    logging.getLogger("shardfeed").addHandler(logged)
+    try:
+        with Jobs(root, serving=False) as jobs:
+            jobs.run()
+            return jobs.problems + "\n".join(notable(one.getMessage() for one in logged.buffer))
+    finally:
+        logging.getLogger("shardfeed").removeHandler(logged)
 
 
 def leftovers(root):
@@ -30,9 +45,12 @@ def leftovers(root):
     ]
 
 
-@pytest.mark.parametrize("job", ["val", "calibration"])
-def test_kill_9_at_each_point_of_a_build(root, tmp_path, job):
-    """The builder kills the supervisor and itself before its n-th write, rename or removal."""
+@pytest.mark.parametrize(("job", "recover"), [("val", build_in_process), ("calibration", build)])
+def test_kill_9_at_each_point_of_a_build(root, tmp_path, job, recover):
+    """The builder kills the supervisor and itself before its n-th write, rename or removal.
+
+    A build of val.bin has many such points, so the build that follows each runs in this process.
+    """
     environment = with_hook(
         tmp_path,
         f"""
@@ -52,7 +70,7 @@ def test_kill_9_at_each_point_of_a_build(root, tmp_path, job):
         assert root.val in (old, new)
         if (root / "val.json").exists():
             json.loads((root / "val.json").read_bytes())
-        assert build(root) == ""
+        assert recover(root) == ""
         assert (root.val, leftovers(root)) == (new, [])
         assert len(root.stored(job)) == point
         if status == 0:
@@ -100,7 +118,7 @@ def test_a_full_disk(small_disk, tmp_path, serve):
 
 def test_a_write_that_fails_halfway(root):
     root.shard("a.bin", documents(1))
-    build(root)
+    build_in_process(root)
     old = root.val
     for number in range(4):
         root.shard(f"{number}.bin", documents(number, 50, longest=4000))
@@ -149,8 +167,7 @@ def test_the_daemons_own_place_is_taken_away(root, serve, what):
     until(lambda: root.val == val_of(documents(1), second))
 
 
-@pytest.mark.parametrize("path", ["tokenized", "tokenized/sub", "tokenized/sub/b.bin"])
-def test_something_unreadable(root, serve, path):
+def test_something_unreadable(root, serve):
     if os.geteuid() == 0 and not shutil.which("setpriv"):
         pytest.skip("root reads everything, and setpriv is not installed")
     sources = root.shard("a.bin", documents(1)), root.shard("sub/b.bin", documents(2))
@@ -158,21 +175,22 @@ def test_something_unreadable(root, serve, path):
         ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
     )
     daemon = serve(root, command=[*plain, *COMMAND])
-    (root / path).chmod(0)
-    until(lambda: mentions(daemon.problems(), path, "Permission denied"))
-    assert root.val == val_of(*sources)
-    (root / path).chmod(0o755)
-    until(lambda: daemon.problems() == "" and daemon.corpus()["shards"] == 2)
+    for path in ("tokenized", "tokenized/sub", "tokenized/sub/b.bin"):
+        (root / path).chmod(0)
+        until(lambda path=path: mentions(daemon.problems(), path, "Permission denied"))
+        assert root.val == val_of(*sources)
+        (root / path).chmod(0o755)
+        until(lambda: daemon.problems() == "" and daemon.corpus()["shards"] == 2)
 
 
-def test_a_change_that_raises_no_event(root, serve, tmp_path):
+def test_a_change_that_raises_no_event(shared, tmp_path):
     (target := tmp_path / "elsewhere.bin").write_bytes(val_of([[70, 80]]))
-    (root / "tokenized" / "a.bin").symlink_to(target)
-    serve(root)
+    (shared.root / "tokenized" / "a.bin").symlink_to(target)
+    shared.serve()
     before = target.stat()
     target.write_bytes(val_of([[90, 99]]))
     os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` does
-    until(lambda: root.val == val_of([[90, 99]]))
+    until(lambda: shared.root.val == val_of([[90, 99]]))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="overflows inotify's queue")
@@ -213,18 +231,22 @@ def test_a_file_that_vanishes_during_a_build_is_not_retried_for_ever(root, tmp_p
     assert mentions(result.stderr, "warning", "lacks cal_v6_q.npz")
 
 
-def test_a_deleted_output_comes_back(root, serve):
+def test_a_deleted_output_comes_back(shared):
+    root = shared.root
     docs = root.shard("a.bin", documents(1))
-    serve(root)
+    shared.serve()
     (root / "val.bin").unlink()
     until(lambda: root.val == val_of(docs))
 
 
-@pytest.mark.parametrize("damage", ["garbage", "cut", "one record"])
-def test_a_damaged_catalog(root, damage):
+@pytest.mark.parametrize(
+    ("damage", "builder"),
+    [("garbage", build), ("cut", build_in_process), ("one record", build_in_process)],
+)
+def test_a_damaged_catalog(root, damage, builder):
     root.calibration()
     docs = root.shard("a.bin", documents(1))
-    build(root)
+    build_in_process(root)
     catalog = root / ".shardfeed" / "catalog.sqlite"
     data = catalog.read_bytes()
     forms = {
@@ -234,8 +256,8 @@ def test_a_damaged_catalog(root, damage):
     }
     catalog.write_bytes(forms[damage])
     more = root.shard("b.bin", documents(2))
-    assert mentions(build(root), "catalog is damaged")
-    assert (root.val, build(root), leftovers(root)) == (val_of(docs, more), "", [])
+    assert mentions(builder(root), "catalog is damaged")
+    assert (root.val, builder(root), leftovers(root)) == (val_of(docs, more), "", [])
 
 
 def damage_file(path, how):
@@ -250,31 +272,35 @@ def damage_file(path, how):
 
 @pytest.mark.parametrize("how", ["altered", "cut", "deleted"])
 @pytest.mark.parametrize("shortcut", [True, False])
-def test_a_snapshot_damaged_under_a_stream(root, serve, how, shortcut):
+def test_a_snapshot_damaged_under_a_stream(shared, how, shortcut):
+    root = shared.root
     root.configure(watch={"rescan_seconds": 3600}).calibration()
-    serve(root)
+    snapshot = shared.serve().snapshot()
     client = Client(root, shortcut=shortcut)
     expected = digests(client.calibration("v6", 300, epochs=2))
     stream = client.calibration("v6", 300, epochs=2, prefetch=1)
     start = digests(islice(stream, 3))
-    damage_file(root.stored("calibration")[0], how)
+    damage_file(root / ".shardfeed/store/calibration" / snapshot, how)
     assert start + digests(stream) == expected
 
 
 @pytest.mark.parametrize("kind", ["piece", "val", "corpus"])
-def test_a_damaged_object_is_rebuilt(root, serve, tmp_path, kind):
-    root.configure(watch={"rescan_seconds": 3600}, val={"docs_per_source": 3}).shard(
+def test_a_damaged_object_is_rebuilt(shared, kind):
+    shared.root.configure(watch={"rescan_seconds": 3600}, val={"docs_per_source": 3}).shard(
         "a.bin", documents(1, 30)
     )
-    client = serve(root).client
+    client = shared.serve().client
     expected = digests([*client.validation(8), *client.tokens(8)])
-    damage_file(root.stored(kind)[0], "altered")
+    stored = shared.root.stored(kind)
+    assert stored
+    for path in stored:  # the current one is among those of earlier tests
+        damage_file(path, "altered")
     assert digests([*client.validation(8), *client.tokens(8)]) == expected
 
 
 def test_build_notices_damage(root):
     root.calibration()
-    build(root)
+    build_in_process(root)
     (snapshot,) = root.stored("calibration")
     sound = snapshot.read_bytes()
     damage_file(snapshot, "altered")

@@ -16,11 +16,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def daemon(root, serve):
-    root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 4})
+def daemon(shared):
+    root = shared.root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 4})
     for number in range(2):
         root.numbered_shard(f"{number}.bin", number, 900)
-    return serve(root)
+    return shared.serve()
 
 
 def reconfigure(daemon, **val):
@@ -30,7 +30,7 @@ def reconfigure(daemon, **val):
 
 
 def first_trained(batches):
-    """For each shard, the first position that is trained on."""
+    """Return, for each shard, the first position that is trained on."""
     return dict(sorted(window_starts(batches), reverse=True))
 
 
@@ -39,14 +39,14 @@ def tokens(daemon, **more):
 
 
 @pytest.mark.parametrize("change", [{"docs_per_source": 1}, {"exclude": "0.bin"}])
-def test_a_streams_holdout_never_shrinks(daemon, change):
+def test_a_streams_holdout_never_shrinks(daemon, change, run):
     by_socket = Client(daemon.root, shortcut=False).tokens(10, 1, epochs=2)
     running, skipping = tokens(daemon, epochs=3), tokens(daemon, epochs=2)
     for stream in (by_socket, running, skipping):
         next(stream)
     while running.epoch == 0:
         next(running)
-    (resumed := tokens(daemon, epochs=3, run="later")).load_state_dict(running.state_dict())
+    (resumed := tokens(daemon, epochs=3, run=f"{run}-later")).load_state_dict(running.state_dict())
     skipping.skip_to_epoch(1)
     reconfigure(daemon, **change)
     for stream in (by_socket, running, skipping, resumed):
@@ -54,8 +54,8 @@ def test_a_streams_holdout_never_shrinks(daemon, change):
     assert first_trained(tokens(daemon))[0] < 200
 
 
-def test_a_later_stream_holds_out_the_version_that_its_run_has_pinned(daemon):
-    next(daemon.client.validation(10, run="job"))
+def test_a_later_stream_holds_out_the_version_that_its_run_has_pinned(daemon, run):
+    next(daemon.client.validation(10, run=run))
     root = daemon.root
     (root / "tokenized/0.bin").rename(root / "tokenized/renamed.bin")
     root.numbered_shard("1.bin", 1, 1500)
@@ -64,8 +64,8 @@ def test_a_later_stream_holds_out_the_version_that_its_run_has_pinned(daemon):
     (root / ".shardfeed/catalog.sqlite").write_bytes(b"junk" * 2000)
     root.configure(val={"docs_per_source": 1})
     daemon.start()
-    assert first_trained(tokens(daemon, run="job")) == {0: 200, 1: 200, 2: 50}
-    assert first_trained(tokens(daemon, run="other")) == {0: 50, 1: 50, 2: 50}
+    assert first_trained(tokens(daemon, run=run)) == {0: 200, 1: 200, 2: 50}
+    assert first_trained(tokens(daemon, run=f"{run}-other")) == {0: 50, 1: 50, 2: 50}
 
 
 def test_a_val_bin_that_stays_in_service_stays_held_out(daemon):
@@ -77,8 +77,8 @@ def test_a_val_bin_that_stays_in_service_stays_held_out(daemon):
 
 
 @pytest.mark.parametrize("epochs", [1, 2])
-def test_a_raise_or_a_growth_in_the_last_round_warns(daemon, caplog, epochs):
-    stream = tokens(daemon, epochs=epochs, run="job")
+def test_a_raise_or_a_growth_in_the_last_round_warns(daemon, caplog, epochs, run):
+    stream = tokens(daemon, epochs=epochs, run=run)
     next(stream)
     daemon.root.numbered_shard("1.bin", 1, 1500)
     reconfigure(daemon, docs_per_source=6)
@@ -88,10 +88,10 @@ def test_a_raise_or_a_growth_in_the_last_round_warns(daemon, caplog, epochs):
     assert caplog.text.count("1.bin. That epoch reads them at their old size") == 1
 
 
-def test_a_replay_warns_of_what_val_has_become(daemon, caplog):
-    list(tokens(daemon, run="job"))
+def test_a_replay_warns_of_what_val_has_become(daemon, caplog, run):
+    list(tokens(daemon, run=run))
     reconfigure(daemon, docs_per_source=6)
-    next(tokens(daemon, run="job"))
+    next(tokens(daemon, run=run))
     assert "may train on" in caplog.text
 
 

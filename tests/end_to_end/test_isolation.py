@@ -15,23 +15,41 @@ from shardfeed import Client
 from shardfeed.protocol.streams.state import read_state
 from shardfeed.protocol.wire.pages import write_cursor
 from tests.support.batches import assert_rows, digests
-from tests.support.daemon import memory_of, until
+from tests.support.daemon import free_port, memory_of, serving, until
+from tests.support.root import QUICK_WATCH, Root
 from tests.support.wire import START, Wire, calibration_settings
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def daemon(root, tcp, serve):
-    root.configure(server={"feeders": 1}, shards={"dtype": "uint32"}, val={"docs_per_source": 1})
+@pytest.fixture(scope="module")
+def tcp():
+    return f"tcp://127.0.0.1:{free_port()}"
+
+
+@pytest.fixture(scope="module")
+def one_daemon(tmp_path_factory, tcp):
+    """No test here may harm the daemon, so all use the same one."""
+    root = Root(tmp_path_factory.mktemp("isolation")).configure(
+        server={"bind": tcp, "feeders": 1},
+        watch=QUICK_WATCH,
+        shards={"dtype": "uint32"},
+        val={"docs_per_source": 1},
+    )
     root.numbered_shard("a.bin", 0, 900)
     data = root.calibration(samples=2000, width=640)
-    daemon = serve(root)
-    daemon.data, daemon.expected = data, digests(daemon.client.calibration("v6"))
-    (daemon.feeder,) = daemon.workers("feeder")
-    yield daemon
-    assert digests(Client(tcp).calibration("v6")) == daemon.expected
-    assert daemon.workers("feeder") == [daemon.feeder]
+    with serving(root) as daemon:
+        daemon.data, daemon.expected = data, digests(daemon.client.calibration("v6"))
+        (daemon.feeder,) = daemon.workers("feeder")
+        yield daemon
+
+
+@pytest.fixture
+def daemon(one_daemon, tcp):
+    """After the test, the same feeder must still give the same batches."""
+    yield one_daemon
+    assert digests(Client(tcp).calibration("v6")) == one_daemon.expected
+    assert one_daemon.workers("feeder") == [one_daemon.feeder]
 
 
 def test_a_client_written_from_the_spec_gets_only_its_credit(daemon, tcp):

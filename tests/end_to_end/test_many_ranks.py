@@ -20,6 +20,7 @@ TABLE_BYTES = SHARDS * len(FOLDER)
 @pytest.fixture
 def daemon(root, tcp, serve):
     root.configure(shards={"dtype": "uint32"}, val={"sources": []}, watch={"rescan_seconds": 60})
+    root.configure(server={"feeders": 2})
     for number in range(SHARDS):
         root.numbered_shard(f"{FOLDER}/{number}.bin", number, 100)
     return serve(root)

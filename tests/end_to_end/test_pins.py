@@ -24,12 +24,12 @@ def snapshots(batches):
     return sorted({(batch.info.epoch, batch.info.snapshot) for batch in batches})
 
 
-def test_an_epoch_reads_one_snapshot_and_the_next_takes_the_newest(root, tcp, serve):
-    root.calibration()
-    daemon = serve(root)
+def test_an_epoch_reads_one_snapshot_and_the_next_takes_the_newest(shared, run):
+    shared.root.calibration()
+    daemon = shared.serve()
     old = daemon.snapshot()
     streams = [
-        Client(tcp).calibration("v6", 2000, epochs=2, run="deep prefetch"),
+        Client(shared.endpoint).calibration("v6", 2000, epochs=2, run=run),
         daemon.client.calibration("v6", 2000, epochs=2),
         daemon.client.calibration("v6", 2000, epochs=2, snapshot=old),
     ]
@@ -42,35 +42,35 @@ def test_an_epoch_reads_one_snapshot_and_the_next_takes_the_newest(root, tcp, se
     assert list(map(snapshots, streams)) == [[(1, new)], [(0, old), (1, new)], [(0, old), (1, old)]]
 
 
-def test_a_pin_outlives_the_daemon_and_its_catalog(root, serve):
-    root.calibration()
-    daemon = serve(root)
+def test_a_pin_outlives_the_daemon_and_its_catalog(shared, run):
+    shared.root.calibration()
+    daemon = shared.serve()
 
     def rank(number, **changes):
         return daemon.client.calibration(
-            "v6", 2000, rank=number, world_size=2, **{"run": "job", **changes}
+            "v6", 2000, rank=number, world_size=2, **{"run": run, **changes}
         )
 
     leader = rank(0)
     old = next(leader).info.snapshot
     new = replace_set(daemon, 1)
     daemon.kill()
-    (root / ".shardfeed" / "catalog.sqlite").write_bytes(b"junk" * 2000)
+    (shared.root / ".shardfeed" / "catalog.sqlite").write_bytes(b"junk" * 2000)
     daemon.start()
     assert snapshots(rank(1, epochs=2)) == [(0, old), (1, new)]
-    assert snapshots(rank(1, run="other")) == snapshots(rank(1, seed=1)) == [(0, new)]
-    overriding = rank(1, run="other")
+    assert snapshots(rank(1, run=f"{run}-other")) == snapshots(rank(1, seed=1)) == [(0, new)]
+    overriding = rank(1, run=f"{run}-other")
     overriding.load_state_dict(leader.state_dict())
     assert snapshots(overriding) == [(0, old)]
 
 
-def test_a_run_keeps_its_yardstick(root, serve):
-    root.shard("a.bin", documents(1))
-    daemon = serve(root)
-    first = next(daemon.client.validation(8, run="job")).info.snapshot
-    root.shard("b.bin", documents(2))
+def test_a_run_keeps_its_yardstick(shared, run):
+    shared.root.shard("a.bin", documents(1))
+    daemon = shared.serve()
+    first = next(daemon.client.validation(8, run=run)).info.snapshot
+    shared.root.shard("b.bin", documents(2))
     until(lambda: next(daemon.client.validation(8)).info.snapshot != first)
-    assert next(daemon.client.validation(16, run="job")).info.snapshot == first
+    assert next(daemon.client.validation(16, run=run)).info.snapshot == first
     assert next(daemon.client.validation(8, version=first)).info.sources == ("a.bin",)
 
 

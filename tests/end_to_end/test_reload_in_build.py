@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -27,7 +28,8 @@ def test_a_wrong_folder_leaves_the_corpus_in_service(root, serve):
         root.configure(shards={"dir": "typo"})
         daemon.reload()
     finally:
-        os.kill(builder, signal.SIGCONT)
+        with suppress(ProcessLookupError):  # the second reload ends a builder whose work is stale
+            os.kill(builder, signal.SIGCONT)
     daemon.settle()
     stream.load_state_dict(state)
     assert digests(stream) == expected

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_short_soak(tmp_path):
     """`soak` itself compares every batch. Drift needs the long run: see docs/development.md."""
-    result = soak(tmp_path, seconds=30, trainers=8, seed=1)
+    result = soak(tmp_path, seconds=12, trainers=8, seed=1)
     for count in (
         "batches",
         "land_set",

@@ -1,3 +1,5 @@
+"""The supervisor replaces its workers, holds its root alone, reloads, and talks to systemd."""
+
 import os
 import signal
 import socket
@@ -18,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
 def test_every_worker_is_replaced(root, tcp, serve, how):
-    root.configure(server={"hang_seconds": 4}).calibration()
+    root.configure(server={"hang_seconds": 4, "feeders": 2}).calibration()
     first = root.shard("a.bin", documents(1))
     daemon = serve(root)
     expected = digests(daemon.client.calibration("v6", 300))
@@ -65,9 +67,9 @@ def test_an_input_that_kills_its_builder_is_set_aside_until_it_changes(root, ser
 
 
 @pytest.mark.parametrize("command", ["serve", "build"])
-def test_a_second_command_says_who_holds_the_root(root, serve, command):
-    daemon = serve(root)
-    result = shardfeed(command, root)
+def test_a_second_command_says_who_holds_the_root(shared, command):
+    daemon = shared.serve()
+    result = shardfeed(command, shared.root)
     assert result.returncode == 1
     assert mentions(result.stderr, "shardfeed serve", f"pid {daemon.process.pid}")
     assert daemon.status()["pid"] == daemon.process.pid

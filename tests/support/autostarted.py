@@ -11,7 +11,7 @@ from tests.support.daemon import is_running, until
 
 
 def daemons_on(root):
-    """The pids of those that are running, or starting."""
+    """Return the pids of the autostarted daemons on `root` that are running or starting."""
     commands = {one.pid: one.info["cmdline"] or [] for one in psutil.process_iter(["cmdline"])}
     return [
         pid

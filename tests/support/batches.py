@@ -6,7 +6,7 @@ import numpy as np
 
 
 def digest(batch):
-    """Of the arrays and the info, whatever the order of the keys."""
+    """Return a digest of a batch's arrays and info, whatever the order of its keys."""
     result = hashlib.sha256(repr(tuple(batch.info)).encode())
     for name, array in sorted(batch.items()):
         result.update(f"{name} {array.dtype.str} {array.shape}".encode() + array.tobytes())
@@ -18,7 +18,7 @@ def digests(batches):
 
 
 def indices(batches):
-    """Every `idx` that counts, sorted."""
+    """Return the sorted `idx` values of the batches that have any weight."""
     return sorted(i for batch in batches if batch.info.weight for i in batch["idx"].tolist())
 
 
@@ -34,6 +34,6 @@ def assert_rows(batch, data, first_idx=0, **recipe):
 
 
 def window_starts(batches):
-    """Where each window of numbered shards begins: its shard's number and a position."""
+    """Return where each window of numbered shards begins, as its shard's number and a position."""
     rows = [row for batch in batches for row in batch["tokens"][:, :2].tolist()]
     return [divmod((first if first > 4 else second - 1) - 100, 100_000) for first, second in rows]

@@ -4,7 +4,7 @@ from tests.support.daemon import notable, shardfeed
 
 
 def build(root, status=0):
-    """What it wrote to standard error, apart from progress and the warning on short shards."""
+    """Return the command's standard error, without progress lines and warnings about short shards."""
     result = shardfeed("build", root)
     assert result.returncode == status, result.stderr
     lines = notable(result.stderr.splitlines(True))
@@ -12,5 +12,5 @@ def build(root, status=0):
 
 
 def mentions(text, *words):
-    """Whether one line of `text` has all of `words`."""
+    """Return whether one line of `text` has all of `words`."""
     return any(all(word in line for word in words) for line in text.splitlines())

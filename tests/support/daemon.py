@@ -34,11 +34,15 @@ def _require_slow_marker():
 
 
 def until(condition, seconds=60, what=None):
-    """The first truthy result of `condition`, or a failure after `seconds`."""
-    deadline = time.monotonic() + seconds
+    """Return the first truthy result of `condition`, or fail after `seconds`.
+
+    The pauses grow, because many conditions ask for a status, which costs about 5 ms of CPU.
+    """
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"timed out waiting for {what or condition}"
+        time.sleep(min(0.02 + waited / 20, 0.1))
     return result
 
 
@@ -52,7 +56,7 @@ def shardfeed(*arguments, **options):
 
 
 def with_hook(folder, body):
-    """An environment in which every Python process runs `body` at each audited call."""
+    """Return an environment in which every Python process runs `body` at each audited call."""
     (folder / "sitecustomize.py").write_text(
         f"import os, sys\ndef hook(event, details):\n{body}\nsys.addaudithook(hook)"
     )
@@ -60,7 +64,7 @@ def with_hook(folder, body):
 
 
 def notable(messages):
-    """Most tests' shards have so few documents that they are held out whole, and warned of."""
+    """Leave out the warnings that most tests get because their shards have so few documents."""
     usual = "is held out whole", "holds out more than half"
     return [message for message in messages if not any(words in message for words in usual)]
 
@@ -129,10 +133,13 @@ class Daemon:
 
     def start(self):
         """Launch, and wait until the daemon has built what it can."""
+        starts = self.log.count("Serving")
         self.launch()
 
         def answers():
             assert self.process.poll() is None, self.log
+            if self.log.count("Serving") == starts:
+                return False  # reading the log is much cheaper than trying to connect
             with suppress(UnreachableError):
                 return Client(self.root, timeout=0.5).status()["pid"] == self.process.pid
 

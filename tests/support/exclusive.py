@@ -1,25 +1,25 @@
-"""A pytest plugin: while one pytest-xdist worker runs an exclusive file, the others wait."""
+"""A pytest plugin: while one pytest-xdist worker runs an exclusive test, the others wait."""
 
 import fcntl
 from pathlib import Path
 
 import pytest
 
-EXCLUSIVE_FILES = {
+EXCLUSIVE = (
     # These give a process up after one or two seconds of silence, which a busy machine can cause.
-    "tests/clients/test_slow_link.py",
-    "tests/end_to_end/test_failing_builders.py",
-    # These keep every core busy, so another test's daemon could be silent for 2.5 s.
-    "tests/end_to_end/test_many_ranks.py",
-    "tests/end_to_end/test_soak.py",
-}
+    "tests/clients/test_slow_link.py::",
+    "tests/end_to_end/test_failing_builders.py::test_builders_that_are_slow_to_start_get_there",
+    # This keeps every core busy, so another test's daemon could be silent for 2.5 s.
+    "tests/end_to_end/test_soak.py::",
+)
+"""How the ids of the exclusive tests begin. All other workers stand idle for them, so keep them few."""
 
 
 def is_exclusive(item):
-    return item is not None and item.nodeid.partition("::")[0] in EXCLUSIVE_FILES
+    return item is not None and item.nodeid.startswith(EXCLUSIVE)
 
 
-class ExclusiveFiles:
+class ExclusiveTests:
     """Each test holds a lock that all the workers share: most tests together, and a few alone."""
 
     def __init__(self, config):

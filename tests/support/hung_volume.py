@@ -13,7 +13,7 @@ _UNAUDITED = "stat", "lstat", "access", "readlink", "statvfs"
 
 class Volume:
     def __init__(self, path, folder):
-        """`folder` is for its own files, and lies elsewhere."""
+        """`folder` holds this class's own files, and must lie outside the volume at `path`."""
         self._flag, self._blocked = folder / "flag", folder / "blocked"
         call = f"install({str(path)!r}, {str(self._flag)!r}, {str(self._blocked)!r})"
         self.environment = with_code(folder, f"from {__name__} import install\n{call}")

@@ -7,7 +7,7 @@ from tests.support.root import Root
 
 
 def replica_of(root, serve, name="replica"):
-    """A running daemon, whose `endpoint` is on loopback."""
+    """Start a daemon on a copy of `root`, and return it. Its `endpoint` is on loopback."""
     replica, endpoint = Root(root.path.with_name(name)), f"tcp://127.0.0.1:{free_port()}"
     shutil.copytree(root, replica, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
     replica.configure(**root.sections).configure(server={"bind": endpoint})

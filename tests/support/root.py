@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 SEP, BOS, EOS, PAD = 4, 2, 1, 0
+QUICK_WATCH = {"settle_seconds": 0.05, "rescan_seconds": 0.5}
+"""The `[watch]` settings under which a test does not wait long for its files."""
 
 
 def documents(seed, count=8, longest=40, vocabulary=50_000):

@@ -49,7 +49,7 @@ class Subscriptions:
         self._shared = WeakCache(), RecentAnswers(self.clock)
 
     def open(self, settings, world=ALONE, credit=1, compact=True, run=None, cursor=START):
-        """To the segment that begins at `cursor`, as a client opens it."""
+        """Subscribe to the segment that begins at `cursor`, as a client does."""
         host = DaemonHost(self._config, self._service, *self._shared, settings, run)
         resolved = resolve(
             ResolveRequest(settings, world, cursor, run, None, cursor == START), host
@@ -82,7 +82,7 @@ class Subscriptions:
 
 
 def batches_of(subscription):
-    """As far as its credit goes."""
+    """Return the batches that a subscription sends until its credit is used up."""
     replies = []
     while subscription.has_work:
         replies += subscription.take_turn(MAX_TURN_BYTES)

@@ -57,7 +57,7 @@ def open_stream(root, tcp, trainer, number):
 
 
 def read(root, tcp, trainer, number=0, state=None):
-    """Each batch from `number` on, with its stream."""
+    """Yield each batch from `number` on, with its stream."""
     while True:
         with open_stream(root, tcp, trainer, number) as stream:
             if state:
@@ -155,12 +155,11 @@ class Soak:
         return memory, files
 
     def disturb(self, seconds):
+        """Cause random events for this long, and return samples of `usage` from the last part."""
+        mean_pause = min(1, seconds / 20)  # a short run must have time for each kind of event
         gentle = [self.land_set, self.land_shard, self.kill_trainer]
-        harsh, turns, samples = (
-            [*gentle, self.kill_worker, self.kill_worker, self.kill_daemon],
-            [],
-            [],
-        )
+        harsh = [*gentle, self.kill_worker, self.kill_worker, self.kill_daemon]
+        turns, samples = [], []
         started = time.monotonic()
         while (share := (time.monotonic() - started) / seconds) < 1:
             # Drawn without replacement, so that even a short run has every kind of event.
@@ -170,7 +169,7 @@ class Soak:
             )
             (event := turns.pop())()
             self.events[event.__name__] += 1
-            time.sleep(self.chance.uniform(0.2, 1.8))
+            time.sleep(mean_pause * self.chance.uniform(0.2, 1.8))
             self.require_alive()
             if share > KILLING_SHARE + 0.1:
                 samples.append(self.usage())

@@ -47,7 +47,7 @@ class Host:
             self.is_up = False
 
     def wipe(self):
-        """A daemon that is up starts again by itself."""
+        """Remove the state folder. A daemon that is up then starts again by itself."""
         started = self.is_up and self.daemon.status()["started"]
 
         def has_started_again():
@@ -75,7 +75,7 @@ class Host:
             self._settle()
 
     def digests_in(self, snapshot):
-        """By each shard's name. None if this host does not have that corpus."""
+        """Return each shard's digest by its name, or None if this host does not have that corpus."""
         with suppress(FileNotFoundError):
             data = (self.root / f".shardfeed/store/corpus/{snapshot}").read_bytes()
             return {shard.name: shard.digest for shard in unpack_corpus(data)}
@@ -181,7 +181,7 @@ class Hosts:
 
 
 def _digests(files):
-    """A shard this small is sampled whole."""
+    """Return each shard's digest by its name. A shard this small is sampled whole."""
     return {
         name: hashlib.sha256(tokens_of(Span(shard.origin, 0, shard.size))).hexdigest()[:24]
         for name, shard in files.shards.items()

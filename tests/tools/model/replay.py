@@ -17,7 +17,7 @@ class Failure(NamedTuple):
 
 
 def replay(hosts, steps):
-    """The failure, or None."""
+    """Take the steps in order, and return the first failure, or None."""
     machine = Machine(hosts)
     try:
         for count, step in enumerate(steps, 1):
