@@ -1,3 +1,5 @@
+"""Calibration streams, through a daemon."""
+
 from itertools import islice
 
 import pytest

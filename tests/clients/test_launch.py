@@ -95,6 +95,7 @@ def test_every_rank_of_mlx_launch(tmp_path):
     assert printed.count("MLX_HOSTFILE lists 2 ranks") == 2
 
 
+@pytest.mark.slow
 def test_a_torch_process_group():
     distributed = pytest.importorskip("torch.distributed")
     fake = pytest.importorskip("torch.testing._internal.distributed.fake_pg")

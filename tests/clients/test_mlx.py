@@ -1,3 +1,5 @@
+"""The adapter for MLX and mlx-data."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -11,8 +13,15 @@ from tests.support.batches import assert_rows
 
 pytestmark = pytest.mark.slow
 
-dx = pytest.importorskip("mlx.data")
-mx = pytest.importorskip("mlx.core")
+
+@pytest.fixture(autouse=True)
+def dx():
+    return pytest.importorskip("mlx.data")
+
+
+@pytest.fixture(autouse=True)
+def mx():
+    return pytest.importorskip("mlx.core")
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +33,7 @@ def order(batches):
     return [index for batch in batches for index in batch["idx"].tolist()]
 
 
-def test_it_is_a_real_stream_with_the_originals_keys(served):
+def test_it_is_a_real_stream_with_the_originals_keys(served, dx):
     stream = get_cali_stream("v6", 400)
     assert isinstance(stream, dx.Stream)
     batches = list(stream.key_transform("embedding", lambda rows: rows.copy()))
@@ -70,7 +79,7 @@ def test_an_error_does_not_pass_for_the_end_of_an_epoch():
             next(stream)
 
 
-def test_any_batch_becomes_mx_arrays(served):
+def test_any_batch_becomes_mx_arrays(served, mx):
     batch = next(Client(served.root).validation(16, 2))
     converted = to_mlx(batch)
     assert (converted["mask"].dtype, converted.info) == (mx.bool_, batch.info)

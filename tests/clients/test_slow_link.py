@@ -50,6 +50,7 @@ def ask(endpoint, body):
         return asking.retry(lambda: asking.request("status", body, "status"))[0]["status"]
 
 
+@pytest.mark.slow
 def test_a_slow_answer(path):
     with (
         ScriptedDaemon(status_of(100_000)) as daemon,
@@ -59,6 +60,7 @@ def test_a_slow_answer(path):
     assert relay.connections == 1
 
 
+@pytest.mark.slow
 def test_a_slow_answer_under_curve(tmp_path):
     public, secret = create_certificates(tmp_path, "both")
     with (
@@ -71,6 +73,7 @@ def test_a_slow_answer_under_curve(tmp_path):
 
 
 # With no counts, libzmq's thread may refill the socket each time before the client sees room in it.
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["tcp", "ipc"], indirect=True)
 def test_a_slow_request(path):
     with (
@@ -81,6 +84,7 @@ def test_a_slow_request(path):
     assert relay.connections == 1
 
 
+@pytest.mark.slow
 def test_an_answer_behind_the_batches_of_an_earlier_request():
     def script(request):
         stale = answer({"id": 99}, "batch", {"a": np.zeros(1000, np.uint8)})
@@ -91,6 +95,7 @@ def test_an_answer_behind_the_batches_of_an_earlier_request():
     assert relay.connections == 1
 
 
+@pytest.mark.slow
 def test_a_link_that_stops_within_a_message_is_lost(path):
     with (
         ScriptedDaemon(status_of(100_000)) as first,
@@ -101,6 +106,7 @@ def test_a_link_that_stops_within_a_message_is_lost(path):
         assert Client([relay.endpoint, second.endpoint], None).status() == {"a": "xx"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [None, 100])
 def test_alive_alone_does_not_put_off_the_timeout(rate):
     """At 100 bytes a second the link is never idle, and each `alive` comes in many pieces."""
@@ -127,6 +133,7 @@ def test_batches_and_chunks_from_a_daemon(root, tcp, serve, tmp_path, caplog):
     assert (relay.connections, caplog.messages) == (2, [])
 
 
+@pytest.mark.slow
 def test_a_suspended_trainer_keeps_its_connection_and_its_timeout():
     def script(request):
         trainer.send_signal(signal.SIGSTOP)

@@ -142,6 +142,7 @@ def test_a_launchers_world_must_not_be_ignored(monkeypatch):
     assert Client("nowhere").tokens(rank=np.int64(0), world_size=1).epoch == 0
 
 
+@pytest.mark.slow
 def test_importing_loads_only_three_dependencies():
     code = (
         "import sys; before = set(sys.modules); import shardfeed;"

@@ -1,18 +1,28 @@
+"""The adapter for torch's datasets and loaders."""
+
 from itertools import islice
 
 import pytest
 
 from shardfeed import Client, StreamExhaustedError, UsageError
 
-torch = pytest.importorskip("torch")
-
-from shardfeed.clients.torch import StreamDataset  # noqa: E402
-
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def torch():
+    """Import torch only when a test runs, since that takes seconds."""
+    return pytest.importorskip("torch")
+
+
+def as_dataset(stream):
+    from shardfeed.clients.torch import StreamDataset
+
+    return StreamDataset(stream)
+
+
 def dataset(served):
-    return StreamDataset(Client(served.tcp).calibration("v6", 400, epochs=2))
+    return as_dataset(Client(served.tcp).calibration("v6", 400, epochs=2))
 
 
 def order(batches):
@@ -21,13 +31,13 @@ def order(batches):
 
 def test_tensors_share_the_arrays_memory(served):
     batch = next(Client(served.root).validation(16, 2))
-    (tensors,) = StreamDataset([batch])
+    (tensors,) = as_dataset([batch])
     assert {name: tensor.data_ptr() for name, tensor in tensors.items()} == {
         name: array.ctypes.data for name, array in batch.items()
     }
 
 
-def test_in_a_data_loader(served):
+def test_in_a_data_loader(served, torch):
     loader = torch.utils.data.DataLoader(dataset(served), batch_size=None)
     batches = list(loader)
     assert batches[0]["embedding"].dtype == torch.float32
@@ -46,7 +56,7 @@ def test_in_a_stateful_data_loader(served, taken):
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_workers_are_refused(served, context):
+def test_workers_are_refused(served, torch, context):
     loader = torch.utils.data.DataLoader(
         dataset(served), batch_size=None, num_workers=1, multiprocessing_context=context
     )

@@ -1,5 +1,6 @@
 """Records take new fields, and a row that does not decode costs only its own rebuild."""
 
+import re
 import sqlite3
 import zlib
 from contextlib import closing
@@ -11,6 +12,8 @@ import pytest
 from shardfeed.daemon.store.catalog import Catalog
 from tests.support.in_process import Jobs
 from tests.support.root import documents
+
+TABLES = "shards", "corpus", "val", "val_outputs", "objects"
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Tomorrow:
 
 
 def rewrite_rows(state_dir, change):
-    """`change` gets a table's name and a decoded row. It gives another row, or its bytes."""
+    """Replace each row by `change(table, decoded row)`, which may return a row or its bytes."""
     with closing(sqlite3.connect(state_dir / "catalog.sqlite")) as database, database:
         for table, key, value, _ in database.execute("SELECT * FROM records").fetchall():
             row = change(table, msgpack.unpackb(value))
@@ -54,7 +57,7 @@ def set_in_format_1(row):
 
 @pytest.fixture
 def versions(root):
-    """Of a root that has been built."""
+    """Build a root with a shard and a set, and return the versions that are in service."""
     root.shard("a.bin", documents(1))
     root.calibration(samples=10)
     with Jobs(root) as jobs:
@@ -101,22 +104,29 @@ def test_rows_with_a_field_too_many_are_kept(root, versions, caplog, change):
     assert "cannot be read" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    "bad",
-    [{"result": 7, "stamp": 7}, [], [1], [1] * 9, "text", None, {1: 2}, b"\xc1", b"\x93\x01"],
-    ids=repr,
-)
-@pytest.mark.parametrize("table", ["shards", "corpus", "val", "val_outputs", "objects"])
-def test_a_row_that_does_not_decode_is_rebuilt_alone(root, versions, caplog, table, bad):
-    rewrite_rows(root / ".shardfeed", lambda name, row: bad if name == table else row)
+def assert_rebuilt(root, versions, caplog, tables, bad_row):
+    """Spoil the rows of these tables, and check that one start of the daemon mends them."""
+    rewrite_rows(root / ".shardfeed", lambda name, row: bad_row if name in tables else row)
     with Jobs(root) as jobs:
         jobs.run()
         assert (jobs.versions, jobs.problems) == (versions, "")
-    assert f"in its table {table} cannot be read" in caplog.text
+    assert set(re.findall(r"in its table (\w+) cannot be read", caplog.text)) == set(tables)
     assert "catalog is damaged" not in caplog.text
     caplog.clear()
     with Jobs(root):
         assert caplog.text == ""
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_a_row_that_does_not_decode_is_rebuilt_alone(root, versions, caplog, table):
+    assert_rebuilt(root, versions, caplog, [table], {"result": 7, "stamp": 7})
+
+
+@pytest.mark.parametrize(
+    "bad_row", [[], [1], [1] * 9, "text", None, {1: 2}, b"\xc1", b"\x93\x01"], ids=repr
+)
+def test_no_table_takes_a_malformed_row_for_a_record(root, versions, caplog, bad_row):
+    assert_rebuilt(root, versions, caplog, TABLES, bad_row)
 
 
 def test_a_set_whose_files_are_gone_outlives_other_rows(root, versions):

@@ -100,6 +100,7 @@ def test_an_output_goes_to_the_one_group_that_may_read_all_its_inputs(root):
     assert modes(root, *VAL) == {0o600}
 
 
+@pytest.mark.slow
 def test_a_chmod_after_the_build_is_followed_both_ways_by_its_own_outputs(root):
     tokenizers.save(root, tokenizers.byte_level())
     with Jobs(root) as jobs:
@@ -131,6 +132,7 @@ def test_an_output_stays_closed_while_it_holds_what_a_private_file_gave(root):
     assert (root.val, modes(root, *VAL)) == (val_of(public), {0o644})
 
 
+@pytest.mark.slow
 def test_the_table_of_a_private_tokenizer_that_is_gone_stays_closed(root):
     tokenizers.save(root, tokenizers.byte_level())
     (root / "tokenizer").chmod(0o700)
@@ -200,6 +202,7 @@ def test_the_state_is_closed_to_other_users_also_where_it_was_left_open(root):
     assert (open_to_all(), modes(root, *VAL, *copies)) == ({"format", "lock"}, {0o600})
 
 
+@pytest.mark.slow
 def test_turning_the_tokenizer_off_and_on_does_not_open_its_table(root):
     tokenizers.save(root, tokenizers.byte_level())
     (root / "tokenizer").chmod(0o700)

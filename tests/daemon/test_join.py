@@ -40,7 +40,7 @@ GROWTH = GrowthByDigest()
 
 
 def joined(ledger, *shards, epoch=0):
-    """Through JSON, as a checkpoint goes."""
+    """Return the new ledger, passed through JSON as a checkpoint is, and the warnings."""
     after, changes = join(ledger, sorted(shards), GROWTH)
     paged = PagedLedger.of(json.loads(json.dumps(dict(after.paged()))))
     return read_ledger(SETTINGS, Cursor(ledger=paged)), " ".join(changes.warnings(epoch))
@@ -63,6 +63,7 @@ def epoch_of(snapshots):
     raise AssertionError("the epoch never ends")
 
 
+@pytest.mark.slow
 @given(st.lists(st.permutations("abcde"), max_size=8))
 def test_no_series_of_renames_changes_an_epoch(namings):
     def snapshot(names):
@@ -133,6 +134,7 @@ def test_a_copy_that_joined_half_done_leaves_the_epoch_once_it_is_known_for_one(
     assert (holdouts(ledger), ledger.live) == ({"a": 10, "copy": 10}, [True, True])
 
 
+@pytest.mark.slow
 def test_no_holdout_is_forgotten_however_many_shards_have_gone():
     gone = [shard(f"s{number}", number) for number in range(MAX_SHARDS + 1)]
     assert Ledger(earlier=gone).for_next_epoch().earlier == gone

@@ -24,7 +24,7 @@ class Input(NamedTuple):
     file: str
     output: str
     kind: str
-    """Of the object that it is built into."""
+    """The kind of object that the file is built into."""
     edit: tuple[bytes, bytes]
 
 
@@ -33,8 +33,9 @@ INPUTS = {
     "compile_set": Input("v6_tokenize.txt", "v6", "calibration", (b"2 11 12", b"2 99 12")),
     "export_table": Input("tokenizer/tokenizer.json", TABLE, "bpe", (b"<sep>", b"<SEP>")),
 }
-EACH_INPUT = pytest.mark.parametrize("task", INPUTS)
-TOKENIZER_TASKS = "publish_object", "export_encoder"
+TOKENIZER_TASKS = "export_table", "publish_object", "export_encoder"
+LATER_TASKS = "restore", "no_longer_held", "find_damaged", "find_references"
+"""The tasks that are due only after something has been built."""
 OWN_SETTINGS = {
     "survey_shards": {"shards": {"allow_zero_tail": True}},
     "assemble": {"val": {"format": "llmc"}},
@@ -44,17 +45,35 @@ OWN_SETTINGS = {
 STAGES_OF_ONE_JOB = {"survey_shards", "assemble"}
 
 
-def fill(root):
+def each(tasks):
+    """Run a test once for each task. Those that need a tokenizer load transformers, and so are slow."""
+    marks = dict.fromkeys(TOKENIZER_TASKS, pytest.mark.slow)
+    cases = [pytest.param(task, marks=marks.get(task, ())) for task in tasks]
+    return pytest.mark.parametrize("task", cases)
+
+
+EACH_INPUT = each(INPUTS)
+EACH_TASK = each(["survey_shards", "assemble", "compile_set", *TOKENIZER_TASKS, *LATER_TASKS])
+
+
+def outputs_for(task):
+    """Return the names of the versions that `fill` leads to."""
+    return {"val.bin", "v6", *((TABLE, ENCODER) if task in TOKENIZER_TASKS else ())}
+
+
+def fill(root, task):
+    """Add a shard and a set, and also a tokenizer if the task needs one."""
     root.shard("a.bin", [[70, 80, 90], [50, 60]])
     data = SampleSet.make(samples=10)
     data.lines[0] = [2, 11, 12]
     root.calibration(data=data)
-    tokenizers.save(root, tokenizers.byte_level())
+    if task in TOKENIZER_TASKS:
+        tokenizers.save(root, tokenizers.byte_level())
     return root
 
 
 def built_afresh(root, folder):
-    """The versions that these files give with no history."""
+    """Return the versions that the root's inputs give in a new folder, with no history."""
     shutil.copytree(root, folder, ignore=shutil.ignore_patterns(".*", "val.*", TABLE, ENCODER))
     with Jobs(Root(folder)) as jobs:
         jobs.run()
@@ -64,7 +83,7 @@ def built_afresh(root, folder):
 def lead_to(task, jobs):
     """Do what makes `task` due, and return the builder that has it."""
     root = jobs.root
-    if task not in OWN_SETTINGS and task not in TOKENIZER_TASKS:
+    if task in LATER_TASKS:
         root.shard("b.bin", documents(2))
         jobs.scan().run()
     if task == "restore":
@@ -83,22 +102,9 @@ def lead_to(task, jobs):
     return builder
 
 
-EACH_TASK = pytest.mark.parametrize(
-    "task",
-    [
-        *OWN_SETTINGS,
-        *TOKENIZER_TASKS,
-        "restore",
-        "no_longer_held",
-        "find_damaged",
-        "find_references",
-    ],
-)
-
-
 @EACH_INPUT
 def test_a_change_during_a_build_causes_another(root, tmp_path, task):
-    path, (old, new) = fill(root) / INPUTS[task].file, INPUTS[task].edit
+    path, (old, new) = fill(root, task) / INPUTS[task].file, INPUTS[task].edit
     before = built_afresh(root, tmp_path / "before")
     with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
         mapped[:] = mapped[:]  # later writes to these pages change no stamp
@@ -115,15 +121,15 @@ def test_a_change_during_a_build_causes_another(root, tmp_path, task):
 
 @EACH_TASK
 def test_a_reload_that_changes_nothing_ends_no_build(root, task):
-    with Jobs(fill(root)) as jobs:
+    with Jobs(fill(root, task)) as jobs:
         in_hand = lead_to(task, jobs).task
         assert jobs.reload().run(until=task).task is in_hand
 
 
 @pytest.mark.parametrize("changed", OWN_SETTINGS)
-@pytest.mark.parametrize("task", OWN_SETTINGS)
+@each(OWN_SETTINGS)
 def test_only_a_job_whose_own_settings_changed_starts_over(root, tmp_path, task, changed):
-    with Jobs(fill(root)) as jobs:
+    with Jobs(fill(root, task)) as jobs:
         in_hand = lead_to(task, jobs).task
         root.configure(**OWN_SETTINGS[changed])
         started_over = jobs.reload().run(until=task).task is not in_hand
@@ -150,6 +156,7 @@ def test_no_run_is_pinned_to_data_from_before_a_reload(root):
         assert pinned == jobs.versions["val.bin"]
 
 
+@pytest.mark.slow
 def test_a_reload_asks_the_hub(root, tmp_path, monkeypatch):
     hub = Root(tmp_path / "hub")
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: hub / "tokenizer")
@@ -166,19 +173,22 @@ def test_a_reload_asks_the_hub(root, tmp_path, monkeypatch):
 
 @EACH_INPUT
 def test_an_input_that_kills_three_builders_is_set_aside_until_a_reload(root, task):
-    with Jobs(fill(root)) as jobs:
+    with Jobs(fill(root, task)) as jobs:
         for _ in range(3):
             jobs.wait(60).run(until=task).die_reading()
         assert jobs.wait(DAY).scan().run(until=task) is None
         assert mentions(jobs.problems, "SIGBUS", "set aside")
-        assert jobs.versions.keys() - {ENCODER} == {"val.bin", "v6", TABLE} - {INPUTS[task].output}
+        assert jobs.versions.keys() - {ENCODER} == outputs_for(task) - {
+            ENCODER,
+            INPUTS[task].output,
+        }
         jobs.reload().run()
-        assert (len(jobs.versions), jobs.problems) == (4, "")
+        assert (set(jobs.versions), jobs.problems) == (outputs_for(task), "")
 
 
 @EACH_TASK
 def test_builders_that_never_start_are_not_held_against_an_input(root, task):
-    with Jobs(fill(root)) as jobs:
+    with Jobs(fill(root, task)) as jobs:
         builder = lead_to(task, jobs)
         for _ in range(6):
             builder.die_starting()
@@ -188,12 +198,12 @@ def test_builders_that_never_start_are_not_held_against_an_input(root, task):
         assert "set aside" not in jobs.problems
         jobs.run()
         assert "builder" not in jobs.problems
-        assert len(jobs.versions) == 4
+        assert set(jobs.versions) == outputs_for(task)
 
 
 @EACH_TASK
 def test_a_failure_is_reported_and_retried(root, task):
-    with Jobs(fill(root)) as jobs:
+    with Jobs(fill(root, task)) as jobs:
         lead_to(task, jobs).answer(Outcome(None, OSError(errno.EIO, "The disk is on fire")))
         builder = jobs.wait(60).run(until=task)
         assert "The disk is on fire" in jobs.problems
@@ -221,7 +231,7 @@ def test_a_snapshot_is_not_called_gone_while_its_audit_fails(root):
 def test_the_rest_go_on_when_an_input_and_its_build_are_both_lost(root, tmp_path, task):
     lost = INPUTS[task]
     (tmp_path / "far").mkdir()
-    (fill(root) / lost.file).rename(tmp_path / "far/file")
+    (fill(root, task) / lost.file).rename(tmp_path / "far/file")
     (root / lost.file).symlink_to(tmp_path / "far/file")
     with Jobs(root) as jobs:
         jobs.run()
@@ -291,8 +301,8 @@ def test_val_bin_stays_too_large_when_the_last_good_one_is_put_back(root, monkey
 
 @EACH_INPUT
 def test_an_input_stays_rejected_when_the_outputs_are_put_back(root, task):
-    outputs = [root / name for name in ("val.bin", "val.json", TABLE, ENCODER)]
-    with Jobs(fill(root).configure(calibration={"partial_wait_seconds": 0})) as jobs:
+    outputs = [root / name for name in (outputs_for(task) - {"v6"}) | {"val.json"}]
+    with Jobs(fill(root, task).configure(calibration={"partial_wait_seconds": 0})) as jobs:
         jobs.run()
         good, versions = [path.read_bytes() for path in outputs], jobs.versions
         root.land(INPUTS[task].file, b"odd")
@@ -306,9 +316,10 @@ def test_an_input_stays_rejected_when_the_outputs_are_put_back(root, task):
         assert jobs.scheduler.health.count("error") == 1
 
 
-def test_a_root_that_is_gone_is_not_made_anew_for_its_outputs(root, tmp_path):
+@each(["assemble", "publish_object"])
+def test_a_root_that_is_gone_is_not_made_anew_for_its_outputs(root, tmp_path, task):
     root.configure(server={"state_dir": str(tmp_path / "state")}, val={"path": "out/val.bin"})
-    with Jobs(fill(root)) as jobs:
+    with Jobs(fill(root, task)) as jobs:
         jobs.run()
         versions = jobs.versions
         aside = root.path.rename(tmp_path / "aside")

@@ -1,4 +1,4 @@
-"""Keeping a worker's place filled, with no process and a clock that the test moves."""
+"""Keeping a worker running, with no process and a clock that the test moves."""
 
 import errno
 import math

@@ -1,3 +1,5 @@
+"""The map of a calibration snapshot, which the threads of one process share."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -5,14 +7,15 @@ import pytest
 
 from shardfeed.protocol.files import stamp_at
 from shardfeed.protocol.streams.calibration.snapshot import open_calibration_file
-from tests.support.building import build
+from tests.support.in_process import Jobs
 
 pytestmark = pytest.mark.slow
 
 
 def test_a_shared_file_is_never_handed_out_while_it_closes(root):
     root.calibration(samples=3)
-    build(root)
+    with Jobs(root, serving=False) as jobs:
+        jobs.run()
     path, descriptors = str(root.stored("calibration")[0]), psutil.Process().num_fds()
 
     def open_and_drop(_):

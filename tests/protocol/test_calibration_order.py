@@ -31,7 +31,7 @@ class Epoch:
         self._ended, self.batches, self.is_over = [], [], False
 
     def take(self, sets, budget, steps=None, world_size=1):
-        """Under these settings, from where the last call stopped. Gives the new samples."""
+        """Go on from where the last call stopped, under these settings. Return the new samples."""
         weights = list(sets.values()) if isinstance(sets, dict) else None
         settings = CalibrationSettings(list(sets), budget, 0, self._sort_window, 1, weights)
         samples = self._samples(settings)
@@ -77,6 +77,7 @@ def times_read(samples, sizes, name):
     return [counts[name, row] for row in range(sizes[name])]
 
 
+@pytest.mark.slow
 @given(sizes, weighted, budgets, windows, st.integers(1, 4))
 def test_shares_hold_and_the_slowest_set_is_read_once(sizes, mix, budget, window, world_size):
     samples = Epoch(sizes, window).take(mix, budget, world_size=world_size)
@@ -88,6 +89,7 @@ def test_shares_hold_and_the_slowest_set_is_read_once(sizes, mix, budget, window
     assert any(set(own) == {1} for own in times.values())
 
 
+@pytest.mark.slow
 @examples(max_examples=50)
 @given(
     sizes, weighted | listed, windows, st.lists(st.tuples(budgets, st.integers(0, 4)), max_size=5)
@@ -100,6 +102,7 @@ def test_other_budgets_give_the_same_samples(sizes, sets, window, changes):
     assert sorted(epoch.samples) == sorted(Epoch(sizes, window).take(sets, 100))
 
 
+@pytest.mark.slow
 @examples(max_examples=60)
 @given(
     sizes,

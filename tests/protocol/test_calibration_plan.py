@@ -1,3 +1,5 @@
+"""How a calibration epoch is cut into batches and dealt to ranks, on the planner alone."""
+
 import hashlib
 from itertools import cycle
 
@@ -77,18 +79,19 @@ def test_resuming_at_every_step_in_any_world_loses_and_repeats_nothing(case, wor
     plan, everything = plan_of(**case), list(range(len(case["lengths"])))
     steps = steps_of(plan, worlds[0])
     for taken, step in enumerate(steps[:-1], 1):
-        place = step[0].block, step[0].offset
-        assert counted(steps_of(plan, worlds[0], *place)) == counted(steps[taken:])
-        assert sorted(counted(steps[:taken] + steps_of(plan, worlds[1], *place))) == everything
-    seen, place = [], (0, 0)
+        position = step[0].block, step[0].offset
+        assert counted(steps_of(plan, worlds[0], *position)) == counted(steps[taken:])
+        assert sorted(counted(steps[:taken] + steps_of(plan, worlds[1], *position))) == everything
+    seen, position = [], (0, 0)
     for world in cycle(worlds):
-        step = [next(plan.deal(*place, World(rank, world))) for rank in range(world)]
-        seen, place = seen + counted([step]), step[0][2:4]
+        step = [next(plan.deal(*position, World(rank, world))) for rank in range(world)]
+        seen, position = seen + counted([step]), step[0][2:4]
         if step[0].last:
             break
     assert sorted(seen) == everything
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [700, 9000])
 def test_1024_ranks(count):
     steps = steps_of(plan_of(np.arange(count) % 37 + 1), 1024)
@@ -123,10 +126,10 @@ def test_a_resume_plans_only_its_own_window():
     assert measured == [1000]
 
 
-@pytest.mark.parametrize("place", [(1, 0), (0, 10_000)])
-def test_a_cursor_past_the_epoch_is_refused(place):
+@pytest.mark.parametrize("position", [(1, 0), (0, 10_000)])
+def test_a_cursor_past_the_epoch_is_refused(position):
     with pytest.raises(StateError, match="past the end"):
-        next(plan_of([5] * 30).deal(*place, World()))
+        next(plan_of([5] * 30).deal(*position, World()))
 
 
 def test_the_order_never_changes():

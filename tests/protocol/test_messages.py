@@ -1,3 +1,5 @@
+"""Encoding and decoding the messages of the wire."""
+
 import msgpack
 import numpy as np
 import pytest

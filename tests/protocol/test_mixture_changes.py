@@ -52,6 +52,7 @@ def test_a_small_shard_keeps_up_with_a_source_that_wraps_around_under_stop(job):
     assert [len(set(rows[first:][:20])) for first in range(0, 200, 20)] == [20] * 10
 
 
+@pytest.mark.slow
 @examples(max_examples=60)
 @given(
     corpora,
@@ -102,8 +103,17 @@ def test_a_rewritten_shard_joins_its_sources_next_pass(job):
     assert "rejoins with its source's next pass" in one.warnings[0]
 
 
+def test_a_shard_that_is_rewritten_between_epochs_waits_for_the_rest_of_its_pass(job):
+    settings = settings_of({"a*": 1, "b*": 1}, exhausted="stop")
+    one = job({"a0": 30, "a1": 30, "b0": 10}, settings)
+    assert {name for name, _ in one.take()} == {"a0", "a1", "b0"}
+    one.windows["a1"] = 31
+    assert {name for name, _ in one.take(epochs=3)} == {"a0", "b0"}
+    assert "a1" in {name for name, _ in one.take(epochs=4)}
+
+
 @pytest.mark.parametrize("exhausted", ["repeat", "drop", "stop"])
-def test_it_joins_at_once_if_its_source_has_nothing_else(job, exhausted):
+def test_a_rewritten_shard_joins_at_once_if_its_source_has_nothing_else(job, exhausted):
     one = job({"a0": 30, "b0": 900}, settings_of(EVEN, refresh=8, exhausted=exhausted))
     one.take(16)
     for size in (31, 29):
@@ -141,7 +151,7 @@ def test_validation_that_grows_into_a_source_of_an_earlier_mix_is_told(job):
     ]
 
 
-def test_it_is_told_of_a_shard_that_was_read_with_no_mix_under_another_name(job):
+def test_the_trainer_is_told_of_a_shard_that_was_read_with_no_mix_under_another_name(job):
     one = job({"a0": 30, "b0": 30}, settings_of(None, refresh=8))
     one.take()
     one.windows, one.digests = {"a0": 30, "z0": 30}, {"z0": "b0"}
@@ -154,7 +164,7 @@ def test_it_is_told_of_a_shard_that_was_read_with_no_mix_under_another_name(job)
     ]
 
 
-def test_it_is_told_of_an_unread_copy_of_a_shard_that_has_gone(job):
+def test_the_trainer_is_told_of_an_unread_copy_of_a_shard_that_has_gone(job):
     one = job({"a0": 30, "a1": 30, "z0": 30}, settings_of({"a*": 1}, refresh=8))
     one.digests = {"z0": "a1"}
     one.take(8)

@@ -26,7 +26,7 @@ mixes = st.fixed_dictionaries(dict.fromkeys(KEYS, st.sampled_from([0, 0.3, 1, 2,
     lambda mix: any(mix.values())
 )
 rounds = st.sampled_from([1, 3, 16, 400])
-quick = examples(max_examples=20)
+few_examples = examples(max_examples=20)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,8 @@ def require_shares(rows, mix):
         assert abs(counts[key[0]] - Fraction(weight) / total * len(rows)) <= (2 if weight else 0)
 
 
-@quick
+@pytest.mark.slow
+@few_examples
 @given(corpora, mixes, rounds)
 def test_shares_hold_at_each_rounds_end_and_passes_go_on_across_epochs(job, corpus, mix, refresh):
     one = job(corpus, settings_of(mix, refresh=refresh))
@@ -72,7 +73,8 @@ def test_shares_hold_at_each_rounds_end_and_passes_go_on_across_epochs(job, corp
         require_shares(one.rows[:end], mix)
 
 
-@quick
+@pytest.mark.slow
+@few_examples
 @given(
     corpora, mixes, rounds, st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3)), min_size=1)
 )
@@ -86,7 +88,7 @@ def test_a_resume_at_every_step_in_any_shape_keeps_the_order(job, corpus, mix, r
     assert resumed.rows == job(corpus, settings).take(len(resumed.rows), epochs=99)
 
 
-@quick
+@few_examples
 @given(
     corpora, rounds, st.lists(st.tuples(mixes, st.integers(0, 9), st.integers(1, 3)), max_size=6)
 )
@@ -110,7 +112,8 @@ def test_changes_of_weights_lose_and_repeat_nothing(job, corpus, refresh, change
     }
 
 
-@quick
+@pytest.mark.slow
+@few_examples
 @given(corpora, rounds, st.lists(st.tuples(st.none() | mixes, st.integers(0, 4)), max_size=6))
 def test_a_plain_stream_may_become_a_mixture_and_back(job, corpus, refresh, changes):
     corpus = {name: 100 + size for name, size in corpus.items()}
@@ -137,7 +140,7 @@ def test_what_a_plain_stream_left_is_what_its_mixture_reads(job):
     }
 
 
-@quick
+@few_examples
 @given(corpora, mixes, rounds, st.sampled_from(["drop", "stop"]))
 def test_drop_and_stop_repeat_nothing_in_an_epoch(job, corpus, mix, refresh, exhausted):
     one = job(corpus, settings_of(mix, refresh=refresh, exhausted=exhausted))
@@ -152,7 +155,8 @@ def test_drop_and_stop_repeat_nothing_in_an_epoch(job, corpus, mix, refresh, exh
             require_shares(one.rows, mix)
 
 
-@quick
+@pytest.mark.slow
+@few_examples
 @given(
     corpora, st.lists(st.tuples(st.integers(1, 90), mixes), min_size=1, max_size=3), mixes, rounds
 )

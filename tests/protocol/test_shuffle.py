@@ -1,3 +1,5 @@
+"""The keyed permutations and coin flips from which every order is made."""
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,11 +21,11 @@ def test_every_element_comes_once(size, key):
 
 
 @given(st.lists(st.tuples(st.integers(1, 2**44), keys), min_size=1, max_size=20))
-def test_each_place_may_have_a_permutation_of_its_own(pairs):
+def test_each_index_may_have_a_permutation_of_its_own(pairs):
     sizes, own_keys = np.array(pairs, np.uint64).T
-    places = (sizes // 2).astype(np.int64)
-    alone = [permute(places[at : at + 1], size, key)[0] for at, (size, key) in enumerate(pairs)]
-    assert permute(places, sizes, own_keys).tolist() == alone
+    indices = (sizes // 2).astype(np.int64)
+    alone = [permute(indices[at : at + 1], size, key)[0] for at, (size, key) in enumerate(pairs)]
+    assert permute(indices, sizes, own_keys).tolist() == alone
     assert all(0 <= value < size for value, (size, _) in zip(alone, pairs, strict=True))
 
 

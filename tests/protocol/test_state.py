@@ -1,3 +1,5 @@
+"""Saving a stream's state, and loading it again."""
+
 import json
 from dataclasses import replace
 

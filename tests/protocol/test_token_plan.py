@@ -1,3 +1,5 @@
+"""Which windows each round of a plain token stream draws, on the planner alone."""
+
 import hashlib
 from collections import Counter
 from dataclasses import replace
@@ -38,6 +40,7 @@ def slots(plan, offset=0):
     return [tuple(slot) for piece in plan.draws(offset) for slot in piece.tolist()]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(0, 200), st.integers(0, 60)), min_size=1, max_size=6),
     st.integers(1, 60),
@@ -57,7 +60,7 @@ def test_each_window_comes_once_however_shards_land_and_rounds_end(sizes, refres
             break
         stop = data.draw(st.integers(min(1, plan.slots), plan.slots))
         assert slots(plan, stop) == whole[stop:]
-        assert plan.shards_still_read(stop) == sorted({place for place, _ in whole[stop:]})
+        assert plan.shards_still_read(stop) == sorted({index for index, _ in whole[stop:]})
         seen += whole[:stop]
         ledger = plan.cut_short(stop) if data.draw(st.booleans()) else plan.completed(stop)
     assert sorted(seen) == [
@@ -71,12 +74,13 @@ def test_the_mix_stays_even_to_the_end():
     )
     for round_ in range(10):
         plan = plan_of(ledger, 1000, round_)
-        assert Counter(place for place, _ in slots(plan)) == {0: 700, 1: 200, 2: 100}
-        assert 55 < sum(place == 0 for place, _ in slots(plan)[:100]) < 85
+        assert Counter(index for index, _ in slots(plan)) == {0: 700, 1: 200, 2: 100}
+        assert 55 < sum(index == 0 for index, _ in slots(plan)[:100]) < 85
         ledger = plan.completed(plan.slots)
     assert plan.ends_epoch
 
 
+@pytest.mark.slow
 def test_a_round_of_many_blocks_can_be_entered_anywhere():
     ledger, _ = joined(Ledger(), [shard(n, 37_001 * n + 9) for n in range(7)])
     plan = plan_of(ledger, 10**9)
@@ -84,8 +88,8 @@ def test_a_round_of_many_blocks_can_be_entered_anywhere():
     assert len(set(whole)) == len(whole) == sum(one.windows(SEQ_LEN) for one in ledger.shards)
     for offset in (1, 64_754, 65_536, 150_000, len(whole) - 1):
         assert slots(plan, offset) == whole[offset:]
-        taken = Counter(place for place, _ in whole[:offset])
-        assert list(plan.cut_short(offset).taken) == [taken[place] for place in range(7)]
+        taken = Counter(index for index, _ in whole[:offset])
+        assert list(plan.cut_short(offset).taken) == [taken[index] for index in range(7)]
 
 
 def test_a_trillion_tokens_need_no_table():

@@ -1,3 +1,5 @@
+"""Dividing rows among sources by their weights."""
+
 from fractions import Fraction
 
 import numpy as np

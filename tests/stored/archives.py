@@ -13,16 +13,17 @@ import msgpack
 from tests.support.root import Root
 
 RELEASES = Path(__file__).with_name("releases")
+FIRST_RELEASE = "fae7718"
 _RECORD = "record.json"
 
 
 def releases_with(name):
-    """The releases that have an archive of the root `name`."""
+    """Return the releases that have an archive of the root `name`."""
     return sorted(path.parent.name for path in RELEASES.glob(f"*/{name}.tar.xz"))
 
 
 def files_of(root):
-    """The bytes and the stamp of each file, by its path in `root`. Lock files are left out."""
+    """Return the bytes and the stamp of each file, by its path in `root`. Lock files are left out."""
     return {
         str(path.relative_to(root)): (path.read_bytes(), _stamp(path))
         for path in sorted(root.path.rglob("*"))
@@ -42,7 +43,7 @@ def pack(archive, root, files, expected):
 
 
 def unpack(release, name, folder, in_place=True):
-    """The root, and what its release expected of it.
+    """Unpack an archive. Return the root, and what its release expected of it.
 
     Unpacked files have new inodes and times, so the daemon reads them all again, as it does in a
     root that was copied. With `in_place`, the catalog is given the new stamps and the new path.
@@ -68,7 +69,7 @@ def _stamp(path):
 
 
 def _rewrite_catalog(path, stamps, old_root, new_root):
-    """Catalogs of formats 1 and 2 have rows of MessagePack, each with a CRC-32."""
+    """Put the new stamps and path into a catalog, whose rows are MessagePack with a CRC-32."""
 
     def moved(value):
         if isinstance(value, dict):

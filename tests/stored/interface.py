@@ -100,6 +100,7 @@ def _takes(section, key, value):
 def monitoring(root):
     """The types in `status --json`, and the metrics with their labels, from a busy daemon."""
     add_every_input(with_metrics(configure(root)))
+    (root / "tokenizer/tokenizer.json").unlink()  # it lands later, so that its build can be watched
     with serving(root) as daemon, ExitStack() as stack:
         for stream in PLAIN.values():
             next(stack.enter_context(open_stream(daemon.client, **in_run(stream, "job"))))
@@ -126,7 +127,7 @@ def monitoring(root):
 
 
 def _progress_of_a_build(daemon):
-    """If the tokenizer's build is missed, another is set off."""
+    """Land a tokenizer, and return the progress of its build. If that is missed, land another."""
     numbers = count()
 
     def caught():

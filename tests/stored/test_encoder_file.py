@@ -20,7 +20,7 @@ IDS += [168, 443, 654, 169]
 DECODED = "<s>the caf\xe9 finds<left> 1234 <0xD0><0x96><unk> unmergeables"
 
 
-@pytest.mark.parametrize("reader", [CReader, PythonReader])
+@pytest.mark.parametrize("reader", [pytest.param(CReader, marks=pytest.mark.slow), PythonReader])
 def test_its_ids_and_text(reader):
     assert reader(DATA).encode(TEXT) == IDS
     assert reader(DATA).decode(IDS).decode() == DECODED

@@ -2,18 +2,17 @@
 
 import pytest
 
-from tests.stored.archives import unpack
+from tests.stored.archives import FIRST_RELEASE, unpack
+from tests.stored.checks import assert_as_recorded
 from tests.stored.results import batches, open_stream
 from tests.support.batches import digests, window_starts
 from tests.support.daemon import serving
 
 pytestmark = pytest.mark.slow
 
-FIRST = "fae7718"
-
 
 def test_an_upgrade_checks_each_input_once_and_keeps_the_heads_of_shards(tmp_path):
-    root, _ = unpack(FIRST, "unchecked_inputs", tmp_path)
+    root, _ = unpack(FIRST_RELEASE, "unchecked_inputs", tmp_path)
     good, builds = root.val, []
     for _ in range(2):
         with serving(root) as daemon:
@@ -28,14 +27,14 @@ def test_an_upgrade_checks_each_input_once_and_keeps_the_heads_of_shards(tmp_pat
 
 
 def test_a_round_that_reads_an_index_cache_is_not_stopped(tmp_path, serve):
-    root, expected = unpack(FIRST, "index_cache", tmp_path)
+    root, expected = unpack(FIRST_RELEASE, "index_cache", tmp_path)
     daemon = serve(root)
     assert daemon.corpus()["shards"] == 1
     assert batches(daemon.client, expected["streams"]) == expected["batches"]
 
 
 def test_a_validation_pin_with_no_corpus_is_held_out_or_warned_of(tmp_path, serve, caplog):
-    client = serve(unpack(FIRST, "bare_validation_pins", tmp_path)[0]).client
+    client = serve(unpack(FIRST_RELEASE, "bare_validation_pins", tmp_path)[0]).client
 
     def first_trained(run):
         return min(position for _, position in window_starts(client.tokens(10, 1, run=run)))
@@ -47,9 +46,13 @@ def test_a_validation_pin_with_no_corpus_is_held_out_or_warned_of(tmp_path, serv
 
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
-    root, expected = unpack(FIRST, "other_settings", tmp_path_factory.mktemp("upgraded"))
+    root, expected = unpack(FIRST_RELEASE, "other_settings", tmp_path_factory.mktemp("upgraded"))
     with serving(root) as daemon:
-        yield daemon.client, expected
+        yield daemon, expected
+
+
+def test_the_root_with_other_settings_gives_what_it_gave(upgraded):
+    assert_as_recorded(*upgraded)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +63,8 @@ def upgraded(tmp_path_factory):
     ],
 )
 def test_a_state_of_format_1_takes_a_mix(upgraded, kind, change, unit):
-    client, expected = upgraded
+    daemon, expected = upgraded
+    client = daemon.client
     stream = {**expected["streams"][kind], "epochs": 1}
     assert stream["state"]["format"] == 1
     plain = open_stream(client, **stream)
@@ -77,7 +81,8 @@ def test_a_state_of_format_1_takes_a_mix(upgraded, kind, change, unit):
 @pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 def test_torch_loads_a_checkpoint_with_a_state_of_format_1(upgraded, tmp_path):
     checkpoint = pytest.importorskip("torch.distributed.checkpoint")
-    client, expected = upgraded
+    daemon, expected = upgraded
+    client = daemon.client
     stream = expected["streams"]["calibration"]
     checkpoint.save({"data": stream["state"]}, checkpoint_id=tmp_path, no_dist=True)
     resumed = open_stream(client, **{**stream, "state": None})

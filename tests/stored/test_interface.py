@@ -45,7 +45,13 @@ def unlisted_changes(part, now):
     }
 
 
-@pytest.mark.parametrize(("module", "needs"), interface.MODULES.items())
+@pytest.mark.parametrize(
+    ("module", "needs"),
+    [
+        pytest.param(module, needs, marks=[pytest.mark.slow] if needs else [])
+        for module, needs in interface.MODULES.items()
+    ],
+)
 def test_public_names_and_signatures(module, needs):
     if needs:
         pytest.importorskip(needs)

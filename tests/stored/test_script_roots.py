@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 CONFIGURED, UNCONFIGURED = "scripts_with_the_example_configuration", "scripts_with_no_configuration"
 
 
-def assert_as_recorded(daemon, expected):
+def assert_same_results(daemon, expected):
     assert in_service(daemon) == expected["in_service"]
     ignored = {"tokenizer.enc.bin": None}  # its bytes name the version of tokenizers, too
     assert outputs(daemon.root) | ignored == expected["outputs"] | ignored
@@ -21,7 +21,7 @@ def assert_as_recorded(daemon, expected):
 @pytest.mark.parametrize("release", releases_with(UNCONFIGURED))
 def test_with_no_configuration(tmp_path, serve, release):
     root, expected = unpack(release, UNCONFIGURED, tmp_path)
-    assert_as_recorded(serve(root), expected)
+    assert_same_results(serve(root), expected)
 
 
 @pytest.mark.parametrize("release", releases_with(CONFIGURED))
@@ -30,5 +30,5 @@ def test_with_the_example_configuration(tmp_path, serve, release, example):
     root, expected = unpack(release, CONFIGURED, tmp_path)
     if example == "today's":
         root.land("shardfeed.toml", example_configuration())
-    assert_as_recorded(serve(root), expected)
+    assert_same_results(serve(root), expected)
     assert encoder_tables(root) == expected["encoder_tables"] is not None

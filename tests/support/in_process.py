@@ -28,6 +28,7 @@ class Builder(WorkerSlot):
 
     @property
     def task(self):
+        """The task that the builder has been given, or None."""
         return next(iter(self._greeting()), None)
 
     @property
@@ -115,10 +116,11 @@ class Jobs:
         return self
 
     def refresh(self, **files):
+        """Scan the files, and do all that is then due."""
         self.scan(**files).run()
 
     def run(self, until=None):
-        """Do all that is due but the task named `until`. Return the builder that has that task, if any."""
+        """Do all that is due, except for the task named `until`. Return the builder that has it, if any."""
         runners = self.scheduler.runners.values()
         for _ in range(200):
             self.scheduler.advance()

@@ -42,7 +42,7 @@ class _Host:
 
 
 class _NoGrowth:
-    """These shards have no files. One of another size is another shard."""
+    """Stands in for `FileGrowth`. These shards have no files, so none is found to have grown."""
 
     def __init__(self, *_):
         pass
@@ -55,7 +55,10 @@ class _NoGrowth:
 
 
 class PlannedJob:
-    """`windows` has each shard's size by its name, and may be changed as the job goes."""
+    """A training job on the planners.
+
+    `windows` has each shard's size by its name, and may be changed as the job goes on.
+    """
 
     def __init__(self, folder, windows, settings, world_size=1):
         self.windows, self.settings, self.world_size = dict(windows), settings, world_size
@@ -63,20 +66,21 @@ class PlannedJob:
         self.digests = {}
         """A shard's digest is its name, unless this gives the name that it was renamed from."""
         self.held_out = Counter()
-        """By name, the tokens at a shard's head that validation takes."""
+        """The tokens at each shard's head that validation takes, by the shard's name."""
         self.epoch_of_last_step = None
         self.round_ends = []
-        """How many rows had been dealt at each."""
+        """The number of rows that had been dealt at the end of each round."""
         self._host, self._reader = _Host(folder), None
 
     def resume(self, settings=None, world_size=None):
+        """Save the state and load it again, under other settings or another number of ranks if given."""
         state = json.loads(json.dumps(StateWriter(self.settings, None).dump(self.cursor)))
         self.settings, saved = resume(state, settings or self.settings, ["batch_size", "mix"])
         self.cursor, self._reader = saved.cursor, None
         self.world_size = world_size or self.world_size
 
     def take(self, steps=1 << 30, epochs=1):
-        """The new rows, as a shard's name and a window."""
+        """Take this many steps, or stop when `epochs` have ended. Return the rows as (shard, window)."""
         before = len(self.rows)
         while steps and self.cursor.epoch < epochs:
             step = self._open().skip(self.cursor, self.world_size, 1)
