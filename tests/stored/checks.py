@@ -1,28 +1,40 @@
 """Comparing what today's daemon gives with what a release recorded."""
 
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, groupby
+
 from shardfeed import Client
 from tests.stored.results import batches, in_service, open_stream, outputs
 from tests.support.batches import digests
 
 
 def assert_as_recorded(daemon, expected, streams=None):
-    """Check the versions, the outputs, and the batches of these streams, which by default are all.
-
-    Each stream is read once. Half of them take the shortcut, and the others use the socket. A run's
-    state was recorded for four ranks, so every such state is read in both ways.
-    """
+    """Check the versions, the outputs, and the batches of these streams, which by default are all."""
     assert in_service(daemon) == expected["in_service"]
     # The first release wrote no encoder file, so there may be more outputs than it had.
     assert expected["outputs"].items() <= outputs(daemon.root).items()
     assert not list(daemon.root.path.glob("*.bak"))
-    streams = list((streams or expected["streams"]).items())
-    for shortcut, half in ((True, streams[::2]), (False, streams[1::2])):
-        with Client(daemon.root, shortcut=shortcut) as client:
-            for name, stream in half:
-                _assert_same_batches(client, name, stream, expected["batches"][name])
+    assert_same_batches(daemon.root, streams or expected["streams"], expected["batches"])
 
 
-def _assert_same_batches(client, name, stream, recorded):
+def assert_same_batches(root, streams, recorded):
+    """Read each stream once, by turns through the shortcut and over the socket.
+
+    A run's state was recorded for four ranks, so each such state is read in both ways. Those ranks read
+    at the same time, as a job's do, which lets the daemon open each segment once for several of them.
+    """
+    shortcuts = dict(zip(streams, cycle([True, False])))
+
+    def check(name):
+        with Client(root, timeout=60, shortcut=shortcuts[name]) as client:
+            _check_stream(client, name, streams[name], recorded[name])
+
+    with ThreadPoolExecutor(4) as pool:
+        for _, ranks in groupby(streams, lambda name: name.partition(", rank ")[0]):
+            list(pool.map(check, ranks))
+
+
+def _check_stream(client, name, stream, recorded):
     if stream.get("exhausted") != "stop":
         assert batches(client, {name: stream}) == {name: recorded}
         return

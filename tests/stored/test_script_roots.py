@@ -3,7 +3,8 @@
 import pytest
 
 from tests.stored.archives import releases_with, unpack
-from tests.stored.results import batches, encoder_tables, in_service, outputs
+from tests.stored.checks import assert_same_batches
+from tests.stored.results import encoder_tables, in_service, outputs
 from tests.stored.script_roots import example_configuration
 
 pytestmark = pytest.mark.slow
@@ -15,7 +16,7 @@ def assert_same_results(daemon, expected):
     assert in_service(daemon) == expected["in_service"]
     ignored = {"tokenizer.enc.bin": None}  # its bytes name the version of tokenizers, too
     assert outputs(daemon.root) | ignored == expected["outputs"] | ignored
-    assert batches(daemon.client, expected["streams"]) == expected["batches"]
+    assert_same_batches(daemon.root, expected["streams"], expected["batches"])
 
 
 @pytest.mark.parametrize("release", releases_with(UNCONFIGURED))
