@@ -38,7 +38,7 @@ def behind(tmp_path):
 
 def test_it_is_kept_and_gets_the_latest_events(behind):
     for number in range(1000):
-        behind.feeder._hear([CurrentEvents([{"version": number}])])
+        behind.feeder._from_supervisor([CurrentEvents([{"version": number}])])
         behind.tick()
     assert len(behind.feeder._peers) == 1
 
