@@ -42,7 +42,7 @@ static inline uint32_t item16(sf_bpe_array array, size_t i) { return load16(arra
 static inline uint32_t item32(sf_bpe_array array, size_t i) { return load32(array.items + 4 * i); }
 static inline uint64_t item64(sf_bpe_array array, size_t i) { return load64(array.items + 8 * i); }
 
-/* Whether the two bytes at `at` are in a set of pairs. */
+/* Returns whether the two bytes at `at` are in a pair set. */
 static inline int has_pair(sf_bpe_array pairs, const byte *at) {
     uint32_t pair = load16(at);
     return pairs.items[pair / 8] >> pair % 8 & 1;
@@ -73,7 +73,7 @@ static const byte *read_char(const byte *at, const byte *end, uint32_t *code) {
     return at + more;
 }
 
-/* Returns the length. */
+/* Writes a character as UTF-8, and returns its length. */
 static size_t write_char(byte to[4], uint32_t code) {
     size_t more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000), i;
     for (i = more; i > 0; i--, code >>= 6) to[i] = (byte)(0x80 | (code & 0x3F));
@@ -121,11 +121,11 @@ enum { ALIGNMENT = sizeof(uint64_t) };
 typedef struct {
     const sf_bpe *bpe;
     unsigned flags;
-    int error;       /* the first, after which every loop stops */
+    int error;       /* the first error, after which every loop stops */
     int is_at_start; /* whether no added token has come yet */
     uint32_t *ids;
     size_t count, capacity;
-    byte *free, *limit; /* of the work area: text is put at `free`, and arrays below `limit` */
+    byte *free, *limit; /* the unused work area: text is put at `free`, arrays below `limit` */
 } encoder;
 
 static void run(encoder *e, const sf_bpe_step *step, const byte *at, const byte *end);
@@ -154,7 +154,7 @@ static void run_appended(encoder *e, const sf_bpe_step *step, byte *start) {
     e->free = start;
 }
 
-/* Aligned room for an array, or NULL. */
+/* Takes aligned room for an array from the work area. Returns NULL if there is too little. */
 static inline void *take_array(encoder *e, uint64_t count, uint32_t item_size) {
     uint64_t size = (count * item_size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
     if (count >= UINT32_MAX || size > (size_t)(e->limit - e->free)) {
@@ -177,13 +177,13 @@ static inline uint32_t scale(uint64_t hash, uint32_t count) {
     return (uint32_t)((hash >> 32) * count >> 32);
 }
 
-/* The hash is perfect: this is the only slot that can hold the key. */
+/* Returns the only slot that can hold a key with this hash, since the table's hash is perfect. */
 static inline const byte *slot_of(const sf_bpe_table *table, uint64_t hash) {
     uint32_t pilot = item16(table->pilots, scale(hash, table->pilots.count));
     return table->slots.items + 8 * (size_t)scale(mix(hash + pilot), table->slots.count);
 }
 
-/* 1 to 8 bytes as one number. The reads overlap, so that there is no loop. */
+/* Loads 1 to 8 bytes as one number. The reads overlap, so that there is no loop. */
 static inline uint64_t load_few(const byte *at, size_t size) {
     size_t middle = size / 2, last = size - 1;
     if (size == 8) return load64(at);
@@ -191,7 +191,8 @@ static inline uint64_t load_few(const byte *at, size_t size) {
     return at[0] | (uint32_t)at[middle] << 8 * middle | (uint32_t)at[last] << 8 * last;
 }
 
-/* The id that this text encodes to, if that is a single one. */
+/* Returns the id of a text that encodes to a single one, or SF_BPE_NO_ID.
+ * `is_whole` says that the text is a whole piece, and not a fragment of one. */
 static inline uint32_t find_word(const sf_bpe *bpe, const byte *at, const byte *end, int is_whole) {
     size_t size = (size_t)(end - at), done;
     uint64_t hash = mix(size), tail;
@@ -212,7 +213,7 @@ static inline uint32_t find_rank(const sf_bpe *bpe, uint32_t left, uint32_t righ
     uint64_t pair = (uint64_t)left << BITS | right;
     uint64_t slot = load64(slot_of(&bpe->merges, mix(pair)));
     uint32_t is_another = (slot & (((uint64_t)1 << 2 * BITS) - 1)) != pair;
-    /* NO_RANK for another pair, without a branch that would often be mispredicted. */
+    /* This gives NO_RANK for another pair, without a branch that would often be mispredicted. */
     return (uint32_t)(slot >> 2 * BITS) | (0u - is_another);
 }
 
@@ -236,7 +237,7 @@ static inline void set_rank(uint64_t *tree, uint32_t count, uint32_t i, uint32_t
     for (; node > 1; node /= 2) tree[node / 2] = best = lesser(best, tree[node ^ 1]);
 }
 
-/* Whether each of these bytes has a token to fall back on. */
+/* Returns whether each of these bytes has a token to fall back on. */
 static int has_byte_ids(const sf_bpe *bpe, const byte *at, const byte *end) {
     while (at < end && item32(bpe->byte_ids, *at) != SF_BPE_NO_ID) at++;
     return at == end;
@@ -245,7 +246,7 @@ static int has_byte_ids(const sf_bpe *bpe, const byte *at, const byte *end) {
 /* Gives each character its id, and returns the count: at most one for each byte. */
 static uint32_t first_symbols(const sf_bpe *bpe, const byte *at, const byte *end, symbol *symbols) {
     uint32_t count = 0, code;
-    int owes_unknown = 0; /* as in tokenizers, it is paid only after any bytes that follow it */
+    int owes_unknown = 0; /* as in tokenizers, the unknown id comes after any fallback bytes */
     while (at < end) {
         const byte *next = bpe->byte_level ? at + 1 : read_char(at, end, &code);
         uint32_t id = bpe->byte_level ? item32(bpe->byte_ids, *at) : find_word(bpe, at, next, 0);
@@ -324,7 +325,8 @@ static inline void encode_piece(encoder *e, const byte *at, const byte *end) {
 
 /* ---- The step that finds added tokens ------------------------------------------------------ */
 
-/* A node of the trie is a byte below the index of its first child, then an id below its flags. */
+/* A node of the trie is two uint32. The first has a byte in its low 8 bits, and above them the
+ * index of the node's first child. The second has an id in its low bits, and these flags. */
 enum {
     IS_TOKEN = 1 << 24,
     IS_SPECIAL = 1 << 25,
@@ -402,11 +404,11 @@ static void find_added(encoder *e, const sf_bpe_step *step, const byte *start, c
 
 /* ---- The step that normalises Unicode ------------------------------------------------------ */
 
-/* A mark's class, from 1, is its place in the canonical order. These two are of starters. */
+/* A mark's class, from 1, is its rank in the canonical order. Starters have these two classes. */
 enum { STABLE = 0, UNSTABLE = 255 };
 enum { ORDER_SHIFT = 24, WORK_PER_PART = 2 * sizeof(uint32_t) };
 
-/* Among sorted triples, the last number of the one that begins with these two. Or 0. */
+/* Returns the last number of the sorted triple that begins with these two, or 0 if none does. */
 static uint32_t third_of(sf_bpe_array triples, uint32_t first, uint32_t second) {
     uint64_t key = (uint64_t)first << BITS | second;
     uint32_t low = 0, high = triples.count;
@@ -420,7 +422,7 @@ static uint32_t third_of(sf_bpe_array triples, uint32_t first, uint32_t second) 
     return 0;
 }
 
-/* The character that two compose to, or 0. Hangul goes by arithmetic. */
+/* Returns the character that two compose to, or 0. Hangul goes by arithmetic. */
 static uint32_t composite_of(const sf_bpe_step *step, uint32_t first, uint32_t second) {
     enum { LEADS = 19, VOWELS = 21, TAILS = 28, SYLLABLE = 0xAC00 };
     uint32_t lead = first - 0x1100, vowel = second - 0x1161, tail = second - 0x11A7;
@@ -431,13 +433,14 @@ static uint32_t composite_of(const sf_bpe_step *step, uint32_t first, uint32_t s
     return third_of(step->as.normalize.pairs, first, second);
 }
 
-/* A code point below its order, which is 0 for a starter. */
+/* Returns the code point with its canonical order in the top byte. A starter's order is 0. */
 static uint32_t with_order(const sf_bpe_step *step, uint32_t code) {
     uint32_t class_ = class_of(&step->as.normalize.classes, code);
     return (class_ == UNSTABLE ? 0 : class_) << ORDER_SHIFT | code;
 }
 
-/* Returns the count of the parts. A character that the file does not list is its own only part. */
+/* Writes the text's decomposition to `parts`, and returns their count.
+ * A character that the file does not list is its own only part. */
 static size_t decompose(const sf_bpe_step *step, const byte *at, const byte *end, uint32_t *parts,
                         size_t capacity) {
     size_t count = 0;
@@ -573,7 +576,7 @@ static inline const byte *read_column(const sf_bpe_pattern *pattern, const byte 
     return at;
 }
 
-/* The end of the match that begins at `at`, or `at` if none does. */
+/* Returns the end of the match that begins at `at`, or `at` if none does. */
 static inline const byte *match(const sf_bpe_pattern *pattern, const byte *at, const byte *end) {
     const byte *found = at;
     uint32_t state = first_state(pattern), column;
@@ -587,7 +590,7 @@ static inline const byte *match(const sf_bpe_pattern *pattern, const byte *at, c
     return move_of(pattern, state, pattern->width - 1) & MATCHED ? end : found;
 }
 
-/* No match begins at `at`. Returns where the next one does, or `end`.
+/* Given that no match begins at `at`, returns where the next one does, or `end`.
  * An attempt that falls in step with the failed one before it must fail too, and is not made.
  * That keeps a pattern such as \s+$ linear in a run of spaces. */
 static const byte *skip_unmatched(const sf_bpe_pattern *pattern, const byte *at, const byte *end) {
@@ -657,7 +660,8 @@ static inline void run(encoder *e, const sf_bpe_step *step, const byte *at, cons
     else run_step(e, step, at, end);
 }
 
-/* `base + count * each`, or SIZE_MAX. Adding by doubling needs no division and no wider type. */
+/* Returns `base + count * each`, or SIZE_MAX if that overflows.
+ * Adding by doubling needs no division and no wider type. */
 static size_t grown(size_t base, size_t count, uint32_t each) {
     for (; each; each /= 2) {
         if (each % 2) base = count > SIZE_MAX - base ? SIZE_MAX : base + count;
@@ -666,7 +670,7 @@ static size_t grown(size_t base, size_t count, uint32_t each) {
     return base;
 }
 
-/* The longest copy that a step can make of a text of this size. 0 for a step that makes none. */
+/* Returns the longest copy that a step can make of a text of this size, or 0 if it makes none. */
 static size_t longest_copy(const sf_bpe_step *step, size_t size) {
     switch (step->kind) {
     case NORMALIZE: return grown(0, size, step->as.normalize.growth);
@@ -719,7 +723,7 @@ ptrdiff_t sf_bpe_encode(const sf_bpe *bpe, const char *text, size_t size, uint32
 
 /* ---- Decoding ------------------------------------------------------------------------------ */
 
-/* A token's entry is the offset of its bytes, below two flags. The next entry gives their end. */
+/* A token's entry has the offset of its bytes and two flags. The next entry gives their end. */
 #define TOKEN_OFFSET 0x3FFFFFFFu
 #define TOKEN_IS_SPECIAL 0x40000000u
 #define TOKEN_IS_MISSING 0x80000000u
@@ -900,7 +904,7 @@ static void read_step(parser *p, const sf_bpe *bpe, sf_bpe_step *step) {
     }
 }
 
-/* The CRC-32 of zlib. */
+/* Returns the CRC-32 that zlib gives. */
 static uint32_t checksum(const byte *at, const byte *end) {
     uint32_t table[256], crc, i, bit;
     for (i = 0; i < 256; i++) {

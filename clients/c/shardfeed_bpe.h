@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-/* Flags. A function ignores those of the other. */
+/* Flags. sf_bpe_encode ignores the flags for decoding, and sf_bpe_decode those for encoding. */
 #define SF_BPE_ADD_BOS 1u      /* encoding: begin with the id `bos` */
 #define SF_BPE_ADD_EOS 2u      /* encoding: end with the id `eos` */
 #define SF_BPE_PLAIN_TEXT 4u   /* encoding: special tokens in the text are plain text */
@@ -76,9 +76,9 @@ typedef struct {
  * The file is used in place, at any alignment: it must stay as it is while `bpe` is in use. */
 int sf_bpe_open(sf_bpe *bpe, const void *file, size_t size);
 
-/* A size of work area that is enough for every text of up to `text_size` bytes, or SIZE_MAX if
- * that is too large to count. Most texts need only a few kilobytes, plus a copy of the text for
- * each step of the tokenizer that changes it. */
+/* Returns a size of work area that is enough for every text of up to `text_size` bytes, or
+ * SIZE_MAX if that is too large to count. Most texts need only a few kilobytes, plus a copy of the
+ * text for each step of the tokenizer that changes it. */
 size_t sf_bpe_work_size(const sf_bpe *bpe, size_t text_size);
 
 /* Writes the text's ids. Returns their count, or an error.
@@ -91,7 +91,7 @@ ptrdiff_t sf_bpe_encode(const sf_bpe *bpe, const char *text, size_t size, uint32
 ptrdiff_t sf_bpe_decode(const sf_bpe *bpe, const uint32_t *ids, size_t count, char *text,
                         size_t capacity, unsigned flags);
 
-/* Points `bytes` into the file, at what one id adds to a text that has begun.
+/* Points `bytes` into the file, at the bytes that one id decodes to in the middle of a text.
  * Returns the length, or SF_BPE_BAD_ID. */
 ptrdiff_t sf_bpe_token(const sf_bpe *bpe, uint32_t id, const char **bytes);
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardfeed.daemon.cli.decoding import Decoder, decoder_of_root, root_above
+from shardfeed.daemon.cli.decoders import Decoder, decoder_of_root, root_above
 from shardfeed.daemon.cli.tokenizer_inspection import (
     describe_encoder,
     describe_tokenizer,

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.client import Client
-from shardfeed.daemon.cli.decoding import Decoder, decoder_of_daemon, decoder_of_root
+from shardfeed.daemon.cli.decoders import Decoder, decoder_of_daemon, decoder_of_root
 from shardfeed.daemon.cli.terminal import echo
 from shardfeed.daemon.file_io import open_text
 from shardfeed.daemon.problems import InputError, ProblemError

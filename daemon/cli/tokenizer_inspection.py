@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
-from shardfeed.daemon.jobs.bpe.load import load_for_command
-from shardfeed.daemon.jobs.bpe.other_kinds import NotBpeError, tokenizer_of_other_kind
-from shardfeed.daemon.jobs.bpe.pipeline import ROLES
+from shardfeed.daemon.jobs.bpe.loader import load_for_command
+from shardfeed.daemon.jobs.bpe.pipeline import STEP_ROLES, flat_steps
 from shardfeed.daemon.jobs.bpe.source import (
     LONE_FILES,
     MAX_SOURCE_BYTES,
     TOKENIZER_JSON,
+    NotBpeError,
     read_files,
+    tokenizer_of_other_kind,
 )
-from shardfeed.daemon.jobs.bpe.spelling import components
-from shardfeed.daemon.jobs.encoder.compile import About, compile_encoder
+from shardfeed.daemon.jobs.encoder.compiler import About, compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import (
     NO_ID,
     TOKEN_IS_SPECIAL,
@@ -25,7 +25,7 @@ from shardfeed.daemon.jobs.encoder.layout import (
     CannotHoldError,
     NewerFileError,
 )
-from shardfeed.daemon.jobs.encoder.reader import Reader
+from shardfeed.daemon.jobs.encoder.reader import EncoderReader
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.text import listed
 
@@ -34,7 +34,7 @@ _SIGNS_OF_A_FOLDER = TOKENIZER_JSON, "tokenizer_config.json", "vocab.json", "*.m
 
 
 def is_tokenizer(path: Path) -> bool:
-    """A folder with a tokenizer's files, a SentencePiece model, or JSON that has a vocabulary."""
+    """Return whether this is a tokenizer's folder, a SentencePiece model, or JSON with a vocabulary."""
     if path.is_dir():
         return any(any(path.glob(sign)) for sign in _SIGNS_OF_A_FOLDER)
     if not path.is_file() or path.suffix.lower() not in LONE_FILES:
@@ -46,7 +46,7 @@ def is_tokenizer(path: Path) -> bool:
 
 
 def describe_tokenizer(path: Path) -> Iterator[str]:
-    """As the daemon loads it, but without `bpe.special_tokens`."""
+    """Yield lines about the tokenizer as the daemon loads it, but without `bpe.special_tokens`."""
     files = read_files(path)
     if other := tokenizer_of_other_kind(files):
         yield from _overview(path, other)
@@ -81,8 +81,8 @@ def _overview(path: Path, backend: Any) -> Iterator[str]:
     yield f"{path}: a {description['model']['type']} tokenizer"
     yield f"Tokens: {backend.get_vocab_size():,}, of which {len(added):,} are added tokens"
     yield _special_tokens({token["id"]: token["content"] for token in added if token["special"]})
-    for key, role in ROLES.items():
-        steps = components(description[key])
+    for key, role in STEP_ROLES.items():
+        steps = flat_steps(description[key])
         yield f"{role.capitalize()}:{'' if steps else ' none'}"
         yield from (f"  {_step(step)}" for step in steps)
 
@@ -90,7 +90,7 @@ def _overview(path: Path, backend: Any) -> Iterator[str]:
 def describe_encoder(path: Path) -> Iterator[str]:
     data = path.read_bytes()
     try:
-        reader = Reader(data)
+        reader = EncoderReader(data)
         file, about = reader.file, About.of(reader.file)
         special = (file.tokens[:-1] & TOKEN_IS_SPECIAL).nonzero()[0].tolist()
         names = {

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed.daemon.jobs.calibration.compile import compile_set
+from shardfeed.daemon.jobs.calibration.compiler import compile_set
 from shardfeed.daemon.jobs.calibration.framing import CompileSettings
 from shardfeed.daemon.jobs.calibration.names import set_files
-from shardfeed.daemon.jobs.calibration.text import MAX_LINE_CHARACTERS, read_blocks
+from shardfeed.daemon.jobs.calibration.token_file import MAX_LINE_CHARACTERS, read_blocks
 from shardfeed.daemon.problems import InputError, TransientError
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
@@ -118,6 +118,7 @@ def test_bfloat16_gives_the_snapshot_of_the_same_numbers_in_float32(root, order,
     assert ours == compiled(root, {QUERIES: archive(embeddings=numbers)}, dim=dim)
 
 
+@pytest.mark.slow
 def test_bfloat16_as_mlx_saves_it(root, tmp_path):
     mx = pytest.importorskip("mlx.core")
     rows = mx.array(DATA.queries).astype(mx.bfloat16)
@@ -146,6 +147,7 @@ def test_rows_are_the_original_loaders(root, prefixes, dim, multiple):
         assert_rows(batch, data, dim=dim, prefixes=prefixes)
 
 
+@pytest.mark.slow
 def test_a_set_of_many_blocks(root):
     data = SampleSet.make(samples=9000, width=700)
     data.docs = np.asfortranarray(data.docs)
@@ -270,6 +272,7 @@ def test_an_archive_larger_than_the_disk_is_refused_unread(root):
         compiled(root, {QUERIES: huge, "cal_v6_d.npz": huge}, dim=60_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["JSON lists", "PowerShell", "compressed", "another key"])
 def test_a_cut_or_altered_file_gives_a_result_or_a_rejection(root, form):
     ((name, clean),) = FORMS[form].items()

@@ -26,6 +26,7 @@ def name_of(requirement):
     return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
 
 
+@pytest.mark.slow
 def test_every_imported_package_is_declared_with_a_lower_bound():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     extras = [one for extra in project["optional-dependencies"].values() for one in extra]

@@ -45,6 +45,7 @@ def ids_after_init(root):
     return section.bos, section.eos, section.pad
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EOS_AND_PAD)
 @pytest.mark.parametrize("form", ["special tokens", "bare", "padded"])
 def test_real_text(root, name, form):
@@ -62,6 +63,7 @@ def test_real_text(root, name, form):
     assert (after.problems, after.status["width"], after.status["framing"]["pad"]) == ("", 768, pad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EOS_AND_PAD)
 @pytest.mark.parametrize("highest", [9000, 262_000])
 def test_the_original_loader_s_set_stays_beside_any_tokenizer(root, name, highest):

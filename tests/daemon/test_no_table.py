@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, models
 
-from shardfeed.daemon.cli.decoding import decoder_of_root
+from shardfeed.daemon.cli.decoders import decoder_of_root
 from shardfeed.daemon.cli.inspection import describe
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError
@@ -58,6 +58,7 @@ def contents(root):
     return [(root / name).read_bytes() for name in OUTPUTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", OTHER_KINDS)
 def test_another_kind_is_no_fault(root, form):
     make_files, kind = OTHER_KINDS[form]
@@ -80,6 +81,7 @@ def test_status_is_healthy_and_says_why(root, serve):
     assert (result.returncode, mentions(result.stderr, "WordPiece, not BPE")) == (0, True)
 
 
+@pytest.mark.slow
 def test_an_earlier_table_stays_and_a_bpe_tokenizer_ends_the_warning(root):
     tokenizers.save(root, tokenizers.byte_level())
     with Jobs(root) as jobs:
@@ -104,6 +106,7 @@ def test_another_kind_still_decodes_and_is_described(root):
     assert mentions("\n".join(describe(model, None, None)), "Unigram model, not BPE")
 
 
+@pytest.mark.slow
 def test_turned_off_and_on_again(root):
     tokenizers.save(root, tokenizers.byte_level())
     with Jobs(root) as jobs:

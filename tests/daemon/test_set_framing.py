@@ -15,8 +15,8 @@ def served(root, settings, lines, **more):
 
 
 RIGHT = {
-    "the script's": ({}, [[2, 9], [2]], [[2, 7, 9, 1], [2, 7, 1]]),
-    "the script's, set": ({"bos": 2, "eos": 1}, [[2, 9]], [[2, 7, 9, 1]]),
+    "the original loader's": ({}, [[2, 9], [2]], [[2, 7, 9, 1], [2, 7, 1]]),
+    "the original loader's, set": ({"bos": 2, "eos": 1}, [[2, 9]], [[2, 7, 9, 1]]),
     "another eos": ({"eos": 2}, [[2, 9]], [[2, 9, 2]]),
     "both ends there": (BERT, [[101, 9, 102], [101, 102]], [[101, 9, 102], [101, 102]]),
     "neither end there": (BERT, [[9], [8, 9]], [[9, 102], [8, 9, 102]]),
@@ -69,7 +69,7 @@ def test_lines_are_not_padding_if_a_later_block_has_another_length(root):
     ("settings", "width"),
     [({}, 640), ({"bos": 2, "eos": 1}, 640), ({"eos": 3}, 700), ({"eos": 3, "dim": 640}, 640)],
 )
-def test_the_width_is_cut_only_for_the_script_s_ids_or_by_request(root, settings, width):
+def test_the_width_is_cut_only_for_the_original_ids_or_by_request(root, settings, width):
     status = served(root, settings, [[2, 9]], width=700).status
     assert (status["full_width"], status["width"]) == (700, width)
 

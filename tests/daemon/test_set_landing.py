@@ -40,7 +40,7 @@ def land_new_tokens(root):
 
 
 def told(jobs, name="v6"):
-    """What the trainers of a set are warned of."""
+    """Return what the trainers of a set are warned of."""
     return "\n".join(map(str, jobs[CalibrationJob].problems_for(name)))
 
 

@@ -9,13 +9,15 @@ from tokenizers import Tokenizer, models
 
 from shardfeed.daemon.config.schema import Bpe
 from shardfeed.daemon.jobs.bpe.export import ExportSettings, export_table
-from shardfeed.daemon.jobs.bpe.load import load_tokenizer
+from shardfeed.daemon.jobs.bpe.loader import load_tokenizer
 from shardfeed.daemon.jobs.bpe.table import BpeTable
 from shardfeed.daemon.problems import InputError
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
 from tests.support import tokenizers
 from tests.support.tokenizers import sentencepiece_model
+
+pytestmark = pytest.mark.slow
 
 LLAMA = {
     "byte_fallback": True,

@@ -1,6 +1,6 @@
 """Comparing a reader with the tokenizer that its file was made from."""
 
-from shardfeed.daemon.jobs.encoder.reader import Reader
+from shardfeed.daemon.jobs.encoder.reader import EncoderReader
 from tests.encoder.texts import texts
 from tests.support.c_reader import PLAIN_TEXT, SKIP_SPECIAL
 
@@ -9,7 +9,7 @@ class PythonReader:
     """The daemon's reader, with the flags of the C one."""
 
     def __init__(self, data):
-        self._reader = Reader(data)
+        self._reader = EncoderReader(data)
 
     def encode(self, text, flags=0):
         return self._reader.encode(text, plain_text=bool(flags & PLAIN_TEXT))
@@ -19,7 +19,7 @@ class PythonReader:
 
 
 def mismatches(reader, tokenizer, seed, count):
-    """The seeded texts whose ids or decoded text differ. Every fifth is tried with flags too."""
+    """Yield the seeded texts whose ids or decoded text differ. Every fifth is tried with flags too."""
     added = sorted(token.content for token in tokenizer.get_added_tokens_decoder().values())
     for number, text in enumerate(texts(seed, count, added or ["none"])):
         if not agrees(reader, tokenizer, text) or (

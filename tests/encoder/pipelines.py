@@ -9,12 +9,13 @@ import json
 import tempfile
 from pathlib import Path
 
+import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
 
-from shardfeed.daemon.jobs.bpe.load import load_tokenizer
+from shardfeed.daemon.jobs.bpe.loader import load_tokenizer
 from shardfeed.daemon.jobs.bpe.source import download, read_files
-from shardfeed.daemon.jobs.encoder.compile import compile_encoder
+from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
 from tests.encoder.texts import training_texts
 from tests.support.tokenizers import require_hub, sentencepiece_model
 
@@ -57,7 +58,10 @@ def to_bytes(**options):
 
 
 def trained(steps, normalizer=None, decoder=None, alphabet=(), first=(), unmerged=(), **options):
-    """`first` and `unmerged` are tokens that no merge makes, at the start and at the end."""
+    """Train a small tokenizer with these pre-tokenizers.
+
+    `first` and `unmerged` are tokens that no merge makes, at the start and at the end of the vocabulary.
+    """
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre.Sequence([*steps])
     trainer = trainers.BpeTrainer(
@@ -110,7 +114,7 @@ def gemma():
 
 
 def with_unknowns():
-    """Some characters have no token, and only some bytes have one."""
+    """Return a tokenizer in which some characters have no token, and only some bytes have one."""
     tokenizer = trained(
         [pre.Metaspace(prepend_scheme="always", split=True)],
         normalizers.NFKC(),
@@ -195,3 +199,10 @@ def loaded(name):
 @functools.cache
 def encoder_file(name):
     return file_of(loaded(name))
+
+
+def require_a_class_that_alters():
+    import transformers
+
+    if transformers.__version__.startswith("4."):
+        pytest.skip("this release of transformers leaves the pipeline alone")

@@ -1,13 +1,20 @@
-"""Both readers give the ids and the text of the tokenizer as the table's export loads it."""
+"""Both readers give the ids and the text of the tokenizer as the table's export loads it.
+
+A real tokenizer takes seconds to load and compile, once in each process, so all their tests are here.
+"""
 
 import json
 
 import pytest
+from tokenizers import Tokenizer
 
+from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
 from tests.encoder import pipelines
 from tests.encoder.agreement import PythonReader, agrees, mismatches
 from tests.encoder.texts import texts
 from tests.support.c_reader import CReader
+
+pytestmark = pytest.mark.slow
 
 EACH_PIPELINE = pytest.mark.parametrize("name", pipelines.NAMES)
 PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
@@ -60,6 +67,21 @@ def test_the_ids_are_those_that_a_user_of_transformers_gets(tmp_path, name, sett
         ids = theirs.encode(text, add_special_tokens=False)
         assert reader.encode(text) == ids
         assert reader.decode(ids).decode() == theirs.decode(ids, clean_up_tokenization_spaces=False)
+
+
+@pytest.mark.parametrize("name", pipelines.REAL)
+def test_a_real_tokenizer_gives_the_ids_of_its_file(name):
+    saved = Tokenizer.from_buffer(pipelines.files_of(name)["tokenizer.json"])
+    saved.add_special_tokens(["<THINK>", "<HALT>"])
+    assert list(mismatches(CReader(pipelines.encoder_file(name)), saved, 1, 300)) == []
+
+
+@pytest.mark.parametrize("name", pipelines.REAL)
+def test_of_the_real_tokenizers_only_smollm2_gets_other_ids_from_transformers(name):
+    pipelines.require_a_class_that_alters()
+    warnings = alteration_warnings(name, pipelines.loaded(name).pipeline)
+    changes = ["Digits + ByteLevel becomes ByteLevel" in one.cause for one in warnings]
+    assert changes == [True] * (name == "smollm2")
 
 
 def test_the_size_of_gpt_neox():

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
-from shardfeed.daemon.jobs.encoder.compile import compile_encoder
+from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
 from tests.encoder import pipelines
 from tests.encoder.texts import SENTENCES, texts
 from tests.support.building import mentions
@@ -25,6 +25,8 @@ from tests.support.daemon import shardfeed
 from tests.support.repository import REPOSITORY
 from tests.tools.encoder.fuzzing import SANITIZERS, fuzz
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = REPOSITORY / "docs" / "examples" / "round_trip.c"
 SOURCE = SOURCES / "shardfeed_bpe.c"
 
@@ -38,7 +40,6 @@ def raises(error):
     return pytest.raises(ReaderError, match=error)
 
 
-@pytest.mark.slow
 def test_the_example_with_the_files_that_the_command_writes(tmp_path):
     folder, program, file = tmp_path / "new" / "reader", tmp_path / "round_trip", tmp_path / "file"
     assert shardfeed("c-source", folder).returncode == 0

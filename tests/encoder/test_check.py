@@ -8,10 +8,12 @@ from tokenizers import AddedToken
 
 from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder.check import MismatchError, check
-from shardfeed.daemon.jobs.encoder.compile import compile_encoder
+from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import EncoderFile
 from tests.encoder import pipelines
 from tests.support import tokenizers
+
+pytestmark = pytest.mark.slow
 
 
 def without_step(number):

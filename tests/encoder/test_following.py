@@ -8,9 +8,8 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from shardfeed.daemon.jobs.bpe import export as table_export
 from shardfeed.daemon.jobs.bpe import job as table_job
-from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
-from shardfeed.daemon.jobs.bpe.load import load_for_command
-from shardfeed.daemon.jobs.bpe.pipeline import ROLES, Pipeline
+from shardfeed.daemon.jobs.bpe.loader import load_for_command
+from shardfeed.daemon.jobs.bpe.pipeline import STEP_ROLES, Pipeline
 from shardfeed.daemon.jobs.encoder import export as encoder_export
 from shardfeed.daemon.jobs.encoder import job as encoder_job
 from tests.encoder import pipelines
@@ -19,6 +18,8 @@ from tests.support import tokenizers
 from tests.support.building import mentions
 from tests.support.c_reader import CReader
 from tests.support.in_process import Jobs
+
+pytestmark = pytest.mark.slow
 
 TABLE, ENCODER = "tokenizer.bpe.bin", "tokenizer.enc.bin"
 
@@ -46,28 +47,6 @@ def land(root, files):
 
 def reader_of(files, *special_tokens):
     return CReader(pipelines.file_of(load_for_command("source", files, special_tokens)))
-
-
-def require_a_class_that_alters():
-    import transformers
-
-    if transformers.__version__.startswith("4."):
-        pytest.skip("this release of transformers leaves the pipeline alone")
-
-
-@pytest.mark.parametrize("name", pipelines.REAL)
-def test_a_real_tokenizer_gives_the_ids_of_its_file(name):
-    saved = Tokenizer.from_buffer(pipelines.files_of(name)["tokenizer.json"])
-    saved.add_special_tokens(["<THINK>", "<HALT>"])
-    assert list(mismatches(CReader(pipelines.encoder_file(name)), saved, 1, 300)) == []
-
-
-@pytest.mark.parametrize("name", pipelines.REAL)
-def test_of_the_real_tokenizers_only_smollm2_gets_other_ids_from_transformers(name):
-    require_a_class_that_alters()
-    warnings = alteration_warnings(name, pipelines.loaded(name).pipeline)
-    changes = ["Digits + ByteLevel becomes ByteLevel" in one.cause for one in warnings]
-    assert changes == [True] * (name == "smollm2")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +98,7 @@ def test_the_warning_and_both_its_remedies(root):
     def encoded():
         return CReader((root / ENCODER).read_bytes()).encode("12")
 
-    require_a_class_that_alters()
+    pipelines.require_a_class_that_alters()
     saved = splitting_digits()
     land(root, files_of(saved, "GPT2Tokenizer"))
     theirs = AutoTokenizer.from_pretrained(root / "tokenizer")
@@ -143,7 +122,7 @@ def test_the_warning_and_both_its_remedies(root):
 def build_as_the_first_release(root, monkeypatch, saved, loaded):
     """It compiled the pipeline of the class, `loaded`, and stored the file's steps beside it."""
     description = json.loads(saved.to_str())
-    steps = {key: description[key] for key in ROLES}
+    steps = {key: description[key] for key in STEP_ROLES}
     steps["model"] = description["model"] | {"vocab": {}, "merges": []}
     real_load = table_export.load_tokenizer
 

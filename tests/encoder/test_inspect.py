@@ -4,6 +4,8 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers
 
 from shardfeed.daemon.cli.inspection import describe
+from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
+from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
 from shardfeed.daemon.problems import InputError
 from tests.encoder import pipelines
 from tests.support import tokenizers
@@ -36,8 +38,9 @@ def test_an_encoder_file(root):
     ids=["header", "cut", "newer"],
 )
 def test_an_encoder_file_that_cannot_be_read(root, change, said):
+    data = compile_encoder(Pipeline.of(Tokenizer(models.BPE({"a": 0}, [])))).pack()
     with pytest.raises(InputError, match=said):
-        described(root.land("tokenizer.enc.bin", change(pipelines.encoder_file("gemma"))))
+        described(root.land("tokenizer.enc.bin", change(data)))
 
 
 @pytest.mark.slow
@@ -57,6 +60,7 @@ def test_a_tokenizer_and_its_text_stays_text(root):
     assert mentions(result.stdout, "cannot hold its normalizer Lowercase")
 
 
+@pytest.mark.slow
 def test_a_lone_file(root):
     assert mentions(
         described(root.land("a.json", tokenizers.byte_level().to_str().encode())), "can hold it"

@@ -1,6 +1,7 @@
 """The daemon keeps the encoder file of the table's tokenizer in place, and that of no other."""
 
 import errno
+import functools
 import shutil
 from contextlib import closing
 
@@ -8,13 +9,14 @@ import pytest
 from tokenizers import normalizers
 
 from shardfeed.daemon.build.task import Outcome
+from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder import export
-from shardfeed.daemon.jobs.encoder.compile import compile_encoder
+from shardfeed.daemon.jobs.encoder.check import check
+from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import EncoderFile
 from shardfeed.daemon.problems import ConfigError
 from shardfeed.daemon.supervisor.configuration import read_config
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError, UnknownNameError
-from tests.encoder import pipelines
 from tests.support import tokenizers
 from tests.support.building import mentions
 from tests.support.c_reader import CReader
@@ -22,6 +24,8 @@ from tests.support.daemon import shardfeed, until
 from tests.support.in_process import Jobs
 from tests.support.metrics import metrics, with_metrics
 from tests.support.root import Root
+
+pytestmark = pytest.mark.slow
 
 TABLE, ENCODER = "tokenizer.bpe.bin", "tokenizer.enc.bin"
 TEXT = "hello world, quite another text <eos>"
@@ -46,6 +50,25 @@ def locate(jobs):
     return jobs.service.locate_output(ENCODER, None)
 
 
+@functools.cache
+def check_once(data, packed_pipeline):
+    check(data, Pipeline.unpack(packed_pipeline))
+
+
+@pytest.fixture(autouse=True)
+def _no_check_twice(monkeypatch):
+    """These tests build the same few files many times, and checking one is most of its build."""
+    monkeypatch.setattr(
+        export, "check", lambda data, pipeline, _: check_once(data, pipeline.pack())
+    )
+
+
+def build_in_process(root):
+    """Spare a daemon the first export, for which its builder would import transformers."""
+    with Jobs(root) as jobs:
+        jobs.run()
+
+
 @pytest.fixture
 def jobs(root):
     """With the table and the encoder file of a first tokenizer in place."""
@@ -56,10 +79,10 @@ def jobs(root):
         yield jobs
 
 
-@pytest.mark.slow
 def test_it_is_served_like_any_output(serve, tmp_path):
     root = with_metrics(Root(tmp_path / "root")).configure(watch={"settle_seconds": 0})
     first = tokenizers.save(root, tokenizers.byte_level())
+    build_in_process(root)
     daemon = serve(root)
     row, old_bytes = daemon.status()["jobs"]["encoder"], (root / ENCODER).read_bytes()
     assert is_of(root / ENCODER, first)
@@ -79,13 +102,20 @@ def test_it_is_served_like_any_output(serve, tmp_path):
     assert (tmp_path / ENCODER).read_bytes() == old_bytes
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("is_turned_off", [True, False])
-def test_status_has_no_row_that_would_wait_for_ever(serve, root, is_turned_off):
-    tokenizers.save(root, tokenizers.byte_level() if is_turned_off else lowercasing())
-    daemon = serve(root.configure(bpe={"encoder_path": False}) if is_turned_off else root)
-    jobs = daemon.status()["jobs"]
-    assert (jobs["bpe"]["state"], "encoder" in jobs) == ("ready", False)
+def test_status_has_no_row_that_would_wait_for_ever(serve, root):
+    def rows():
+        daemon.settle()
+        jobs = daemon.status()["jobs"]
+        return {name: jobs[name]["state"] for name in jobs.keys() & {"bpe", "encoder"}}
+
+    tokenizers.save(root, lowercasing())  # which an encoder file cannot hold
+    build_in_process(root.configure(bpe={"encoder_path": False}))
+    daemon = serve(root)
+    assert rows() == {"bpe": "ready"}
+    root.configure(bpe={"encoder_path": ENCODER})
+    daemon.reload()
+    until(lambda: "normalizer Lowercase" in daemon.problems())
+    assert rows() == {"bpe": "ready"}
 
 
 def test_the_table_does_not_wait_and_the_old_file_does_not_stay(root, jobs):
@@ -124,7 +154,7 @@ def test_the_old_file_is_gone_by_the_time_that_the_table_is_new(root, jobs, enco
 
 
 def test_a_file_that_is_turned_off_and_not_ours_stays(root, jobs):
-    theirs = pipelines.encoder_file("qwen")
+    theirs = compile_encoder(Pipeline.of(tokenizers.byte_level("their text"))).pack()
     root.configure(bpe={"encoder_path": False}).land(ENCODER, theirs)
     tokenizers.save(root, another())
     jobs.reload().run()
@@ -212,8 +242,7 @@ def test_a_file_that_fails_the_check_is_not_published(root, monkeypatch):
 @pytest.mark.parametrize("is_same", [True, False], ids=["the same tokenizer", "another"])
 def test_with_the_state_folder_lost(root, is_same):
     tokenizers.save(root, tokenizers.byte_level())
-    with Jobs(root) as jobs:
-        jobs.run()
+    build_in_process(root)
     old = (root / ENCODER).read_bytes()
     shutil.rmtree(root / ".shardfeed")
     tokenizers.save(root, tokenizers.byte_level() if is_same else lowercasing())

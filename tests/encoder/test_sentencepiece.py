@@ -6,12 +6,14 @@ import random
 import pytest
 from sentencepiece import SentencePieceProcessor
 
-from shardfeed.daemon.jobs.bpe.load import load_for_command
+from shardfeed.daemon.jobs.bpe.loader import load_for_command
 from shardfeed.daemon.jobs.encoder.check import check
 from tests.encoder import pipelines
 from tests.encoder.texts import texts
 from tests.support.c_reader import CReader
 from tests.support.tokenizers import sentencepiece_model
+
+pytestmark = pytest.mark.slow
 
 
 def spaced_texts(count, words=()):

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as pre
 
 from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
-from shardfeed.daemon.jobs.encoder.compile import compile_encoder
+from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import CannotHoldError
 from tests.encoder.agreement import PythonReader, agrees
 from tests.support.c_reader import CReader, ReaderError
@@ -42,14 +42,26 @@ def file_of(tokenizer):
     return compile_encoder(Pipeline.of(tokenizer)).pack()
 
 
-def wrong_texts(tokenizer, alphabet=ALPHABET):
+def misread(tokenizer, alphabet=ALPHABET, readers=(CReader, PythonReader)):
+    """Return the short texts on which one of the readers disagrees with the tokenizer."""
     data = file_of(tokenizer)
     return [
         (type(reader).__name__, text)
-        for reader in (CReader(data), PythonReader(data))
+        for reader in [kind(data) for kind in readers]
         for text in short_texts(alphabet)
         if not agrees(reader, tokenizer, text)
     ]
+
+
+@pytest.fixture(params=[PythonReader, pytest.param(CReader, marks=pytest.mark.slow)])
+def reader(request):
+    """Each reader's class in turn. The C reader must be compiled, so only the other is quick."""
+    return request.param
+
+
+@pytest.fixture
+def wrong_texts(reader):
+    return functools.partial(misread, readers=[reader])
 
 
 def splitting(pattern):
@@ -58,10 +70,11 @@ def splitting(pattern):
 
 @pytest.mark.parametrize("invert", [False, True])
 @pytest.mark.parametrize("behavior", BEHAVIORS)
-def test_each_behavior_of_split(behavior, invert):
+def test_each_behavior_of_split(wrong_texts, behavior, invert):
     assert wrong_texts(tokenizer_with(pre.Split(Regex("a|bc| "), behavior, invert))) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern",
     [
@@ -79,17 +92,19 @@ def test_each_behavior_of_split(behavior, invert):
     ids=ascii,
 )
 def test_a_pattern_matches_as_in_the_library(pattern):
-    assert wrong_texts(splitting(pattern)) == []
+    assert misread(splitting(pattern)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", ["+", "+?", "{1,2}"])
 def test_a_repeat_of_a_repeat(inner):
     """Oniguruma rewrites these as it parses them."""
     for outer, after in itertools.product(["?", "*", "+", "??", "*?", "+?", "{2}"], ["", "b"]):
         source = f"[bc](?:[ab]{inner}){outer}{after}"
-        assert wrong_texts(splitting(source), "abc") == [], source
+        assert misread(splitting(source), "abc") == [], source
 
 
+@pytest.mark.slow
 def test_random_patterns_match_as_in_the_library():
     rng = random.Random(0)
 
@@ -108,7 +123,7 @@ def test_random_patterns_match_as_in_the_library():
         return "|".join(option() for _ in range(rng.randint(1, 2)))
 
     for source in (pattern(1) for _ in range(25)):
-        assert wrong_texts(splitting(source)) == [], source
+        assert misread(splitting(source)) == [], source
 
 
 @pytest.mark.parametrize(
@@ -121,14 +136,14 @@ def test_random_patterns_match_as_in_the_library():
     ],
     ids=["to nothing", "a pattern", "twice", "empty"],
 )
-def test_other_normalizers(normalizer):
+def test_other_normalizers(wrong_texts, normalizer):
     added = [AddedToken("cc", normalized=False), AddedToken("A b", normalized=True)]
     assert wrong_texts(tokenizer_with(normalizer=normalizer, added=added)) == []
 
 
 @pytest.mark.parametrize("scheme", ["always", "first", "never"])
 @pytest.mark.parametrize("split", [False, True])
-def test_metaspace(scheme, split):
+def test_metaspace(wrong_texts, scheme, split):
     options = {"replacement": "é", "prepend_scheme": scheme, "split": split}
     added = [AddedToken("cc", special=True), AddedToken("A ")]
     tokenizer = tokenizer_with(
@@ -137,11 +152,12 @@ def test_metaspace(scheme, split):
     assert wrong_texts(tokenizer) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["lstrip", "rstrip", "single_word"])
 def test_added_tokens_that_overlap(option):
     added = [AddedToken(text, **{option: True}) for text in ("ab", "abc", "é")]
     added += [AddedToken("bc", special=True, normalized=True), AddedToken(" \n")]
-    assert wrong_texts(tokenizer_with(added=added)) == []
+    assert misread(tokenizer_with(added=added)) == []
 
 
 @pytest.mark.parametrize(
@@ -154,25 +170,25 @@ def test_added_tokens_that_overlap(option):
     ],
     ids=str,
 )
-def test_characters_with_no_token(options):
+def test_characters_with_no_token(wrong_texts, options):
     """`x` and `ü` have tokens for their bytes, and `z` and `世` have none."""
     more, merges = ["?", "<0x78>", "<0xC3>", "<0xBC>"], [("<0x78>", "a"), ("b", "?")]
     assert wrong_texts(tokenizer_with(more=more, merges=merges, **options), "abxüz世") == []
 
 
 @pytest.mark.parametrize("fuse_unk", [False, True])
-def test_an_unknown_is_owed_across_any_number_of_fallback_characters(fuse_unk):
+def test_an_unknown_is_owed_across_any_number_of_fallback_characters(wrong_texts, fuse_unk):
     tokenizer = tokenizer_with(
         more=["?", "<0x78>"], unk_token="?", fuse_unk=fuse_unk, byte_fallback=True
     )
     assert wrong_texts(tokenizer, "axz") == []
 
 
-def test_a_token_that_strips_more_of_itself():
+def test_a_token_that_strips_more_of_itself(wrong_texts):
     assert wrong_texts(tokenizer_with(added=[AddedToken("\n", rstrip=True)]), "a \n\n") == []
 
 
-def test_a_fallback_token_that_merges():
+def test_a_fallback_token_that_merges(wrong_texts):
     more = [f"<0x{byte:02X}>" for byte in range(256)]
     tokenizer = tokenizer_with(
         more=more, merges=[("<0x78>", "a"), ("b", "<0xC3>")], byte_fallback=True
@@ -181,16 +197,17 @@ def test_a_fallback_token_that_merges():
 
 
 @pytest.mark.parametrize("ignore_merges", [False, True])
-def test_a_token_that_its_own_text_does_not_merge_to(ignore_merges):
+def test_a_token_that_its_own_text_does_not_merge_to(wrong_texts, reader, ignore_merges):
     vocabulary = {token: id_ for id_, token in enumerate(["a", "b", "c", " ", "bc", "ab", "abc"])}
     merges = [("b", "c"), ("a", "b"), ("ab", "c")]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=ignore_merges))
-    reader = CReader(file_of(tokenizer))
-    assert reader.encode("abc") == ([6] if ignore_merges else [0, 4])
-    assert reader.encode("abc ") == [0, 4, 3]  # a part of a piece is never taken whole
+    encode = reader(file_of(tokenizer)).encode
+    assert encode("abc") == ([6] if ignore_merges else [0, 4])
+    assert encode("abc ") == [0, 4, 3]  # a part of a piece is never taken whole
     assert wrong_texts(tokenizer, "abc ") == []
 
 
+@pytest.mark.slow
 def test_ids_and_ranks_of_19_bits():
     """As Gemma has. Each way to cut a word of x and y is a merge, and the two that matter come last."""
     words = [
@@ -200,9 +217,10 @@ def test_ids_and_ranks_of_19_bits():
     pairs, tokens = [*cuts[: 1 << 18], ("a", "b"), ("ab", "c")], [*words, *"abc", "ab", "abc"]
     ids = random.Random(0).sample(range(1 << 17, 300_000), len(tokens))
     tokenizer = Tokenizer(models.BPE(dict(zip(tokens, ids, strict=True)), pairs))
-    assert wrong_texts(tokenizer, "abcxy") == []
+    assert misread(tokenizer, "abcxy") == []
 
 
+@pytest.mark.slow
 def test_ids_with_a_gap():
     reader = CReader(file_of(Tokenizer(models.BPE({"a": 0, "": 1, "b": 3}, []))))
     assert (reader.token_count, reader.encode("ab"), reader.decode([0, 1, 3])) == (
@@ -225,13 +243,10 @@ REFUSED = {
     "normalizer NFD": lambda: tokenizer_with(normalizer=normalizers.NFD()),
     "pre-tokenizer Whitespace": lambda: tokenizer_with(pre.Whitespace()),
     "Metaspace, as it comes after ByteLevel": lambda: tokenizer_with(
-        pre.ByteLevel(), pre.Metaspace()
+        pre.ByteLevel(use_regex=False), pre.Metaspace()
     ),
     "Metaspace.* after Prepend": lambda: tokenizer_with(
         pre.Metaspace(prepend_scheme="first"), normalizer=normalizers.Prepend("a")
-    ),
-    "added token '\u0915', which is the start of a character": lambda: tokenizer_with(
-        pre.Metaspace(prepend_scheme="first"), normalizer=normalizers.NFC(), added=["\u0915"]
     ),
     "decoder WordPiece": lambda: tokenizer_with(decoder=decoders.WordPiece()),
     "decoder Strip": lambda: tokenizer_with(decoder=decoders.Strip(" ", left=1)),
@@ -255,6 +270,15 @@ REFUSED = {
 def test_what_the_file_cannot_hold_is_named(name):
     with pytest.raises(CannotHoldError, match=name):
         file_of(REFUSED[name]())
+
+
+@pytest.mark.slow  # finding the tables of NFC takes a second
+def test_an_added_token_that_begins_a_decomposed_character_is_refused():
+    tokenizer = tokenizer_with(
+        pre.Metaspace(prepend_scheme="first"), normalizer=normalizers.NFC(), added=["\u0915"]
+    )
+    with pytest.raises(CannotHoldError, match="token '\u0915', which is the start of a character"):
+        file_of(tokenizer)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def _added(rng, tokens):
 
 
 def texts(seed, count, added_tokens):
-    """Each joins a few parts, of one kind or of several."""
+    """Yield `count` texts. Each joins a few parts, of one kind or of several."""
     rng = random.Random(seed)
     kinds = [
         lambda: _excerpt(rng, prose(), 200),

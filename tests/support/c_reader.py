@@ -21,7 +21,7 @@ _GUARD = b"\xa5" * 32
 
 
 class ReaderError(Exception):
-    """Its message is the error's name, less `SF_BPE_`."""
+    """An error of the C reader. The message is its name, less `SF_BPE_`."""
 
 
 def run_compiler(*arguments, compiler="gcc"):

@@ -29,7 +29,7 @@ def land_lines(root, lines, width=12):
 
 
 def build_set(root):
-    """What `build` makes of the set v6."""
+    """Build the root as `shardfeed build` does, and return what became of the set v6."""
     with closing(Jobs(root, kinds=[CalibrationJob], serving=False)) as jobs:
         jobs.refresh()
         (status,) = jobs[CalibrationJob].status_sections()["sets"]

@@ -24,7 +24,7 @@ def byte_level(text=TEXT):
 
 
 def prose():
-    """Lines of real text, from Python's own help."""
+    """Return lines of real text, from Python's own help."""
     topics = pydoc_data.topics.topics
     return [line for name in sorted(topics)[:20] for line in topics[name].splitlines() if line]
 
@@ -44,6 +44,7 @@ def save(root, tokenizer):
 
 
 def require_hub(name):
+    """Skip the test unless this repository's tokenizer can be downloaded, or is cached."""
     from huggingface_hub import hf_hub_download
 
     try:

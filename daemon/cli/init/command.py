@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardfeed.daemon.cli.init.document import Choice, as_lines, as_toml
 from shardfeed.daemon.cli.init.folder import find_folder, read_contents
+from shardfeed.daemon.cli.init.sets import calibration_choices
 from shardfeed.daemon.cli.init.shards import (
     ExaminedShard,
     examine_heads,
@@ -13,7 +14,7 @@ from shardfeed.daemon.cli.init.shards import (
     position_choices,
     shard_choices,
 )
-from shardfeed.daemon.cli.init.tokenizer import SpecialIds, calibration_choices, read_special_ids
+from shardfeed.daemon.cli.init.tokenizer import SpecialIds, read_special_ids
 from shardfeed.daemon.cli.init.val import val_choices
 from shardfeed.daemon.cli.terminal import echo, passed_over_lines
 from shardfeed.daemon.config.load import load_config

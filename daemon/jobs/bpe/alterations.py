@@ -1,4 +1,4 @@
-"""Where transformers gives other ids than a tokenizer.json does.
+"""The warning that transformers gives other ids than a tokenizer.json does.
 
 A `tokenizer_class` builds a pipeline of its own, and takes only the tokens and merges from the file.
 The encoder file follows the file, so a user whose shards were made through the class should know.
@@ -8,9 +8,8 @@ Most such changes alter no id, so one is reported only with a text that shows th
 from collections.abc import Iterator
 from typing import Any
 
-from shardfeed.daemon.jobs.bpe.pipeline import ROLES, Pipeline
+from shardfeed.daemon.jobs.bpe.pipeline import STEP_ROLES, Pipeline, flat_steps
 from shardfeed.daemon.jobs.bpe.sample_texts import mixed_texts, vocabulary_texts
-from shardfeed.daemon.jobs.bpe.spelling import components
 from shardfeed.daemon.problems import PathLike, Problem, warning
 from shardfeed.protocol.text import listed
 
@@ -33,7 +32,10 @@ def alteration_warnings(source: PathLike, pipeline: Pipeline) -> list[Problem]:
 
 
 def describe_alteration(saved: Pipeline, loaded: Pipeline) -> str:
-    """A text that gets other ids from the class, and what the class changes. Empty if none does."""
+    """Return a text that gets other ids from the class, and what the class changes, or "" if none does.
+
+    `saved` is the pipeline of the file, and `loaded` the one that the class built.
+    """
     changes = list(_changes(saved.description, loaded.description))
     if changes and (text := _text_with_other_ids(saved, loaded)) is not None:
         return f"for {text!r:.80} ({'; '.join(changes)})"
@@ -41,6 +43,8 @@ def describe_alteration(saved: Pipeline, loaded: Pipeline) -> str:
 
 
 def _text_with_other_ids(saved: Pipeline, loaded: Pipeline) -> str | None:
+    """Find a sample text on which the two disagree, and trim it for as long as they still do."""
+
     def differs(text: str) -> bool:
         return saved.ids_of(text) != loaded.ids_of(text)
 
@@ -57,12 +61,13 @@ def _text_with_other_ids(saved: Pipeline, loaded: Pipeline) -> str | None:
 
 
 def _changes(saved: dict[str, Any], loaded: dict[str, Any]) -> Iterator[str]:
+    """Yield a phrase for each difference between two descriptions."""
     for key in "normalizer", "pre_tokenizer":
         before, after = _steps(saved[key]), _steps(loaded[key])
         if _names(before) != _names(after):
-            yield f"the {ROLES[key]} {_names(before)} becomes {_names(after)}"
+            yield f"the {STEP_ROLES[key]} {_names(before)} becomes {_names(after)}"
         elif before != after:
-            yield f"the {ROLES[key]} {_names(before)} gets other settings"
+            yield f"the {STEP_ROLES[key]} {_names(before)} gets other settings"
     options = [
         option
         for option, value in saved["model"].items()
@@ -76,8 +81,8 @@ def _changes(saved: dict[str, Any], loaded: dict[str, Any]) -> Iterator[str]:
 
 
 def _steps(part: Any) -> list[dict[str, Any]]:
-    """A normalizer's or pre-tokenizer's steps, without a setting that changes no id."""
-    return [step | {"trim_offsets": None} for step in components(part)]
+    """Return the steps of a normalizer or pre-tokenizer, without `trim_offsets`, which changes no id."""
+    return [step | {"trim_offsets": None} for step in flat_steps(part)]
 
 
 def _names(steps: list[dict[str, Any]]) -> str:

@@ -1,15 +1,14 @@
-"""Builder tasks for the BPE table."""
+"""The builder's task that exports the BPE table and the pipeline, and the record that it returns."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardfeed.daemon.file_io import unchanged
-from shardfeed.daemon.jobs.bpe.extract import Extraction
-from shardfeed.daemon.jobs.bpe.load import import_transformers, load_tokenizer
+from shardfeed.daemon.jobs.bpe.loader import import_transformers, load_tokenizer
 from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.bpe.source import download, read_files
-from shardfeed.daemon.jobs.bpe.table import BpeTable
+from shardfeed.daemon.jobs.bpe.table import BpeTable, TableBuilder
 from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
@@ -17,7 +16,7 @@ from shardfeed.protocol.files import Stamp
 from shardfeed.protocol.objects import DamagedObjectError, digest_of
 
 REVISION = 3
-"""Grows when an export makes something else of the same files. They are then exported again."""
+"""Raise this when an export makes something else of the same files. They are then exported again."""
 _RENUMBERED = "its last change renumbered or removed"
 
 
@@ -29,8 +28,11 @@ class ExportSettings:
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportedTable:
+    """What the catalog holds of an export."""
+
     key: str
+    """The table's key in the store."""
     content: str
     """The digest of the tokenizer's files."""
     settings: ExportSettings
@@ -42,11 +44,11 @@ class Exported:
     """The id that most likely ends a document."""
     revision: int = 0
     pipeline: str = ""
-    """The key of the tokenizer as it was loaded. The first release stored none."""
+    """The pipeline's key in the store. It is empty in a record of release 0.1 that has no pipeline."""
 
 
 def concerns_shards(problem: Problem) -> bool:
-    """Whether a warning of an export matters only if the shards were made with this tokenizer."""
+    """Return whether an export's warning matters only if the shards were made with this tokenizer."""
     return problem.cause.startswith(_RENUMBERED)
 
 
@@ -56,9 +58,12 @@ def export_table(
     settings: ExportSettings,
     location: Path | str,
     stamps: dict[Path, Stamp],
-    before: Exported | None,
-) -> Exported:
-    """`location` is a path, or the name of a repository on the hub."""
+    before: ExportedTable | None,
+) -> ExportedTable:
+    """Store the tokenizer's table and pipeline, unless the last export, `before`, is still right.
+
+    `location` is a path, or the name of a repository on the hub.
+    """
     progress.begin(settings.source)
     shown = settings.source if isinstance(location, str) else str(location)
     if isinstance(location, str):
@@ -77,11 +82,11 @@ def export_table(
     with store.scratch_folder() as scratch:
         loaded = load_tokenizer(shown, files, scratch, settings.special_tokens)
     progress.tick()
-    extraction = Extraction(loaded.backend, settings.entries)
+    table_builder = TableBuilder(loaded.backend, settings.entries)
     try:
-        table = extraction.table()
+        table = table_builder.table()
         key = store.put("bpe", table.pack())
-        extraction.verify(store.read(key))
+        table_builder.verify(store.read(key))
     except ValueError as failure:
         raise InputError(shown, str(failure), "The table cannot stand for this tokenizer") from None
     warnings = [
@@ -95,14 +100,14 @@ def export_table(
     elif before and before.settings.entries == settings.entries:
         with suppress(DamagedObjectError):
             old = BpeTable.unpack(store.read(before.key))
-            warnings += _renumbering(shown, old, table, before.settings.special_tokens)
-    return Exported(
+            warnings += _renumbering_warnings(shown, old, table, before.settings.special_tokens)
+    return ExportedTable(
         key=key,
         content=content,
         settings=settings,
         tokens=len(table.entries),
         merges=len(table.merges),
-        added_ids=tuple(sorted(extraction.added)),
+        added_ids=tuple(sorted(table_builder.added)),
         warnings=tuple(warnings),
         end_of_text=loaded.end_of_text,
         revision=REVISION,
@@ -110,8 +115,11 @@ def export_table(
     )
 
 
-def _store_pipeline(store: Store, pipeline: Pipeline, before: Exported | None) -> str:
-    """An equal pipeline keeps its key, so that the encoder file keeps its bytes and its version."""
+def _store_pipeline(store: Store, pipeline: Pipeline, before: ExportedTable | None) -> str:
+    """Store the pipeline, and return its key.
+
+    One that equals the last keeps that key, so that the encoder file keeps its bytes and its version.
+    """
     if before and before.pipeline:
         with suppress(DamagedObjectError):
             if Pipeline.unpack(store.read(before.pipeline)) == pipeline:
@@ -119,10 +127,13 @@ def _store_pipeline(store: Store, pipeline: Pipeline, before: Exported | None) -
     return store.put("pipeline", pipeline.pack())
 
 
-def _renumbering(
+def _renumbering_warnings(
     source: str, old: BpeTable, new: BpeTable, old_special_tokens: tuple[str, ...]
 ) -> list[Problem]:
-    """Tokens that only `bpe.special_tokens` put at the table's end may go: no shard is stale then."""
+    """Warn if tokens of the old table have moved or gone, since shards may hold their ids.
+
+    Tokens that only `bpe.special_tokens` put at the table's end may go: no shard is stale then.
+    """
     special = {token.encode() for token in old_special_tokens}
     moved = sum(was not in (now, b"") for was, now in zip(old.entries, new.entries, strict=False))
     removed = sum(was not in special for was in old.entries[len(new.entries) :])

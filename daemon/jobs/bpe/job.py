@@ -13,7 +13,7 @@ from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import HUB_PREFIX, Config
 from shardfeed.daemon.jobs.bpe.export import (
     REVISION,
-    Exported,
+    ExportedTable,
     ExportSettings,
     concerns_shards,
     export_table,
@@ -37,10 +37,15 @@ class BpeJob(OutputJob, Product):
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
-        self._table = self.builds.targets("bpe", Exported, lambda exported: (exported.key,))
+        self._table = self.builds.targets("bpe", ExportedTable, lambda exported: (exported.key,))
         self._reloaded_at = context.wall_clock()
-        self.making_way: Callable[[Exported], Callable[[], None] | None] = lambda _: None
-        """Set by the encoder job. Gives what the builder calls just before it replaces the table."""
+        self.before_publishing: Callable[[ExportedTable], Callable[[], None] | None] = lambda _: (
+            None
+        )
+        """A hook that the encoder job sets, to remove a stale encoder file.
+
+        The builder calls the function that the hook returns just before it replaces the table.
+        """
         # What is installed may have changed since a tokenizer was rejected.
         if (record := self._table.records.get(SOLE)) and record.rejection:
             self._table.invalidate(SOLE)
@@ -66,7 +71,7 @@ class BpeJob(OutputJob, Product):
 
     @property
     def is_off(self) -> bool:
-        has_none_to_give = self._other_kind() and not (self.in_service or self.is_working)
+        has_none_to_give = self._not_bpe_warning() and not (self.in_service or self.is_working)
         return self.context.config.bpe.is_off or bool(has_none_to_give)
 
     def reloaded(self) -> None:
@@ -98,19 +103,21 @@ class BpeJob(OutputJob, Product):
         if exported := self._table.last_good(SOLE):
             (output,) = self.outputs(self.context.config)
             store = self.context.inventory.store
-            task = Task(publish_object, store, exported.key, output, self.making_way(exported))
+            task = Task(
+                publish_object, store, exported.key, output, self.before_publishing(exported)
+            )
             yield from self.keep_outputs(exported.key, task)
 
     @property
-    def in_service(self) -> Exported | None:
-        """The export whose table is in place."""
+    def in_service(self) -> ExportedTable | None:
+        """The export whose table is in place, if there is one."""
         exported = self._table.last_good(SOLE)
         if exported is None or self.context.config.bpe.is_off:
             return None
         return exported if self.has_written(exported.key) else None
 
     def why_no_table(self) -> Problem | None:
-        """Why no table is to come, if the job is turned off or has turned its tokenizer down."""
+        """Return why no table will come, if the job is turned off or has rejected its tokenizer."""
         config, record = self.context.config, self._table.records.get(SOLE)
         if config.bpe.is_off:
             remedy = "Set it to a BPE tokenizer"
@@ -139,10 +146,10 @@ class BpeJob(OutputJob, Product):
         config, record = self.context.config, self._table.records.get(SOLE)
         if config.bpe.is_off:
             return
-        exported, other_kind = self._table.last_good(SOLE), self._other_kind()
-        if other_kind and exported:
+        exported, not_bpe = self._table.last_good(SOLE), self._not_bpe_warning()
+        if not_bpe and exported:
             stays = "those of the earlier tokenizer stay as they were"
-            yield other_kind._replace(cause=f"{other_kind.cause}, and {stays}")
+            yield not_bpe._replace(cause=f"{not_bpe.cause}, and {stays}")
         elif record and record.rejection:
             yield record.rejection
         if record and record.lost:
@@ -150,21 +157,22 @@ class BpeJob(OutputJob, Product):
         is_unreadable = self.listing is not None and bool(self.listing.unreadable)
         is_named = config.bpe.is_set("source") and not is_unreadable
         if self._is_absent() and (exported or is_named):
-            yield _absence(config, has_table=exported is not None)
-        if exported is None or other_kind:
+            yield _missing_tokenizer_warning(config, has_table=exported is not None)
+        if exported is None or not_bpe:
             return
         yield from (problem for problem in exported.warnings if not concerns_shards(problem))
         if config.bpe.matches_shards and self.context.job(ShardsJob).surveys.has_shards:
-            for problem in _mismatches(config, exported):
+            for problem in _shard_warnings(config, exported):
                 yield problem._replace(remedy=f"{problem.remedy}. {_UNLESS_UNRELATED}")
 
-    def _other_kind(self) -> Problem | None:
-        """The warning that the tokenizer is not BPE. Every other rejection is an error."""
+    def _not_bpe_warning(self) -> Problem | None:
+        """Return the warning that the tokenizer is not BPE, if any. Every other rejection is an error."""
         record = self._table.records.get(SOLE)
         rejection = record.rejection if record else None
         return rejection if rejection and rejection.level == "warning" else None
 
     def _is_absent(self) -> bool:
+        """Return whether a scan has shown that the source holds no tokenizer's files."""
         if self.listing is None or self.is_hung or self.inputs(self.context.config) is None:
             return False
         return not self.listing.files
@@ -185,12 +193,15 @@ class BpeJob(OutputJob, Product):
             self._table, SOLE, fingerprint, task, settings.source, self._register
         )
 
-    def _register(self, exported: Exported) -> Exported:
+    def _register(self, exported: ExportedTable) -> ExportedTable:
         self.context.inventory.register(exported.pipeline)
         return exported
 
     def _renew_lost_pipeline(self) -> None:
-        """It is not among the target's objects, since the table stays in service without it."""
+        """Have the export run again if its pipeline is gone from the store.
+
+        The pipeline is not among the target's objects, because the table stays in service without it.
+        """
         exported = self._table.last_good(SOLE)
         if exported and exported.pipeline not in self.context.inventory:
             self._table.invalidate(SOLE)
@@ -200,7 +211,7 @@ def _export_settings(config: Config) -> ExportSettings:
     return ExportSettings(config.bpe.source, tuple(config.bpe.special_tokens), config.bpe.entries)
 
 
-def _absence(config: Config, has_table: bool) -> Problem:
+def _missing_tokenizer_warning(config: Config, has_table: bool) -> Problem:
     location = source_location(config)
     if has_table:
         cause = "there is no tokenizer here now, so the table stays as it was"
@@ -209,8 +220,8 @@ def _absence(config: Config, has_table: bool) -> Problem:
     return warning(location, cause, "Put the tokenizer there, or correct bpe.source")
 
 
-def _mismatches(config: Config, exported: Exported) -> Iterator[Problem]:
-    """What is amiss if the shards were made with this tokenizer."""
+def _shard_warnings(config: Config, exported: ExportedTable) -> Iterator[Problem]:
+    """Yield the warnings that apply if the shards were made with this tokenizer."""
     yield from filter(concerns_shards, exported.warnings)
     separator, likely = config.shards.separator, exported.end_of_text
     if separator < exported.tokens and separator not in (*exported.added_ids, likely):
@@ -224,7 +235,7 @@ def _mismatches(config: Config, exported: Exported) -> Iterator[Problem]:
 
 
 def source_location(config: Config) -> Path | str:
-    """A path, or the name of a repository on the hub."""
+    """Return `bpe.source` as a path, or as the name of a repository on the hub."""
     source = config.bpe.source
     if source.startswith(HUB_PREFIX):
         return source.removeprefix(HUB_PREFIX)

@@ -1,7 +1,7 @@
-"""A tokenizer as the table's export loaded it, stored beside the table.
+"""The pipeline: a tokenizer as the table's export loaded it, which is stored beside the table.
 
-The encoder file is compiled from this. So it is of the table's own tokenizer, whatever has become
-of the files since, and its builder need not import transformers.
+The encoder file is compiled from the pipeline. So that file is of the table's own tokenizer, whatever has
+become of the tokenizer's files since, and its builder need not import transformers.
 """
 
 import functools
@@ -9,31 +9,30 @@ import json
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from shardfeed.daemon.jobs.bpe.spelling import components
 from shardfeed.protocol.objects import digest_of
 
-ROLES = {"normalizer": "normalizer", "pre_tokenizer": "pre-tokenizer", "decoder": "decoder"}
-"""The keys of tokenizer.json that hold steps, and the word for each."""
+STEP_ROLES = {"normalizer": "normalizer", "pre_tokenizer": "pre-tokenizer", "decoder": "decoder"}
+"""The keys of tokenizer.json that hold steps, and what messages call each."""
 
 
 @dataclass(frozen=True)
 class Pipeline:
     description: dict[str, Any]
-    """As a tokenizer.json, with nothing that adds to a text's ids or cuts them short."""
+    """A parsed tokenizer.json, with nothing that adds to a text's ids or cuts them short."""
     bos: int | None = None
     eos: int | None = None
     splits_special: bool = False
     """Whether special tokens in a text are always plain text."""
     shares_ids: bool = False
-    """Whether some tokens have one id. `description` then has only one of them."""
+    """Whether several tokens share an id. `description` then has only one of them."""
     alteration: str = ""
     """How the ids of transformers differ from these, if they do. See alterations.py."""
     stored: bytes | None = field(default=None, compare=False, repr=False)
-    """The bytes that it was unpacked from. They decide its version, whichever release wrote them."""
+    """The bytes that this was unpacked from. They decide `version`, whichever release wrote them."""
 
     @classmethod
     def of(cls, backend: Any, **more: Any) -> "Pipeline":
-        """`backend` is a `tokenizers.Tokenizer`."""
+        """Return the pipeline of a `tokenizers.Tokenizer`. `more` gives other fields."""
         unused = dict.fromkeys(("truncation", "padding", "post_processor"))
         description = json.loads(backend.to_str()) | unused
         size = backend.get_vocab_size(with_added_tokens=False)
@@ -62,6 +61,7 @@ class Pipeline:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
+        """The `tokenizers.Tokenizer` that the description stands for."""
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_str(json.dumps(self.description))
@@ -69,18 +69,24 @@ class Pipeline:
         return tokenizer
 
     def ids_of(self, text: str) -> list[int] | None:
-        """None if the library fails, as it does where two added tokens strip the same spaces."""
+        """Return the ids that tokenizers gives to the text, or None if that library fails.
+
+        It fails where two added tokens strip the same spaces.
+        """
         try:
             return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
         except BaseException as failure:
-            # It raises a bare Exception, or a panic whose class cannot be imported.
+            # tokenizers raises a bare Exception, or a panic whose class cannot be imported.
             if type(failure).__name__ not in ("Exception", "PanicException"):
                 raise
             return None
 
 
 def _with_saved_steps(description: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """`saved` is a tokenizer.json without its tokens. The library fills in what it leaves out."""
+    """Return the description with the steps and the model's options of `saved`.
+
+    `saved` is a tokenizer.json without its tokens. The library fills in what it leaves out.
+    """
     from tokenizers import Tokenizer
 
     tokens = {key: description["model"][key] for key in ("vocab", "merges")}
@@ -89,8 +95,18 @@ def _with_saved_steps(description: dict[str, Any], saved: dict[str, Any]) -> dic
 
 
 def step_names(description: dict[str, Any]) -> dict[str, list[str]]:
-    """By role, such as "pre-tokenizer"."""
+    """Return the types of the steps under each role, such as "pre-tokenizer"."""
     return {
-        role: [part["type"] for part in components(description.get(key))]
-        for key, role in ROLES.items()
+        role: [part["type"] for part in flat_steps(description.get(key))]
+        for key, role in STEP_ROLES.items()
     }
+
+
+def flat_steps(part: Any) -> list[dict[str, Any]]:
+    """Return the steps of a normalizer, pre-tokenizer or decoder, with each `Sequence` opened."""
+    if not isinstance(part, dict):
+        return []
+    if part.get("type") != "Sequence":
+        return [part]
+    inner = part.get("normalizers") or part.get("pretokenizers") or part.get("decoders") or []
+    return [leaf for child in inner for leaf in flat_steps(child)]

@@ -14,8 +14,8 @@ VARIED_TEXT = [
     "🙂👩‍👩‍👧 \u00a0\u200b\x00\x7f",
     "a" * 70 + "=" * 70 + " " * 40,
 ]
-_RUN = 64
-_MIXTURES = 300
+_IDS_PER_TEXT = 64
+_RANDOM_TEXTS = 300
 _PARTS = [
     *" \t\n\r\x85\xa0\u2028\u3000_.,'$<\u2581aZ7\u00b2\u0663\u4e00\U0001f642\U0010ffff",
     *("  ", " " * 30, "\r\n", "'S", "'ll", "12345"),
@@ -24,15 +24,19 @@ _PARTS = [
 
 
 def vocabulary_texts(tokenizer: Any, ids: list[int]) -> list[str]:
-    """The tokens of a `tokenizers.Tokenizer` as text, so that late merges are used too."""
-    return list(tokenizer.decode_batch([ids[at : at + _RUN] for at in range(0, len(ids), _RUN)]))
+    """Return the tokens with these ids as texts, so that a comparison uses the late merges too."""
+    return list(
+        tokenizer.decode_batch(
+            [ids[at : at + _IDS_PER_TEXT] for at in range(0, len(ids), _IDS_PER_TEXT)]
+        )
+    )
 
 
 def mixed_texts(added_tokens: list[str]) -> Iterator[str]:
-    """Words, spaces, marks and added tokens, side by side in many ways."""
+    """Yield texts that put words, spaces, marks and added tokens side by side in many ways."""
     yield from VARIED_TEXT
     yield from (f"a {token} b{token}{token}c" for token in added_tokens)
     rng, words = random.Random(0), " ".join(VARIED_TEXT).split()
-    for _ in range(_MIXTURES):
+    for _ in range(_RANDOM_TEXTS):
         kinds = rng.choices([_PARTS, words, added_tokens or words], [6, 2, 1], k=12)
         yield "".join(map(rng.choice, kinds))

@@ -1,4 +1,6 @@
-"""From a SentencePiece BPE model to a tokenizer.json.
+"""The conversion of a SentencePiece BPE model into a tokenizer.json.
+
+Here a piece is what SentencePiece means by the word: a token of the model.
 
 The model lists no merges. SentencePiece joins the two neighbours that make the piece with the
 highest score, so each way to cut a piece into two others is a merge, ranked by that score.
@@ -11,23 +13,26 @@ is normalised by itself.
 import re
 from typing import Any
 
-from shardfeed.daemon.jobs.bpe.other_kinds import NotBpeError
-from shardfeed.daemon.jobs.bpe.spelling import components
+from shardfeed.daemon.jobs.bpe.pipeline import flat_steps
+from shardfeed.daemon.jobs.bpe.source import NotBpeError
 from shardfeed.daemon.problems import InputError
 
 _SPACE_MARK = "▁"
 _OPEN, _CLOSE = "\ufdd0\ufdef\ufdd1\ufdee", "\ufdd2\ufded\ufdd3\ufdec"
-"""These enclose a user-defined piece. Unicode keeps their characters for a program's own use."""
+"""The marks that enclose a user-defined piece. Unicode keeps their characters for a program's own use."""
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 
 def is_tiktoken(data: bytes) -> bool:
-    """Llama 3's tokenizer.model is such a text file."""
+    """Return whether a .model file is really tiktoken's text format, as Llama 3's is."""
     return _TIKTOKEN_LINE.match(data) is not None
 
 
 def to_tokenizer_json(source: str, data: bytes, added_tokens: dict[int, str]) -> str:
-    """`added_tokens` are those of tokenizer_config.json, which may give a spare piece a new name."""
+    """Convert the model in `data`, and return the text of a tokenizer.json.
+
+    `added_tokens` are those of tokenizer_config.json, which may give a spare piece a new name.
+    """
     from tokenizers import AddedToken, Tokenizer, models
 
     model = _parse(source, data)
@@ -62,11 +67,11 @@ def to_tokenizer_json(source: str, data: bytes, added_tokens: dict[int, str]) ->
 
 
 def with_pieces_found_last(description: dict[str, Any], named: set[str]) -> dict[str, Any]:
-    """A converted model that looks for its user-defined pieces, but those `named`, as SentencePiece does.
+    """Make a converted model look for its user-defined pieces as SentencePiece does, except those `named`.
 
-    That is in the normalised text, so no space is added or dropped beside one. tokenizers can do so,
-    but it normalises the token as well, which would put a space in front of it. So each piece is
-    enclosed in marks, which a last step takes off together with that space.
+    SentencePiece looks in the normalised text, so no space is added or dropped beside a piece. tokenizers
+    can do so, but it normalises the token as well, which would put a space in front of it. So each piece
+    is enclosed in marks, which a last step takes off together with that space.
     """
     model, added = description["model"], description["added_tokens"]
     pieces = {token["content"] for token in added if not token["special"]} - named
@@ -84,8 +89,8 @@ def with_pieces_found_last(description: dict[str, Any], named: set[str]) -> dict
     changed = {"model": model | {"vocab": vocabulary, "merges": merges}, "added_tokens": tokens}
     marks = {"Regex": f"[ {_SPACE_MARK}]?{_OPEN}|{_CLOSE}[ {_SPACE_MARK}]?"}
     take_off = {"type": "Replace", "pattern": marks, "content": ""}
-    normalizers = [*components(description["normalizer"]), take_off]
-    decoders = [take_off, *components(description["decoder"])]
+    normalizers = [*flat_steps(description["normalizer"]), take_off]
+    decoders = [take_off, *flat_steps(description["decoder"])]
     changed["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
     changed["decoder"] = {"type": "Sequence", "decoders": decoders}
     return description | changed
@@ -113,14 +118,17 @@ def _parse(source: str, data: bytes) -> Any:
 
 
 def _is_merged(piece: Any) -> bool:
-    """Gemma's runs of spaces are user-defined, but raw text never spells them so: they must merge."""
+    """Return whether the piece takes part in merges.
+
+    Gemma's runs of spaces are user-defined, but raw text never spells them so: merges must make them.
+    """
     if piece.type == piece.USER_DEFINED:
         return _SPACE_MARK in piece.piece
     return bool(piece.type == piece.NORMAL)
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
-    """Pieces of one score stay in the order of their ids."""
+    """Return the merges by falling score. Pieces of one score stay in the order of their ids."""
     return [
         (piece[:cut], piece[cut:])
         for piece in sorted(scores, key=lambda piece: -scores[piece])
@@ -130,7 +138,7 @@ def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
 
 
 def _normalizer(model: Any) -> Any:
-    """SentencePiece's own order of work, in patterns that an encoder file can hold."""
+    """Return SentencePiece's normalisation, in its order, as steps that an encoder file can hold."""
     from tokenizers import Regex, normalizers
 
     spec, steps = model.normalizer_spec, []
@@ -139,8 +147,8 @@ def _normalizer(model: Any) -> Any:
     if spec.precompiled_charsmap:
         steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
-        # No pattern there can ask for the text's start. But once every run of spaces is one
-        # space, two more in front make the only longer run, which is then dropped.
+        # An encoder file's patterns cannot ask for the text's start. But once every run of spaces is
+        # one space, two more in front make the only longer run, which is then dropped.
         steps += [
             normalizers.Replace(Regex(" {2,}"), " "),
             normalizers.Prepend("  "),

@@ -1,26 +1,31 @@
-"""Finding and reading the tokenizer's files, in a builder. Only an `hf:` source uses the network."""
+"""The tokenizer's source: which files are its own, how they are read, and whether they are of BPE.
+
+Only an `hf:` source uses the network. A tokenizer of another kind, such as WordPiece or Unigram, gives no
+table, and that is no fault.
+"""
 
 import fnmatch
 import os
 from pathlib import Path
+from typing import Any
 
 from shardfeed.daemon.file_io import open_text
-from shardfeed.daemon.problems import InputError, TransientError
+from shardfeed.daemon.problems import InputError, PathLike, TransientError, warning
 
 MAX_SOURCE_BYTES = 1 << 28
 TOKENIZER_JSON, SENTENCEPIECE_MODEL = "tokenizer.json", "tokenizer.model"
 LONE_FILES = {".json": TOKENIZER_JSON, ".model": SENTENCEPIECE_MODEL}
-"""By its ending, what a source that is one file stands for."""
+"""The name under which a source that is a single file is loaded, by the file's suffix."""
 _PATTERNS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.bpe", "*.codes")
 
 
 def is_tokenizer_file(name: str) -> bool:
-    """A model's folder may be the source, and its weights are not worth reading."""
+    """Return whether to read this file. The source may be a model's folder, with large weights."""
     return name[:1] != "." and any(fnmatch.fnmatchcase(name.lower(), p) for p in _PATTERNS)
 
 
 def download(source: str, repository: str) -> Path:
-    """The hub's tokenizer files, in its cache. Offline, the cached ones do."""
+    """Download the tokenizer into the hub's cache, and return its folder. Offline, the cache serves."""
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["HF_HUB_VERBOSITY"] = "error"
     from huggingface_hub import snapshot_download
@@ -45,7 +50,7 @@ def download(source: str, repository: str) -> Path:
 
 
 def read_files(location: Path) -> dict[str, bytes]:
-    """The tokenizer's files by name. Text comes as plain UTF-8, since transformers takes no other."""
+    """Return the tokenizer's files by name. Text is recoded as plain UTF-8, as transformers requires."""
     if location.is_file():
         paths = {LONE_FILES.get(location.suffix.lower(), TOKENIZER_JSON): location}
     else:
@@ -69,4 +74,28 @@ def _as_utf8(path: Path) -> bytes:
 
 
 def first_line(failure: BaseException) -> str:
+    """Return the start of an exception's message, for quoting in a problem."""
     return (str(failure).strip() or type(failure).__name__).splitlines()[0][:200].rstrip(".: ")
+
+
+class NotBpeError(InputError):
+    """The tokenizer is sound, but of another kind. Its problem is therefore only a warning."""
+
+    @classmethod
+    def of(cls, source: PathLike, kind: str) -> "NotBpeError":
+        cause = f"it is {kind}, not BPE, so it gives no table and no encoder file"
+        remedy = "Set bpe.source to a BPE tokenizer, or to false if you need neither"
+        failure = cls(source, cause, remedy)
+        failure.problem = warning(source, cause, remedy)
+        return failure
+
+
+def tokenizer_of_other_kind(files: dict[str, bytes]) -> Any:
+    """Return the `tokenizers.Tokenizer` of a tokenizer.json whose model is not BPE, or else None."""
+    from tokenizers import Tokenizer, models
+
+    try:
+        tokenizer = Tokenizer.from_buffer(files[TOKENIZER_JSON])
+    except (KeyError, ValueError):  # `load_tokenizer` will say what is wrong
+        return None
+    return None if isinstance(tokenizer.model, models.BPE) else tokenizer

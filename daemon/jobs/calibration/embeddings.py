@@ -1,4 +1,4 @@
-"""Reading teacher embeddings from an .npz in bounded memory, and normalising them."""
+"""The teacher's embeddings: read from an .npz in bounded memory, and scaled to unit length."""
 
 import errno
 import os
@@ -23,7 +23,7 @@ MAX_WIDTH = 65_536
 MAX_ROWS = 1 << 27
 _KEY = "embeddings"
 _BFLOAT16 = np.dtype("V2")
-"""numpy has no such type, so mlx and ml_dtypes save it as two raw bytes."""
+"""numpy has no bfloat16, so mlx and ml_dtypes save one as two raw bytes."""
 _BLOCK_BYTES = 1 << 20
 _TRANSPOSE_BYTES = 1 << 24
 _SAVE_AGAIN = "Finish the copy, or save it again with `np.savez(path, embeddings=array)`"
@@ -35,7 +35,7 @@ class Embeddings:
     header: NpyHeader
     stream: IO[bytes]
     checksum: str
-    """The array's CRC and size as the archive lists them, so it costs no reading."""
+    """The array's CRC and size as the archive lists them, which stand in for a digest at no cost."""
 
     @property
     def rows(self) -> int:
@@ -46,11 +46,12 @@ class Embeddings:
         return self.header.shape[1]
 
     def scratch_bytes(self, width: int) -> int:
+        """Return how much disk space `blocks` needs for itself."""
         return self.rows * width * self.header.dtype.itemsize if self.header.fortran_order else 0
 
     def blocks(self, width: int, store: Store) -> Iterator[NDArray[Any]]:
-        """The rows in order, cut to `width`."""
-        with _readable(self.path):
+        """Yield the rows in order, a block at a time, cut to `width`."""
+        with _rejecting_damage(self.path):
             if self.header.fortran_order:
                 yield from map(_as_numbers, self._transposed(width, store))
             else:
@@ -69,7 +70,7 @@ class Embeddings:
         return np.frombuffer(data, self.header.dtype)
 
     def _transposed(self, width: int, store: Store) -> Iterator[NDArray[Any]]:
-        """Fortran order stores whole columns. Unpack the wanted ones to disk, and read across them."""
+        """Yield the rows of an array that is stored by columns, after unpacking the wanted ones to disk."""
         dtype = self.header.dtype
         with store.scratch_file() as (_, scratch):
             end, step = 0, _BLOCK_BYTES // dtype.itemsize
@@ -88,7 +89,7 @@ def open_embeddings(path: Path) -> Iterator[Embeddings]:
     with open(path, "rb") as file:
         if file.read(len(MAGIC)) == MAGIC:
             raise InputError(path, "it is a .npy file, not an archive", _SAVE_AGAIN)
-        with _readable(path):
+        with _rejecting_damage(path):
             archive = zipfile.ZipFile(file)
             member = _choose_member(path, archive)
             stream = archive.open(member)
@@ -98,7 +99,7 @@ def open_embeddings(path: Path) -> Iterator[Embeddings]:
 
 
 def normalised(block: NDArray[Any]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-    """Unit rows, and which rows could be made so. The others are zeroed.
+    """Return the rows scaled to unit length, and which of them could be. The others are zeroed.
 
     The arithmetic is that of `x / np.linalg.norm(x, axis=1)`, in float32 or the input's wider
     type. Its order of additions is fixed, so every host gets the same bits.
@@ -128,7 +129,8 @@ def _as_numbers(block: NDArray[Any]) -> NDArray[Any]:
 
 
 @contextmanager
-def _readable(path: Path) -> Iterator[None]:
+def _rejecting_damage(path: Path) -> Iterator[None]:
+    """Turn the errors that a damaged archive causes into an InputError."""
     try:
         yield
     except (
@@ -157,6 +159,7 @@ def _choose_member(path: Path, archive: zipfile.ZipFile) -> zipfile.ZipInfo:
 
 
 def _check(path: Path, header: NpyHeader, stored_bytes: int) -> None:
+    """Reject an array whose type, shape or size is not that of embeddings."""
     shape, _, dtype = header
     if dtype != _BFLOAT16 and (dtype.kind not in "fiu" or dtype.itemsize > 8):
         what = "Python objects, which are never unpickled" if dtype.hasobject else dtype.name

@@ -1,4 +1,4 @@
-"""What surrounds each text in a set's rows, and the settings that decide it."""
+"""A set's framing (the ids that surround each text in its rows), and the settings that decide it."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # a builder starts sooner without pydantic
     from shardfeed.daemon.config.schema import Calibration
 
-SCRIPT_IDS = 2, 1
+ORIGINAL_BOS_EOS = 2, 1
 """The original loader's bos and eos. Its other constants are the defaults only beside these."""
 ENOUGH_LINES = 10
-"""Fewer lines than this can all begin with one word by chance."""
+"""The fewest lines that show a pattern. Fewer can all begin with one word by chance."""
 
 
 @dataclass(frozen=True)
 class CompileSettings:
+    """The settings that a set is compiled with. They go into its fingerprint in this order."""
+
     dim: int | None
-    """None keeps the embeddings' whole width."""
+    """The width to cut the embeddings to. None keeps their whole width."""
     query_prefix: tuple[int, ...] | None
     doc_prefix: tuple[int, ...] | None
     """A prefix of None is `[bos]` if the lines begin with that id, and else empty."""
@@ -23,13 +25,14 @@ class CompileSettings:
     eos: int
     pad: int
     defaulted: tuple[str, ...] = ()
-    """Those of bos, eos and pad that the user has not set, so that the lines can overrule them."""
+    """Which of bos, eos and pad the user has not set. A set is rejected if its lines contradict these."""
     revision: int = 2
-    """Raising it has every set compiled again, which a change to the rules needs."""
+    """The version of the rules. Raise it when they change, and every set is compiled again."""
 
     @property
-    def follows_script(self) -> bool:
-        return (self.bos, self.eos) == SCRIPT_IDS
+    def has_original_ids(self) -> bool:
+        """Whether bos and eos are the original loader's."""
+        return (self.bos, self.eos) == ORIGINAL_BOS_EOS
 
     @property
     def longest_prefix(self) -> int:
@@ -63,8 +66,10 @@ class Framing:
 
 
 def compile_settings(section: "Calibration") -> CompileSettings:
+    """Return the settings of `[calibration]`, less the defaults that need the original bos and eos."""
+
     def applies(key: str) -> bool:
-        return section.is_set(key) or (section.bos, section.eos) == SCRIPT_IDS
+        return section.is_set(key) or (section.bos, section.eos) == ORIGINAL_BOS_EOS
 
     return CompileSettings(
         section.dim if applies("dim") else None,
@@ -78,7 +83,7 @@ def compile_settings(section: "Calibration") -> CompileSettings:
 
 
 def is_usual(count: int, lines: int) -> bool:
-    """Whether something that `count` of the lines do is true of the set, and not there by chance.
+    """Return whether something that `count` of the lines do is true of the set, and not there by chance.
 
     An id that is bos to one tokenizer is a word to another: a few of GPT-2's lines begin with 2.
     """

@@ -12,8 +12,8 @@ from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Fingerprint, Record, settings_text
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import Config
-from shardfeed.daemon.jobs.calibration.compile import compile_set
-from shardfeed.daemon.jobs.calibration.contents import Contents, read_contents
+from shardfeed.daemon.jobs.calibration.compiler import compile_set
+from shardfeed.daemon.jobs.calibration.contents import SetContents, read_contents
 from shardfeed.daemon.jobs.calibration.framing import compile_settings
 from shardfeed.daemon.jobs.calibration.landing import BuiltSet, Landing, Stamps, next_landing
 from shardfeed.daemon.jobs.calibration.names import is_set_file, set_files, set_of
@@ -32,7 +32,7 @@ from shardfeed.protocol.text import listed
 
 
 @dataclass(frozen=True)
-class _Gap:
+class _IncompleteSet:
     """A set that lacks files. It is saved, so that its age survives a restart."""
 
     stamps: Stamps
@@ -47,7 +47,7 @@ class CalibrationJob(Job, Product):
         super().__init__(context)
         self._sets = self.builds.targets("sets", BuiltSet, lambda built: (built.snapshot.key,))
         self._landings = self.builds.targets("set_landings", Landing, lambda _: ())
-        self._gaps = context.catalog.table("set_changes", _Gap)
+        self._incomplete = context.catalog.table("set_changes", _IncompleteSet)
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec:
@@ -71,10 +71,10 @@ class CalibrationJob(Job, Product):
             if self._has_landed(name):
                 yield from self._compile(name)
             else:
-                self._keep_waiting(name)
+                self._wait_or_forget(name)
         lacking = {name for name in self._names() if not all(self._stamps(name))}
-        for name in self._gaps.keys() - lacking:
-            del self._gaps[name]
+        for name in self._incomplete.keys() - lacking:
+            del self._incomplete[name]
 
     def current(self, name: str | None) -> str | None:
         snapshot = self._state(str(name)).in_service
@@ -157,6 +157,7 @@ class CalibrationJob(Job, Product):
         return {"sets": [self._state(name).status() for name in self._names()]}
 
     def _names(self) -> list[str]:
+        """Return the names of all sets that have a file or a record."""
         files = self.listing.files if self.listing else {}
         return sorted(
             {*self._sets.records, *self._landings.records, *filter(None, map(set_of, files))}
@@ -189,6 +190,7 @@ class CalibrationJob(Job, Product):
         return sum(stamp.size for stamp in self._stamps(name) if stamp)
 
     def _files_fingerprint(self, name: str) -> Fingerprint:
+        """Return the fingerprint for reading the set's contents, on which no setting bears."""
         pairs = zip(set_files(name), self._stamps(name), strict=True)
         return Fingerprint(tuple((file, stamp) for file, stamp in pairs if stamp))
 
@@ -201,18 +203,22 @@ class CalibrationJob(Job, Product):
         return self.context.config.calibration.partial_wait_seconds if self.context.serving else 0
 
     def _deadline(self, name: str) -> float | None:
-        """When a wait for some of the set's files becomes a problem, on the wall clock."""
-        change = self._landings.last_good(name) if all(self._stamps(name)) else self._gaps.get(name)
+        """Return when a wait for some of the set's files becomes a problem, on the wall clock."""
+        change = (
+            self._landings.last_good(name)
+            if all(self._stamps(name))
+            else self._incomplete.get(name)
+        )
         if self.listing is None or change is None:
             return None
         return change.since + self._wait_seconds if self._wait_seconds else 0
 
-    def _keep_waiting(self, name: str) -> None:
+    def _wait_or_forget(self, name: str) -> None:
         """Have the job wake when the set's wait is overdue, and drop a set that is long gone."""
         assert self.listing is not None
-        gap, stamps = self._gaps.get(name), self._stamps(name)
+        gap, stamps = self._incomplete.get(name), self._stamps(name)
         if not all(stamps) and (gap is None or gap.stamps != stamps):
-            self._gaps[name] = _Gap(stamps, self.context.wall_clock())
+            self._incomplete[name] = _IncompleteSet(stamps, self.context.wall_clock())
         if not (any(stamps) or self.listing.unreadable or self._is_retained(name)):
             self._sets.forget(name)
             self._landings.forget(name)
@@ -220,14 +226,16 @@ class CalibrationJob(Job, Product):
             self._wait_until(deadline)
 
     def _is_retained(self, name: str) -> bool:
-        """A set whose files are gone stays until it has been unused for the retention time."""
+        """Return whether a set whose files are gone has been used within the retention time."""
         config = self.context.config
         kept = max(config.server.retention_days * 86_400, config.calibration.partial_wait_seconds)
         entry = self.context.inventory.entries.get(self.current(name) or "")
-        return bool(entry and self._wait_until(max(entry.used, self._gaps[name].since) + kept))
+        return bool(
+            entry and self._wait_until(max(entry.used, self._incomplete[name].since) + kept)
+        )
 
     def _wait_until(self, moment: float) -> bool:
-        """Whether this moment on the wall clock is still to come. If so, the job wakes then."""
+        """Have the job wake at this moment on the wall clock. Return False if the moment has passed."""
         left = moment - self.context.wall_clock()
         if left > 0:
             self.wake(self.context.clock() + left)
@@ -238,7 +246,7 @@ class CalibrationJob(Job, Product):
         return all(self._stamps(name)) and self.listing.unsettled.isdisjoint(set_files(name))
 
     def _has_landed(self, name: str) -> bool:
-        """Whether the set's files, as they are now, are known to belong together."""
+        """Return whether the set's files, as they are now, are known to belong together."""
         is_read = self._landings.is_current(name, self._files_fingerprint(name))
         return is_read and self._has_settled(name) and not self._state(name).left_behind
 
@@ -257,7 +265,7 @@ class CalibrationJob(Job, Product):
             self._landings, name, fingerprint, task, state.text_file, to_result
         )
 
-    def _next_landing(self, state: SetState, contents: Contents) -> Landing:
+    def _next_landing(self, state: SetState, contents: SetContents) -> Landing:
         now, retry = self.context.wall_clock(), self._sets.retries.get(state.name)
         if not self.caught_up:  # the files may have changed long ago, while no daemon ran
             now = min(now, max(stamp.ctime_ns for stamp in contents.stamps) / 1e9)
@@ -272,6 +280,7 @@ class CalibrationJob(Job, Product):
         )
 
     def _compile(self, name: str) -> Steps:
+        """Compile the set. If that rejects files which release 0.1 accepted, withdraw its snapshot."""
         context, state, fingerprint = self.context, self._state(name), self._fingerprint(name)
         assert state.landing is not None
         stamps, digests = state.landing.contents.stamps, state.landing.contents.digests

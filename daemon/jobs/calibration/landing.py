@@ -1,4 +1,4 @@
-"""Whether a set's three files belong together, going by what has happened to them. No I/O.
+"""The rules that tell from their history whether a set's three files belong together. There is no I/O.
 
 A file is **renewed** when its content or its modification time changes: it was replaced, or
 touched. A chmod renews nothing, and neither does a copy of the whole folder.
@@ -14,8 +14,8 @@ Invariants:
 
 from dataclasses import dataclass
 
-from shardfeed.daemon.jobs.calibration.compile import Compiled
-from shardfeed.daemon.jobs.calibration.contents import Contents
+from shardfeed.daemon.jobs.calibration.compiler import CompiledSet
+from shardfeed.daemon.jobs.calibration.contents import SetContents
 from shardfeed.daemon.jobs.calibration.names import set_files
 from shardfeed.protocol.files import Stamp
 
@@ -25,11 +25,13 @@ Stamps = tuple[Stamp | None, ...]
 
 @dataclass(frozen=True)
 class BuiltSet:
-    snapshot: Compiled
+    """The last good build of a set."""
+
+    snapshot: CompiledSet
     stamps: Stamps
-    """The stamps of the files that it was compiled from."""
+    """The stamps of the files that the snapshot was compiled from."""
     digests: tuple[str, ...] = ()
-    """What those files held. Release 0.1 did not record it."""
+    """The digests of those files. Release 0.1 did not record them."""
     left_behind: tuple[str, ...] = ()
     """The files of another version that release 0.1 compiled with the rest."""
     is_withdrawn: bool = False
@@ -40,7 +42,7 @@ class BuiltSet:
         return not (self.left_behind or self.is_withdrawn)
 
     def was_compiled_unchecked_from(self, stamps: tuple[Stamp, ...]) -> bool:
-        """Whether release 0.1 seems to have compiled these files. Sizes survive a copy."""
+        """Return whether release 0.1 seems to have compiled these files. A copy keeps their sizes."""
         sizes = [stamp and stamp.size for stamp in self.stamps]
         return not self.digests and sizes == [stamp.size for stamp in stamps]
 
@@ -49,8 +51,9 @@ class BuiltSet:
 class Landing:
     """A set's files as they were last read. It is saved, so that a wait survives a restart."""
 
-    contents: Contents
+    contents: SetContents
     renewed: tuple[str, ...]
+    """The files that have been renewed for the version that is landing."""
     since: float
     """When a file was last renewed, on the wall clock."""
 
@@ -63,13 +66,14 @@ class Landing:
 def next_landing(
     name: str,
     before: Landing | None,
-    contents: Contents,
+    contents: SetContents,
     built: BuiltSet | None,
     *,
     was_rejected: bool,
     now: float,
     wait_seconds: float,
 ) -> Landing:
+    """Return what `before` becomes, now that the set's files have been read and hold `contents`."""
     files = set_files(name)
     if before is None:
         return Landing(contents, _renewed_since_build(files, contents, built), now)
@@ -86,11 +90,11 @@ def next_landing(
     return Landing(contents, renewed, now if fresh else before.since)
 
 
-def _is_built(contents: Contents, built: BuiltSet | None) -> bool:
+def _is_built(contents: SetContents, built: BuiltSet | None) -> bool:
     return built is not None and built.digests == contents.digests
 
 
-def _renewed(files: tuple[str, ...], then: Contents, now: Contents) -> set[str]:
+def _renewed(files: tuple[str, ...], then: SetContents, now: SetContents) -> set[str]:
     is_copy = now.folder_inode != then.folder_inode  # which gave every file a new time
     return {
         file
@@ -100,8 +104,8 @@ def _renewed(files: tuple[str, ...], then: Contents, now: Contents) -> set[str]:
     }
 
 
-def _has_replacement(then: Contents, now: Contents) -> bool:
-    """Whether a sound file has given way to another. One that changes in place may be unfinished."""
+def _has_replacement(then: SetContents, now: SetContents) -> bool:
+    """Return whether a sound file was replaced by another. One that changes in place may be unfinished."""
     return any(
         digest not in ("", now.digests[at]) and then.stamps[at].inode != now.stamps[at].inode
         for at, digest in enumerate(then.digests)
@@ -109,9 +113,9 @@ def _has_replacement(then: Contents, now: Contents) -> bool:
 
 
 def _renewed_since_build(
-    files: tuple[str, ...], contents: Contents, built: BuiltSet | None
+    files: tuple[str, ...], contents: SetContents, built: BuiltSet | None
 ) -> tuple[str, ...]:
-    """With no record of what the files held, their sizes and modification times must tell."""
+    """Return the renewed files of a set that has no `Landing`, going by sizes and modification times."""
     if built is None:
         return files
     same = tuple(

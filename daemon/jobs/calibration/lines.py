@@ -1,4 +1,4 @@
-"""Turning the lines of a tokens file into the texts of a set's rows."""
+"""The lines of a tokens file, turned into the texts of a set's rows, and the warnings about them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,13 +14,13 @@ from shardfeed.daemon.jobs.calibration.framing import (
     is_usual,
 )
 from shardfeed.daemon.jobs.calibration.padding import Padding
-from shardfeed.daemon.jobs.calibration.text import Block
+from shardfeed.daemon.jobs.calibration.token_file import LineBlock
 from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.protocol.text import listed
 
 
 class Lines:
-    """What is known about each line once its text has been written out.
+    """Writes out the text of each line, and then answers questions about the lines.
 
     A text is its line less any padding and leading bos. It also loses a final eos, which every row
     gets anyway, unless the ids are the original loader's: that keeps it, and adds another.
@@ -29,7 +29,7 @@ class Lines:
     def __init__(
         self,
         path: Path,
-        blocks: Iterable[Block],
+        blocks: Iterable[LineBlock],
         settings: CompileSettings,
         padding: Padding,
         rows: int,
@@ -37,7 +37,7 @@ class Lines:
     ) -> None:
         self._path, self._settings, self._padding, self._rows = path, settings, padding, rows
         self.total = self.filled = 0
-        """Lines up to the last that is not blank, and lines that are not blank."""
+        """The number of lines up to the last that is not blank, and the number that are not blank."""
         self._first_ids: Counter[int] = Counter()
         empty = np.zeros(0, np.int64)
         numbers, lengths, with_bos, without_bos, with_two_eos = ([empty] for _ in range(5))
@@ -60,7 +60,7 @@ class Lines:
             counts[has_ids] -= has_bos
             has_eos = (ids[lasts] == settings.eos) & (counts[has_ids] > 0)
             removed = firsts[has_bos]
-            if settings.follows_script:
+            if settings.has_original_ids:
                 with_two_eos.append(line_numbers[has_ids][has_eos])
             else:
                 counts[has_ids] -= has_eos
@@ -73,7 +73,7 @@ class Lines:
         self._with_two_eos = np.concatenate(with_two_eos)
 
     def text_lengths(self) -> NDArray[np.int64] | None:
-        """Each row's length, or None if the lines do not match the rows in either way."""
+        """Return each row's length, or None if neither count of lines equals the number of rows."""
         if self.filled == self._rows:
             return self._lengths
         if self.total != self._rows:
@@ -110,25 +110,25 @@ class Lines:
         settings, framing = self._settings, self.framing
         bos = f"calibration.bos = {settings.bos}"
         if self.filled != self._rows:
-            yield from self._about(
+            yield from self._line_warnings(
                 np.setdiff1d(np.arange(1, self._rows + 1), self._numbers),
                 "blank, and served as empty texts",
                 "Remove them and their rows if they are not meant",
             )
         # Lines with no bos and rows with no prefix agree, unless the lines open with another id.
         if framing.query_prefix or framing.doc_prefix or self._common_first_id is not None:
-            yield from self._about(
+            yield from self._line_warnings(
                 self._without_bos,
                 f"without {bos} at the start, so the first token is kept",
                 "Check calibration.bos",
             )
         elif not self._have_bos:
-            yield from self._about(
+            yield from self._line_warnings(
                 self._with_bos,
                 f"unlike the rest in beginning with {bos}, which is removed",
                 "Tokenize all lines alike",
             )
-        yield from self._about(
+        yield from self._line_warnings(
             self._with_two_eos,
             f"already ending in calibration.eos = {settings.eos}, and given another",
             "Tokenize without eos if one is enough",
@@ -143,10 +143,13 @@ class Lines:
 
     @property
     def _common_first_id(self) -> int | None:
+        """The id that every line begins with, if there is one, and there are enough lines to tell."""
         is_common = len(self._first_ids) == 1 and self._first_ids.total() >= ENOUGH_LINES
         return next(iter(self._first_ids)) if is_common else None
 
-    def _about(self, numbers: NDArray[np.int64], what: str, remedy: str) -> Iterator[Problem]:
+    def _line_warnings(
+        self, numbers: NDArray[np.int64], what: str, remedy: str
+    ) -> Iterator[Problem]:
         if len(numbers):
             cause = f"{len(numbers):,} of {self._rows:,} lines are {what}"
             yield warning(self._path, cause, remedy, f"line {listed(numbers)}")

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.daemon.jobs.calibration.framing import ENOUGH_LINES, CompileSettings, is_usual
-from shardfeed.daemon.jobs.calibration.text import Block
+from shardfeed.daemon.jobs.calibration.token_file import LineBlock
 
 
 @dataclass(frozen=True)
 class Padding:
     left: int | None = None
     right: int | None = None
-    """The ids that fill the lines on each side, if any do."""
+    """The ids that fill the lines on the left and on the right, if any do."""
     other_pad: int | None = None
     """An id that fills the lines, though it is not `calibration.pad`."""
 
@@ -23,31 +23,34 @@ class Padding:
     def is_found(self) -> bool:
         return self.left is not None or self.right is not None
 
-    def removed_from(self, block: Block, bos: int) -> Block:
+    def removed_from(self, block: LineBlock, bos: int) -> LineBlock:
         if not (self.is_found and len(block.ids)):
             return block
         filled = block.lengths > 0
         counts = block.lengths[filled]
         stops = np.cumsum(counts)
-        starts, places = stops - counts, np.arange(len(block.ids))
+        starts, indexes = stops - counts, np.arange(len(block.ids))
         if self.left is not None:
-            first_text = np.where(block.ids == self.left, len(places), places)
+            first_text = np.where(block.ids == self.left, len(indexes), indexes)
             firsts = np.minimum(np.minimum.reduceat(first_text, starts), stops)
             if self.left == bos:  # the last of the run is then the line's bos
                 firsts = np.maximum(firsts - 1, starts)
         else:
             firsts = starts
         if self.right is not None:
-            past_text = np.where(block.ids == self.right, 0, places + 1)
+            past_text = np.where(block.ids == self.right, 0, indexes + 1)
             stops = np.maximum(np.maximum.reduceat(past_text, starts), firsts)
-        is_text = (places >= firsts.repeat(counts)) & (places < stops.repeat(counts))
+        is_text = (indexes >= firsts.repeat(counts)) & (indexes < stops.repeat(counts))
         lengths = block.lengths.copy()
         lengths[filled] = stops - firsts
-        return Block(block.ids[is_text], lengths, block.blank)
+        return LineBlock(block.ids[is_text], lengths, block.blank)
 
 
-def find_padding(blocks: Iterable[Block], settings: CompileSettings) -> Padding:
-    """Reading stops at the first block that shows two lengths, so most sets cost only one."""
+def find_padding(blocks: Iterable[LineBlock], settings: CompileSettings) -> Padding:
+    """Work out how the lines are padded, by the rules under "Padding" in docs/formats.md.
+
+    Reading stops at the first block that shows two lengths of line, so most sets cost only one block.
+    """
     pad, eos = settings.pad, settings.eos
     lengths: set[int] = set()
     last: Counter[int] = Counter()
@@ -75,10 +78,10 @@ def find_padding(blocks: Iterable[Block], settings: CompileSettings) -> Padding:
 
     left = pad if is_padded_left else None
     # To another tokenizer the default pad may be a word, with which a cut line ends by chance.
-    is_pad_known = settings.follows_script or "pad" not in settings.defaulted
+    is_pad_known = settings.has_original_ids or "pad" not in settings.defaulted
     if pad in (last if is_pad_known else repeated_last):
         return Padding(left, pad)
-    if eos in repeated_last and not settings.follows_script:
+    if eos in repeated_last and not settings.has_original_ids:
         return Padding(left, eos)
     unfinished = last.total() - last[eos]
     fillers = (id_ for id_ in repeated_last - {eos} if is_usual(after_eos[id_], unfinished))
@@ -93,18 +96,18 @@ def find_padding(blocks: Iterable[Block], settings: CompileSettings) -> Padding:
     return Padding(left, None, min([*fillers, *others], default=None))
 
 
-def _many_end_in_pads(block: Block, pad: int) -> bool:
-    """Whether the lines were padded a batch at a time. Few texts end in two of any one id."""
+def _many_end_in_pads(block: LineBlock, pad: int) -> bool:
+    """Return whether the lines were padded a batch at a time. Few texts end in two of any one id."""
     stops = np.cumsum(block.lengths)[block.lengths > 1]
     padded = np.count_nonzero((block.ids[stops - 1] == pad) & (block.ids[stops - 2] == pad))
     return int(padded) >= max(ENOUGH_LINES, len(stops) // 5)
 
 
-def _as_matrix(block: Block) -> NDArray[np.int32]:
-    """The lines that have ids, which must all be of one length."""
+def _as_matrix(block: LineBlock) -> NDArray[np.int32]:
+    """Return the lines that have ids as the rows of a matrix. They must all be of one length."""
     return block.ids.reshape(np.count_nonzero(block.lengths), -1)
 
 
 def _trailing(matches: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """The matches that run on to the end of their line."""
+    """Keep only the matches that run on to the end of their line."""
     return np.logical_and.accumulate(matches[:, ::-1], axis=1)[:, ::-1]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.build.target import Record, Retrying
-from shardfeed.daemon.jobs.calibration.compile import Compiled
+from shardfeed.daemon.jobs.calibration.compiler import CompiledSet
 from shardfeed.daemon.jobs.calibration.landing import BuiltSet, Landing, Stamps
 from shardfeed.daemon.jobs.calibration.names import set_files
 from shardfeed.daemon.problems import Problem, error, warning
@@ -21,12 +21,12 @@ class SetState:
     record: Record[BuiltSet]
     landing: Landing | None
     is_current: bool
-    """Whether the record's last attempt was with today's files and settings."""
+    """Whether the record's last attempt was with the current files and settings."""
     is_building: bool
     retry: Retrying | None
-    """The failure after which today's files will be tried again."""
+    """The failure after which the current files will be tried again."""
     is_overdue: bool
-    """Whether any wait for some of its files has passed `partial_wait_seconds`."""
+    """Whether any wait for some of the set's files has passed `partial_wait_seconds`."""
 
     @property
     def text_file(self) -> Path:
@@ -34,7 +34,7 @@ class SetState:
         return self.folder / text
 
     @property
-    def in_service(self) -> Compiled | None:
+    def in_service(self) -> CompiledSet | None:
         built = self.record.result
         return built.snapshot if built and built.is_sound and not self.record.lost else None
 
@@ -58,11 +58,12 @@ class SetState:
 
     @property
     def awaited(self) -> tuple[str, ...]:
+        """The files that must land before the set can be built."""
         return self.missing or self.left_behind
 
     @property
     def refusal(self) -> Problem | None:
-        """Why the set's files, as they are now, give no snapshot."""
+        """The reason why the set's files, as they are now, give no snapshot."""
         if self.is_current:
             return self.record.rejection
         if self.retry and not self.retry.is_builders_fault:
@@ -84,6 +85,7 @@ class SetState:
             yield self.noting_last_good(warning(self.text_file, cause, remedy))
 
     def noting_last_good(self, problem: Problem) -> Problem:
+        """Return the problem, with a note that the last good set stays in service, if one does."""
         if not self.in_service:
             return problem
         return problem._replace(cause=f"{problem.cause}; the last good set stays in service")

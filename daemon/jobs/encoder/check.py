@@ -5,18 +5,21 @@ from collections.abc import Callable, Iterator
 from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.bpe.sample_texts import mixed_texts, vocabulary_texts
 from shardfeed.daemon.jobs.encoder.layout import MASK, Normalize
-from shardfeed.daemon.jobs.encoder.reader import Reader
+from shardfeed.daemon.jobs.encoder.reader import EncoderReader
 
-_RUN = 64
+_CASES_PER_TEXT = 64
 
 
 class MismatchError(Exception):
-    """The message says where the file and the tokenizer differ."""
+    """The file and the tokenizer differ. The message says where."""
 
 
 def check(data: bytes, pipeline: Pipeline, tick: Callable[[], None] = lambda: None) -> None:
-    """`tick` is called as a sign of life."""
-    reader, tokenizer = Reader(data), pipeline.tokenizer
+    """Raise MismatchError unless the file `data` merges, decodes and encodes as the pipeline does.
+
+    `tick` is called as a sign of life.
+    """
+    reader, tokenizer = EncoderReader(data), pipeline.tokenizer
     model = pipeline.description["model"]
     added = {token["id"]: token["content"] for token in pipeline.description["added_tokens"]}
     for rank, (left, right) in enumerate(model["merges"]):
@@ -37,7 +40,7 @@ def check(data: bytes, pipeline: Pipeline, tick: Callable[[], None] = lambda: No
         _check_decoding(reader, pipeline, expected)
 
 
-def _check_decoding(reader: Reader, pipeline: Pipeline, ids: list[int]) -> None:
+def _check_decoding(reader: EncoderReader, pipeline: Pipeline, ids: list[int]) -> None:
     expected = pipeline.tokenizer.decode(ids, skip_special_tokens=False)
     try:
         is_same = reader.decode(ids).decode() == expected
@@ -49,11 +52,14 @@ def _check_decoding(reader: Reader, pipeline: Pipeline, ids: list[int]) -> None:
         raise MismatchError(f"decodes the ids {ids[:8]} differently")
 
 
-def _decomposable(reader: Reader) -> Iterator[str]:
-    """Each character that a normal form takes apart, and each pair that it puts together."""
+def _decomposable(reader: EncoderReader) -> Iterator[str]:
+    """Yield texts with each character that a normal form takes apart, and each pair that it composes."""
     for step in reader.file.steps:
         if isinstance(step, Normalize):
             chars = dict.fromkeys(chr(triple >> 42) for triple in step.parts.tolist())
             pairs = [chr(triple >> 42) + chr(triple >> 21 & MASK) for triple in step.pairs.tolist()]
             cases = [*chars, *pairs]
-            yield from (" ".join(cases[at : at + _RUN]) for at in range(0, len(cases), _RUN))
+            yield from (
+                " ".join(cases[at : at + _CASES_PER_TEXT])
+                for at in range(0, len(cases), _CASES_PER_TEXT)
+            )

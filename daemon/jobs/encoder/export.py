@@ -1,4 +1,4 @@
-"""Builder tasks for the encoder file."""
+"""The builder's tasks that compile the encoder file, and that remove one of another tokenizer."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
 from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder.check import MismatchError, check
-from shardfeed.daemon.jobs.encoder.compile import About, compile_encoder
+from shardfeed.daemon.jobs.encoder.compiler import About, compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import MAGIC, CannotHoldError, EncoderFile
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.objects import Store
@@ -16,22 +16,27 @@ from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.objects import version_of
 
 REVISION = 3
-"""Grows when the same pipeline gives another file."""
+"""Raise this when the same pipeline gives another file. The file is then compiled again."""
 _OR_TURN_OFF = "or set bpe.encoder_path = false"
 
 
 @dataclass(frozen=True)
-class Encoder:
+class ExportedEncoder:
+    """What the catalog holds of an export."""
+
     pipeline: str
-    """The key of what it was compiled from."""
+    """The key of the pipeline that was compiled."""
     key: str | None
-    """None if there can be no file. The one warning then says why."""
+    """The file's key in the store, or None if there can be no file. The one warning then says why."""
     warnings: tuple[Problem, ...]
     revision: int = 0
-    """A file of an earlier revision may give other ids, so it is not offered to clients."""
+    """The `REVISION` of the export. An earlier one's file may give other ids, so clients do not get it."""
 
 
-def export_encoder(progress: Progress, store: Store, source: str, pipeline_key: str) -> Encoder:
+def export_encoder(
+    progress: Progress, store: Store, source: str, pipeline_key: str
+) -> ExportedEncoder:
+    """Compile, check and store the pipeline's encoder file, or return a warning that there is none."""
     progress.begin_reading(source)
     pipeline = Pipeline.unpack(store.read(pipeline_key))
     try:
@@ -40,23 +45,29 @@ def export_encoder(progress: Progress, store: Store, source: str, pipeline_key: 
     except CannotHoldError as what:
         cause = f"there is no encoder file, since that cannot hold {what}"
         remedy = f"The table is still written. Use a tokenizer without it, {_OR_TURN_OFF}"
-        return Encoder(pipeline_key, None, (warning(source, cause, remedy),), REVISION)
+        return ExportedEncoder(pipeline_key, None, (warning(source, cause, remedy),), REVISION)
     except MismatchError as how:
         cause = f"there is no encoder file, since the one that was made {how}"
         remedy = f"The table is still written. Report this fault in shardfeed, {_OR_TURN_OFF}"
-        return Encoder(pipeline_key, None, (warning(source, cause, remedy),), REVISION)
+        return ExportedEncoder(pipeline_key, None, (warning(source, cause, remedy),), REVISION)
     warnings = alteration_warnings(source, pipeline)
-    return Encoder(pipeline_key, store.put("encoder", data), tuple(warnings), REVISION)
+    return ExportedEncoder(pipeline_key, store.put("encoder", data), tuple(warnings), REVISION)
 
 
 def withdraw_encoder(progress: Progress, output: Output, pipeline_key: str) -> list[Published]:
-    """Remove the file unless it is of this pipeline. It says so itself, since the catalog may be new."""
+    """Remove the encoder file unless it is of this pipeline.
+
+    The file's own `about` decides that, since the catalog may be new.
+    """
     progress.begin(output.name)
     return [output.withdraw(lambda path: _is_of_another(path, version_of(pipeline_key)))]
 
 
-def make_way_for_table(outputs: list[Output], pipeline_key: str) -> None:
-    """Remove what we wrote for another pipeline. A failure is left for `withdraw_encoder` to meet."""
+def remove_stale_files(outputs: list[Output], pipeline_key: str) -> None:
+    """Remove the files that the daemon wrote for another pipeline, just before the table is replaced.
+
+    A failure is ignored here. `withdraw_encoder` meets it again, and reports it.
+    """
     for output in outputs:
         with suppress(OSError):
             if output.is_ours():
@@ -64,6 +75,7 @@ def make_way_for_table(outputs: list[Output], pipeline_key: str) -> None:
 
 
 def _is_of_another(path: Path, pipeline_version: str) -> bool:
+    """Return whether this is an encoder file that is damaged, or of another pipeline."""
     with open(path, "rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
             return False  # no reader takes it for an encoder file

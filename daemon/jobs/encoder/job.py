@@ -1,6 +1,6 @@
 """The encoder job: keep the encoder file of the table's tokenizer in place, and that of no other.
 
-It has a builder of its own, so the table never waits for it. While no table is in service, it
+The job has a builder of its own, so the table never waits for it. While no table is in service, the job
 changes nothing.
 """
 
@@ -15,13 +15,13 @@ from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import ENCODER_NAME, Config
-from shardfeed.daemon.jobs.bpe.export import Exported
+from shardfeed.daemon.jobs.bpe.export import ExportedTable
 from shardfeed.daemon.jobs.bpe.job import BpeJob
 from shardfeed.daemon.jobs.encoder.export import (
     REVISION,
-    Encoder,
+    ExportedEncoder,
     export_encoder,
-    make_way_for_table,
+    remove_stale_files,
     withdraw_encoder,
 )
 from shardfeed.daemon.problems import Problem
@@ -38,9 +38,9 @@ class EncoderJob(OutputJob, Product):
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
         self._encoder = self.builds.targets(
-            "encoder", Encoder, lambda one: (one.key,) if one.key else ()
+            "encoder", ExportedEncoder, lambda one: (one.key,) if one.key else ()
         )
-        self._bpe.making_way = self._making_way
+        self._bpe.before_publishing = self._stale_file_remover
         # What is installed may have changed since a tokenizer was refused.
         if (encoder := self._encoder.last_good(SOLE)) and encoder.key is None:
             self._encoder.invalidate(SOLE)
@@ -55,7 +55,7 @@ class EncoderJob(OutputJob, Product):
 
     @property
     def is_off(self) -> bool:
-        encoder = self._of_the_table()
+        encoder = self._matching_export()
         is_refused = encoder is not None and encoder.key is None
         is_turned_off = self.context.config.encoder_file is None or self._bpe.is_off
         return is_turned_off or (is_refused and not self.is_working)
@@ -70,7 +70,7 @@ class EncoderJob(OutputJob, Product):
             return
         (output,) = self.outputs(config)
         if self._key() is None:
-            # Before the build, which takes seconds.
+            # Another tokenizer's file is removed before the build, which takes seconds.
             withdraw = Task(withdraw_encoder, output, table.pipeline)
             yield from self.keep_outputs(f"none but of {table.pipeline}", withdraw)
         if table.pipeline in self.context.inventory:  # else the BPE job is storing it again
@@ -91,7 +91,7 @@ class EncoderJob(OutputJob, Product):
     def explain_absence(self, name: str | None) -> ShardfeedError | None:
         if self.may_build(name):
             return None
-        encoder = self._of_the_table()
+        encoder = self._matching_export()
         refusals = encoder.warnings if encoder and encoder.key is None else ()
         for problem in filter(None, (*refusals, self._bpe.why_no_table())):
             why = self.context.shortened(problem)
@@ -107,21 +107,24 @@ class EncoderJob(OutputJob, Product):
         path, record = self.context.config.encoder_file, self._encoder.records.get(SOLE)
         if path and record and record.lost and not self._bpe.is_off:
             yield lost_build(path)
-        if encoder := self._of_the_table():
+        if encoder := self._matching_export():
             yield from encoder.warnings
 
     @property
     def _bpe(self) -> BpeJob:
         return self.context.job(BpeJob)
 
-    def _making_way(self, table: Exported) -> Callable[[], None] | None:
-        """A file may also be left beside the table from before `bpe.encoder_path` was set."""
+    def _stale_file_remover(self, table: ExportedTable) -> Callable[[], None] | None:
+        """Return the function that removes encoder files which do not go with this table.
+
+        It looks at the default path too, where a file may be left from before `bpe.encoder_path` was set.
+        """
         config = self.context.config
         outputs = [*self.outputs(config), _output_at(config.default_encoder_file, config)]
-        return partial(make_way_for_table, outputs, table.pipeline) if table.pipeline else None
+        return partial(remove_stale_files, outputs, table.pipeline) if table.pipeline else None
 
-    def _of_the_table(self) -> Encoder | None:
-        """The last build, unless it is turned off or the table is now of another tokenizer."""
+    def _matching_export(self) -> ExportedEncoder | None:
+        """Return the last export, unless it is turned off, outdated, or of another tokenizer's table."""
         encoder, table = self._encoder.last_good(SOLE), self._bpe.in_service
         config = self.context.config
         if config.encoder_file is None or config.bpe.is_off:
@@ -131,7 +134,7 @@ class EncoderJob(OutputJob, Product):
         return encoder if table is None or table.pipeline == encoder.pipeline else None
 
     def _key(self) -> str | None:
-        encoder = self._of_the_table()
+        encoder = self._matching_export()
         return encoder.key if encoder else None
 
 

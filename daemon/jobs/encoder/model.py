@@ -1,4 +1,4 @@
-"""From the BPE model of a tokenizer.json to the file's tables of words and merges."""
+"""The BPE model of a tokenizer.json, compiled into the file's tables of words and merges."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardfeed.daemon.jobs.bpe.spelling import BYTE_CHARACTERS, byte_level_bytes
-from shardfeed.daemon.jobs.encoder.hashing import hash_of_word, hash_table, mix
+from shardfeed.daemon.jobs.encoder.hash_tables import hash_of_word, hash_table, mix
 from shardfeed.daemon.jobs.encoder.layout import (
     BITS,
     LENGTH_SHIFT,
@@ -16,10 +16,10 @@ from shardfeed.daemon.jobs.encoder.layout import (
     WHOLE_ONLY,
     CannotHoldError,
     Model,
+    StringPool,
     pack_byte_pairs,
     triple,
 )
-from shardfeed.daemon.jobs.encoder.strings import Strings
 
 _NOT_HELD = ("continuing_subword_prefix", "end_of_word_suffix", "dropout")
 _MOST_MERGES = (1 << 22) - 1
@@ -30,7 +30,7 @@ _CONTINUATIONS = slice(0x80, 0xC0)
 
 class ModelCompiler:
     def __init__(self, description: dict[str, Any], is_byte_level: bool) -> None:
-        """`description` is the model's."""
+        """Take the `model` of a tokenizer.json. Raises CannotHoldError if the file cannot hold it."""
         for option in _NOT_HELD:
             if description[option]:
                 raise CannotHoldError(f"its model's {option}")
@@ -42,7 +42,7 @@ class ModelCompiler:
         self._spell = byte_level_bytes if is_byte_level else str.encode
         self._fallbacks = [f"<0x{byte:02X}>" for byte in range(256)]
 
-    def compile(self, strings: Strings) -> Model:
+    def compile(self, strings: StringPool) -> Model:
         ids, byte_ids = self._ids, self._byte_ids()
         unknown = self._unknown(byte_ids)
         merges = [
@@ -85,7 +85,7 @@ class ModelCompiler:
         return self._ids.get(name, NO_ID)
 
     def _bytes_that_may_be_lost(self, byte_ids: list[int]) -> list[int]:
-        """Those of any character that may get no id of its own, and none for its bytes."""
+        """Return the bytes of every character that may have no id, either for itself or for its bytes."""
         lacking = {byte for byte in (*_ASCII, *_REST_OF_UTF8) if byte_ids[byte] == NO_ID}
         if self._is_byte_level:
             return sorted(lacking)
@@ -93,6 +93,7 @@ class ModelCompiler:
         return lost + (_REST_OF_UTF8 if lacking.intersection(_REST_OF_UTF8) else [])
 
     def _joins(self, byte_ids: list[int], unknown: int) -> bytes:
+        """Return the pairs of bytes between which cutting a piece could change its ids."""
         joins = np.zeros((256, 256), bool)
         for left, right in self._merges:
             if left and right:
@@ -113,7 +114,7 @@ class ModelCompiler:
         return pack_byte_pairs(joins)
 
     def _words(self) -> Iterator[tuple[bytes, int]]:
-        """The texts that encode to one id, with that id and its flag as a slot holds them."""
+        """Yield each text that encodes to a single id, with that id and its flag as a slot holds them."""
         from tokenizers import models
 
         merging, alphabet = models.BPE(self._ids, self._merges), set(BYTE_CHARACTERS)

@@ -1,6 +1,6 @@
-"""From a regular expression of tokenizers, in Oniguruma's syntax, to a tree.
+"""The parser that turns a regular expression of tokenizers, in Oniguruma's syntax, into a tree.
 
-Only its structure is parsed. What a class or an escape matches is asked of the library. Whatever
+Only the structure is parsed. What a class or an escape matches is asked of the library. Whatever
 is not known to mean the same in a DFA is refused.
 """
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import NoReturn
 
-from shardfeed.daemon.jobs.encoder.character_sets import CharacterSet, matching, set_of
 from shardfeed.daemon.jobs.encoder.layout import CannotHoldError
+from shardfeed.daemon.jobs.encoder.unicode_data import CharacterSet, matching, set_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,34 +19,34 @@ class Char:
 
 
 @dataclass(frozen=True, eq=False)
-class Ahead:
-    """Takes no text, and holds if the next character is a member."""
+class Lookahead:
+    """A test that takes no text, and holds if the next character is a member."""
 
     members: CharacterSet
     holds_at_end: bool
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
+class Concatenation:
     items: tuple["Node", ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Alternation:
     options: tuple["Node", ...]
-    """The first that leads to a match wins."""
+    """The alternatives. The first that leads to a match wins."""
 
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Any number of times."""
+    """A node that is matched any number of times."""
 
     body: "Node"
     is_greedy: bool
 
 
-Node = Char | Ahead | Series | Choice | Loop
-_NOTHING = Series(())
+Node = Char | Lookahead | Concatenation | Alternation | Loop
+_NOTHING = Concatenation(())
 _MOST_REPEATS, _MOST_DEPTH, _MOST_ATOMS = 100, 20, 256
 _ESCAPE = re.compile(
     r"\\(?:[pP]\{[^}]+\}|x\{[0-9A-Fa-f]+\}|x[0-7][0-9A-Fa-f]|u[0-9A-Fa-f]{4}|[sSdDwWhHtnrfvae])"
@@ -55,22 +55,23 @@ _REPEAT = re.compile(r"([?*+])([?+]?)|\{([0-9]+)(,([0-9]*))?\}")
 _BOUNDS: dict[str, tuple[int, int | None]] = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 _CASELESS = re.compile(r"\(\?i:((?:[A-Za-z0-9'\u2019 |]|\[[A-Za-z]+\])+)\)")
 _ALSO_ONE_CHARACTER = "ss", "st", "ff", "fi", "fl"
-"""With case ignored, these also match a sharp s or a ligature."""
+"""The pairs of letters that also match a sharp s or a ligature, if case is ignored."""
 
 
 def literal(text: str) -> Node:
     if not 0 < len(text) <= _MOST_ATOMS:
         raise CannotHoldError(f"its text is empty, or longer than {_MOST_ATOMS} characters")
-    return Series(tuple(Char(set_of(char)) for char in text))
+    return Concatenation(tuple(Char(set_of(char)) for char in text))
 
 
 def one_or_more(node: Node) -> Node:
-    return Series((node, Loop(node, is_greedy=True)))
+    return Concatenation((node, Loop(node, is_greedy=True)))
 
 
 def parse(source: str) -> Node:
-    parser = _Parser(source)
-    node = parser.choice(0)
+    """Return the pattern's tree, or raise CannotHoldError."""
+    parser = _RegexParser(source)
+    node = parser.alternation(0)
     if parser.at < len(source):
         parser.refuse()
     if _can_be_empty(node):
@@ -80,34 +81,35 @@ def parse(source: str) -> Node:
 
 def _can_be_empty(node: Node) -> bool:
     match node:
-        case Series(items):
+        case Concatenation(items):
             return all(map(_can_be_empty, items))
-        case Choice(options):
+        case Alternation(options):
             return any(map(_can_be_empty, options))
     return not isinstance(node, Char)
 
 
 def _repeated(node: Node, fewest: int, most: int | None, is_greedy: bool) -> Node:
+    """Return the tree of `node{fewest,most}`. A `most` of None sets no limit."""
     rest: Node = Loop(node, is_greedy) if most is None else _NOTHING
     for _ in range((most or fewest) - fewest):
-        more = Series((node, rest))
-        rest = Choice((more, _NOTHING) if is_greedy else (_NOTHING, more))
-    return Series((*[node] * fewest, rest))
+        more = Concatenation((node, rest))
+        rest = Alternation((more, _NOTHING) if is_greedy else (_NOTHING, more))
+    return Concatenation((*[node] * fewest, rest))
 
 
 def _possessive(char: Char, sign: str) -> Node:
-    """It gives nothing back, so it may stop short only before another character."""
-    stop = Ahead(~char.members, holds_at_end=True)
+    """Return the tree of a possessive repeat, which never gives back a character that it could take."""
+    stop = Lookahead(~char.members, holds_at_end=True)
     if sign == "?":
-        return Choice((char, stop))
-    return Series((_repeated(char, *_BOUNDS[sign], is_greedy=True), stop))
+        return Alternation((char, stop))
+    return Concatenation((_repeated(char, *_BOUNDS[sign], is_greedy=True), stop))
 
 
 def _in_any_case(atom: str) -> Char:
     return Char(matching(f"(?i:{atom})"))
 
 
-class _Parser:
+class _RegexParser:
     def __init__(self, source: str) -> None:
         self._source, self.at = source, 0
         self._atoms = 0
@@ -118,17 +120,17 @@ class _Parser:
             f"its pattern has `{self._source[at : at + 8]}` at character {at + 1}"
         )
 
-    def choice(self, depth: int) -> Node:
-        options = [self._series(depth)]
+    def alternation(self, depth: int) -> Node:
+        options = [self._concatenation(depth)]
         while self._take("|"):
-            options.append(self._series(depth))
-        return options[0] if len(options) == 1 else Choice(tuple(options))
+            options.append(self._concatenation(depth))
+        return options[0] if len(options) == 1 else Alternation(tuple(options))
 
-    def _series(self, depth: int) -> Node:
+    def _concatenation(self, depth: int) -> Node:
         items = []
         while self._source[self.at : self.at + 1] not in ("", "|", ")"):
             items.append(self._with_repeat(self._atom(depth)))
-        return items[0] if len(items) == 1 else Series(tuple(items))
+        return items[0] if len(items) == 1 else Concatenation(tuple(items))
 
     def _with_repeat(self, node: Node) -> Node:
         if not (repeat := _REPEAT.match(self._source, self.at)):
@@ -153,9 +155,9 @@ class _Parser:
         if self._source.startswith("(", self.at):
             return self._group(depth + 1)
         if self._take("$"):
-            return Ahead(set_of("\n"), holds_at_end=True)
+            return Lookahead(set_of("\n"), holds_at_end=True)
         if self._take(r"\z"):
-            return Ahead(set_of(""), holds_at_end=True)
+            return Lookahead(set_of(""), holds_at_end=True)
         return self._char()
 
     def _char(self) -> Char:
@@ -177,7 +179,7 @@ class _Parser:
         return Char(matching(self._source[start : self.at]))
 
     def _skip_class(self) -> None:
-        """Classes nest, and a `]` straight after the `[` is a literal."""
+        """Move past a class in brackets. Classes nest. One that opens with a literal `]` is refused."""
         start, depth = self.at, 0
         for token in re.finditer(r"\\[cCM]|\\.|\[\^?\]|.", self._source[start:], re.DOTALL):
             if token[0] in ("[]", "[^]", r"\c", r"\C", r"\M"):
@@ -195,7 +197,7 @@ class _Parser:
         opening = next(one for one in ("(?:", "(?=", "(?!", "(?", "(") if self._take(one))
         if opening == "(?" or depth > _MOST_DEPTH:
             self.refuse(start)
-        node = self.choice(depth)
+        node = self.alternation(depth)
         if not self._take(")"):
             self.refuse(start)
         if opening in ("(", "(?:"):
@@ -203,19 +205,20 @@ class _Parser:
         if not isinstance(node, Char):
             self.refuse(start)
         is_negative = opening == "(?!"
-        return Ahead(node.members ^ is_negative, holds_at_end=is_negative)
+        return Lookahead(node.members ^ is_negative, holds_at_end=is_negative)
 
     def _caseless(self, group: re.Match[str]) -> Node:
+        """Parse `(?i:...)` around alternatives that are ASCII words."""
         words = [re.findall(r"\[\w+\]|.", word.lower()) for word in group[1].split("|")]
         neighbours = [pair for word in words for pair in pairwise(word)]
         if any(a + b in _ALSO_ONE_CHARACTER for pair in neighbours for a, b in product(*pair)):
             self.refuse()
         self._count_atoms(sum(map(len, words)))
         self.at = group.end()
-        return Choice(tuple(Series(tuple(map(_in_any_case, word))) for word in words))
+        return Alternation(tuple(Concatenation(tuple(map(_in_any_case, word))) for word in words))
 
     def _count_atoms(self, more: int) -> None:
-        """Each holds a set, of a megabyte."""
+        """Count atoms against the limit, which exists because each holds a set of a megabyte."""
         self._atoms += more
         if self._atoms > _MOST_ATOMS:
             raise CannotHoldError(f"its pattern has more than {_MOST_ATOMS} parts")

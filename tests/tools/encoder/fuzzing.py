@@ -12,7 +12,7 @@ SANITIZERS = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 
 
 def fuzz(folder, seed, rounds, seconds):
-    """How many files opened and were refused, and how many texts were encoded."""
+    """Run the fuzzer. Return how many files it opened and refused, and how many texts it encoded."""
     program, samples, files, added = folder / "fuzz", folder / "texts", [], set()
     source = Path(__file__).with_name("fuzz.c")
     run_compiler(*STRICT, *SANITIZERS, "-O1", "-g", f"-I{SOURCES}", source, "-o", program)

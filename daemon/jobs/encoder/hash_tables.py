@@ -11,7 +11,10 @@ import numpy as np
 from shardfeed.daemon.jobs.encoder.layout import CannotHoldError, HashTable
 
 _ROOM_PER_KEY = (0.5, 1.125), (1, 1.5), (2, 3)
-"""Buckets and slots. The first serves real vocabularies; keys in a regular grid need more."""
+"""The buckets and slots for each key, in the order in which they are tried.
+
+The first pair serves real vocabularies. Keys in a regular grid need more.
+"""
 _TRIALS_PER_BUCKET = 10
 _PILOTS = 1 << 16
 
@@ -28,24 +31,24 @@ def hash_of_word(word: bytes) -> int:
 
 
 def slot_of(table: HashTable, hashed: int) -> int:
-    """What the only slot holds that a key with this hash can be in."""
+    """Return the content of the only slot that can hold a key with this hash."""
     pilot = table.pilots.item(_scale(hashed, len(table.pilots)))
-    return table.slots.item(_place(hashed, pilot, len(table.slots)))
+    return table.slots.item(_slot_index(hashed, pilot, len(table.slots)))
 
 
 def hash_table(entries: Sequence[tuple[int, int]], empty: int) -> HashTable:
-    """`entries` are a key's hash and its slot. `empty` fills the other slots."""
+    """Build a table. Each entry is a key's hash and the content of its slot. `empty` fills the others."""
     for buckets, slots in _ROOM_PER_KEY:
         counts = int(len(entries) * buckets) + 1, int(len(entries) * slots) + 8
-        if table := _placed(entries, empty, *counts):
+        if table := _try_table(entries, empty, *counts):
             return table
     raise CannotHoldError("its vocabulary, in which two tokens have one hash")
 
 
-def _placed(
+def _try_table(
     entries: Sequence[tuple[int, int]], empty: int, bucket_count: int, slot_count: int
 ) -> HashTable | None:
-    """None if it takes too many trials."""
+    """Build a table of this size, or return None if finding its pilots takes too many trials."""
     buckets: list[list[tuple[int, int]]] = [[] for _ in range(bucket_count)]
     for entry in entries:
         buckets[_scale(entry[0], bucket_count)].append(entry)
@@ -55,7 +58,9 @@ def _placed(
     # The fullest buckets are the hardest to place, so they go while most slots are free.
     for number in sorted(range(bucket_count), key=lambda number: -len(buckets[number])):
         for pilot in range(min(_PILOTS, trials_left)):
-            placed = {_place(hashed, pilot, slot_count): slot for hashed, slot in buckets[number]}
+            placed = {
+                _slot_index(hashed, pilot, slot_count): slot for hashed, slot in buckets[number]
+            }
             if len(placed) == len(buckets[number]) and taken.isdisjoint(placed):
                 break
         else:
@@ -63,14 +68,15 @@ def _placed(
         trials_left -= pilot
         pilots[number] = pilot
         taken.update(placed)
-        for place, slot in placed.items():
-            slots[place] = slot
+        for index, slot in placed.items():
+            slots[index] = slot
     return HashTable(pilots, np.array(slots, np.uint64))
 
 
-def _place(hashed: int, pilot: int, slots: int) -> int:
+def _slot_index(hashed: int, pilot: int, slots: int) -> int:
     return _scale(mix(hashed + pilot & 0xFFFF_FFFF_FFFF_FFFF), slots)
 
 
 def _scale(hashed: int, count: int) -> int:
+    """Map a hash onto `range(count)`."""
     return (hashed >> 32) * count >> 32

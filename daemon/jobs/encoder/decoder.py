@@ -1,33 +1,37 @@
-"""From the decoder of a tokenizer.json to the bytes that each token decodes to."""
+"""The decoder of a tokenizer.json, compiled into the bytes that each token decodes to."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shardfeed.daemon.jobs.bpe.spelling import byte_level_bytes, components
+from shardfeed.daemon.jobs.bpe.pipeline import flat_steps
+from shardfeed.daemon.jobs.bpe.spelling import byte_level_bytes
 from shardfeed.daemon.jobs.encoder.layout import CannotHoldError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2}|\+[0-9A-Fa-f])>")  # what Rust parses as a byte
 
 
 @dataclass(frozen=True)
-class Decoding:
+class CompiledDecoder:
     tokens: list[bytes]
     first_tokens: list[bytes]
-    """For a token that begins a text."""
+    """What each token decodes to when it begins a text."""
     strip: int
+    """How many spaces at most to take off the start of a decoded text."""
 
 
-def decoding_of(decoder: dict[str, Any] | None, tokens: list[str]) -> Decoding:
+def compile_decoder(decoder: dict[str, Any] | None, tokens: list[str]) -> CompiledDecoder:
+    """Apply the decoder to each token in advance, or raise CannotHoldError if that cannot be done."""
     if decoder is None:  # the library then puts a space between the tokens
         spaced = [f" {token}".encode() for token in tokens]
-        return Decoding(spaced, spaced, strip=1)
-    parts = components(decoder)
+        return CompiledDecoder(spaced, spaced, strip=1)
+    parts = flat_steps(decoder)
     later = first = tokens
-    # First those that change each token by itself, then one that makes bytes, then the whole text's.
+    # The steps must come in this order: those that change each token by itself, then one that makes
+    # bytes, and then those that work on the whole text.
     while parts and _works_on_tokens(part := parts[0]):
-        later, first = _changed(part, later, False), _changed(part, first, True)
+        later, first = _apply_step(part, later, False), _apply_step(part, first, True)
         del parts[0]
     to_bytes: Callable[[str], bytes] = str.encode
     is_fused = False
@@ -44,14 +48,17 @@ def decoding_of(decoder: dict[str, Any] | None, tokens: list[str]) -> Decoding:
         ):
             raise CannotHoldError(f"its decoder {part['type']}")
         strip += part["start"]
-    return Decoding([*map(to_bytes, later)], [*map(to_bytes, first)], min(strip, (1 << 32) - 1))
+    return CompiledDecoder(
+        [*map(to_bytes, later)], [*map(to_bytes, first)], min(strip, (1 << 32) - 1)
+    )
 
 
 def _works_on_tokens(part: dict[str, Any]) -> bool:
     return part["type"] in ("Metaspace", "Replace")
 
 
-def _changed(part: dict[str, Any], tokens: list[str], are_first: bool) -> list[str]:
+def _apply_step(part: dict[str, Any], tokens: list[str], are_first: bool) -> list[str]:
+    """Return the tokens after a `Metaspace` or `Replace` step. `are_first` says that each begins a text."""
     from tokenizers import Regex, decoders
 
     if part["type"] == "Metaspace":

@@ -1,4 +1,4 @@
-"""Turning token ids into text, for a person to read."""
+"""The decoders with which commands show token ids as text."""
 
 import itertools
 import tempfile
@@ -10,11 +10,10 @@ from shardfeed.clients.client import Client
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import CONFIG_NAME, ENCODER_NAME
 from shardfeed.daemon.jobs.bpe.job import source_location
-from shardfeed.daemon.jobs.bpe.load import load_for_command
-from shardfeed.daemon.jobs.bpe.other_kinds import tokenizer_of_other_kind
-from shardfeed.daemon.jobs.bpe.source import download, read_files
+from shardfeed.daemon.jobs.bpe.loader import load_for_command
+from shardfeed.daemon.jobs.bpe.source import download, read_files, tokenizer_of_other_kind
 from shardfeed.daemon.jobs.encoder.layout import TOKEN_IS_MISSING
-from shardfeed.daemon.jobs.encoder.reader import Reader
+from shardfeed.daemon.jobs.encoder.reader import EncoderReader
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.endpoint import DEFAULT_STATE_DIR
 
@@ -26,7 +25,7 @@ class Decoder(NamedTuple):
     decode: Callable[[list[int]], str]
 
     def text_of(self, ids: Sequence[int]) -> str:
-        """An id that the tokenizer lacks is shown, and not dropped."""
+        """Return the text of the ids. An id that the tokenizer lacks is shown as `<id N>`."""
         return "".join(
             self.decode(list(run)) if is_known else "".join(f"<id {id_}>" for id_ in run)
             for is_known, run in itertools.groupby(ids, self.has)
@@ -34,6 +33,7 @@ class Decoder(NamedTuple):
 
 
 def root_above(file: Path) -> Path:
+    """Return the data root that a file lies in."""
     for folder in file.absolute().parents:
         if any((folder / sign).exists() for sign in _SIGNS_OF_A_ROOT):
             return folder
@@ -42,7 +42,7 @@ def root_above(file: Path) -> Path:
 
 
 def decoder_of_root(root: Path) -> Decoder:
-    """By its tokenizer, loaded as the daemon loads it. That takes seconds."""
+    """Load the root's tokenizer as the daemon does, which takes seconds, and return its decoder."""
     config = load_config(root)
     if config.bpe.is_off:
         cause = "it is false, so the root has no tokenizer to decode with"
@@ -64,11 +64,11 @@ def decoder_of_root(root: Path) -> Decoder:
 
 
 def decoder_of_daemon(client: Client) -> Decoder:
-    """By its encoder file, since its tokenizer's own files may be on another host."""
+    """Return a decoder from the daemon's encoder file. The tokenizer's own files may be on another host."""
     with tempfile.TemporaryDirectory(prefix="shardfeed-") as scratch:
         client.fetch(ENCODER_NAME, scratch)
         try:
-            reader = Reader(Path(scratch, ENCODER_NAME).read_bytes())
+            reader = EncoderReader(Path(scratch, ENCODER_NAME).read_bytes())
         except ValueError as failure:
             raise InputError(ENCODER_NAME, str(failure), "Upgrade shardfeed on this host") from None
     known = ((reader.file.tokens[:-1] & TOKEN_IS_MISSING) == 0).nonzero()[0].tolist()

@@ -1,30 +1,33 @@
-"""Loading a tokenizer's files, in a builder.
+"""The loader of a tokenizer's files, which runs in a builder or a command.
 
 The steps and the model are those of tokenizer.json, and a SentencePiece model is turned into one
 first. So they depend neither on a `tokenizer_class` nor on the release of transformers. That library
-only reads the configuration, for its added tokens and their roles, and builds the tokenizer where
-there is no such file.
+only reads the configuration, in all its forms, for its added tokens and their roles. It also builds the
+tokenizer where there is no tokenizer.json.
+
+A `tokenizer_class` adds the tokens that are usual for the class, such as Llama's `<s>`, even if no file
+names them. Those have entries in the table, but are left out of the pipeline. So a text that spells one
+stays text, as it does for tokenizer.json.
 """
 
+import copy
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.jobs.bpe import sentencepiece_model
-from shardfeed.daemon.jobs.bpe.added_tokens import (
-    spellings_of_added,
-    strings_in,
-    with_named_tokens,
-    with_tokens,
-)
 from shardfeed.daemon.jobs.bpe.alterations import describe_alteration
-from shardfeed.daemon.jobs.bpe.other_kinds import NotBpeError
 from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
-from shardfeed.daemon.jobs.bpe.source import SENTENCEPIECE_MODEL, TOKENIZER_JSON, first_line
+from shardfeed.daemon.jobs.bpe.source import (
+    SENTENCEPIECE_MODEL,
+    TOKENIZER_JSON,
+    NotBpeError,
+    first_line,
+)
 from shardfeed.daemon.problems import InputError
 
 _CONFIG, _MODEL_CONFIG = "tokenizer_config.json", "config.json"
@@ -43,7 +46,7 @@ _START_OF_SEQUENCE = ("<bos>", "<s>", "<|begin_of_text|>", "[CLS]")
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedTokenizer:
     backend: Any
     """A `tokenizers.Tokenizer` with every token of the table, `bpe.special_tokens` included."""
     options: list[str]
@@ -53,7 +56,7 @@ class Loaded:
 
 
 def import_transformers(source: str) -> Any:
-    """It takes seconds."""
+    """Import transformers with its warnings off, which takes seconds. An error names `source`."""
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     try:
@@ -74,52 +77,60 @@ def _broken_installation(source: str, failure: ImportError) -> InputError:
 
 def load_tokenizer(
     source: str, files: dict[str, bytes], scratch: Path, special_tokens: tuple[str, ...]
-) -> Loaded:
-    """Raises NotBpeError for a tokenizer of another kind."""
+) -> LoadedTokenizer:
+    """Load the tokenizer in `files`, and add `special_tokens` to it.
+
+    `source` is its name in errors, and `scratch` an empty folder. Raises NotBpeError for a tokenizer of
+    another kind, and InputError for one that cannot be loaded.
+    """
     had_json, files = TOKENIZER_JSON in files, _with_sentencepiece_converted(source, files)
     if _is_wordpiece_list(files):
         raise NotBpeError.of(source, "a WordPiece vocabulary")
     saved = _read_tokenizer_json(source, files)
     tokenizer = _load_with_transformers(source, files, scratch, special_tokens)
     of_class = getattr(tokenizer, "backend_tokenizer", None)
-    named = {*special_tokens, *strings_in(_json_object(files, name) for name in _NAMING_TOKENS)}
+    # The table is made from `backend`, and the pipeline from `for_pipeline`.
+    named = {*special_tokens, *_strings_in(_json_object(files, name) for name in _NAMING_TOKENS)}
     if saved is not None:
         added = [token for _, token in sorted(tokenizer.added_tokens_decoder.items())]
-        backend = with_tokens(saved, added)
-        followed = with_named_tokens(saved, backend, named)
-        followed.encode_special_tokens = tokenizer.split_special_tokens
+        backend = _with_tokens(saved, added)
+        for_pipeline = _with_named_tokens(saved, backend, named)
+        for_pipeline.encode_special_tokens = tokenizer.split_special_tokens
     elif of_class is not None:
         _require_bpe(source, of_class)
-        backend = followed = of_class
+        backend = for_pipeline = of_class
     else:
         raise NotBpeError.of(source, f"a {type(tokenizer).__name__} that is written in Python")
     if not backend.get_vocab_size(with_added_tokens=False) > len(tokenizer.all_special_tokens):
         raise InputError(
             source, "it has no vocabulary", "Add tokenizer.json, or vocab.json and merges.txt"
         )
-    end_of_text = _end_of_text(tokenizer, followed)
-    bos = _first_id(followed, tokenizer.bos_token, tokenizer.cls_token, *_usual_bos(followed))
-    eos = _first_id(followed, tokenizer.eos_token, tokenizer.sep_token)
-    pipeline = Pipeline.of(followed, bos=bos, eos=end_of_text if eos is None else eos)
-    if of_class is not None and of_class is not followed:
+    end_of_text = _end_of_text(tokenizer, for_pipeline)
+    bos = _first_id(
+        for_pipeline, tokenizer.bos_token, tokenizer.cls_token, *_usual_bos(for_pipeline)
+    )
+    eos = _first_id(for_pipeline, tokenizer.eos_token, tokenizer.sep_token)
+    pipeline = Pipeline.of(for_pipeline, bos=bos, eos=end_of_text if eos is None else eos)
+    if of_class is not None and of_class is not for_pipeline:
         alteration = describe_alteration(pipeline, Pipeline.of(of_class))
         pipeline = replace(pipeline, alteration=alteration)
     if saved is not None and not had_json:
         description = sentencepiece_model.with_pieces_found_last(pipeline.description, named)
         pipeline = replace(pipeline, description=description)
     options = [option for option in _MODEL_OPTIONS if getattr(backend.model, option)]
-    return Loaded(backend, options, end_of_text, pipeline)
+    return LoadedTokenizer(backend, options, end_of_text, pipeline)
 
 
 def load_for_command(
     source: str, files: dict[str, bytes], special_tokens: tuple[str, ...] = ()
-) -> Loaded:
-    """For a command, which has no state folder for the copy."""
+) -> LoadedTokenizer:
+    """Call `load_tokenizer` with a temporary folder, since a command has no state folder."""
     with tempfile.TemporaryDirectory(prefix="shardfeed-") as scratch:
         return load_tokenizer(source, files, Path(scratch), special_tokens)
 
 
 def _with_sentencepiece_converted(source: str, files: dict[str, bytes]) -> dict[str, bytes]:
+    """Return the files, with a tokenizer.json in place of a SentencePiece model that is the tokenizer."""
     config = _json_object(files, _CONFIG)
     # Remote code may number the pieces in its own way.
     if files.keys() & {TOKENIZER_JSON, "vocab.json", "tekken.json"} or "auto_map" in config:
@@ -139,7 +150,7 @@ def _with_sentencepiece_converted(source: str, files: dict[str, bytes]) -> dict[
 
 
 def _read_tokenizer_json(source: str, files: dict[str, bytes]) -> Any:
-    """The `tokenizers.Tokenizer` as it was saved, or None if there is no such file."""
+    """Return the `tokenizers.Tokenizer` as it was saved, or None if there is no tokenizer.json."""
     from tokenizers import Tokenizer
 
     if TOKENIZER_JSON not in files:
@@ -154,7 +165,7 @@ def _read_tokenizer_json(source: str, files: dict[str, bytes]) -> Any:
 
 
 def _is_wordpiece_list(files: dict[str, bytes]) -> bool:
-    """Whether there is only BERT's vocab.txt, with no configuration that says how to load it."""
+    """Return whether there is only BERT's vocab.txt, with no configuration that says how to load it."""
     others = TOKENIZER_JSON, _CONFIG, _MODEL_CONFIG, "vocab.json", "merges.txt", "bpe.codes"
     return "vocab.txt" in files and not files.keys() & others
 
@@ -162,7 +173,7 @@ def _is_wordpiece_list(files: dict[str, bytes]) -> bool:
 def _load_with_transformers(
     source: str, files: dict[str, bytes], scratch: Path, special_tokens: tuple[str, ...]
 ) -> Any:
-    """transformers gets a copy in `scratch`, which holds no code and cannot change under it."""
+    """Have transformers load a copy in `scratch`, which holds no code and cannot change meanwhile."""
     for name, data in files.items():
         (scratch / name).write_bytes(data)
     transformers = import_transformers(source)
@@ -199,7 +210,7 @@ def _from_folder(transformers: Any, folder: Path) -> Any:
 
 
 def _json_object(files: dict[str, bytes], name: str) -> dict[str, Any]:
-    """Empty if the file is absent, or so damaged that transformers will say so."""
+    """Parse one of the files. Return {} if it is absent, or so damaged that transformers will say so."""
     try:
         found = json.loads(files.get(name, b"{}"))
     except (ValueError, RecursionError):
@@ -208,6 +219,7 @@ def _json_object(files: dict[str, bytes], name: str) -> dict[str, Any]:
 
 
 def _added_tokens(config: dict[str, Any]) -> dict[int, str]:
+    """Return the added tokens that tokenizer_config.json lists, by id."""
     try:
         added = config.get("added_tokens_decoder", {})
         return {int(id_): str(token["content"]) for id_, token in added.items()}
@@ -221,17 +233,56 @@ def _require_bpe(source: str, backend: Any) -> None:
 
 
 def _end_of_text(tokenizer: Any, backend: Any) -> int | None:
+    """Return the id that most likely ends a document."""
     # RoBERTa's vocabulary has GPT-2's `<|endoftext|>`, unused.
-    added = filter(spellings_of_added(backend).__contains__, _END_OF_TEXT)
+    added = filter(_spellings_of_added(backend).__contains__, _END_OF_TEXT)
     return _first_id(backend, *added, tokenizer.eos_token, *_END_OF_SEQUENCE)
 
 
 def _usual_bos(backend: Any) -> Iterator[str]:
-    """The names to try for a tokenizer with no configuration that gives one."""
-    return filter(spellings_of_added(backend).__contains__, _START_OF_SEQUENCE)
+    """Yield the names to try as bos, for a tokenizer whose configuration gives none."""
+    return filter(_spellings_of_added(backend).__contains__, _START_OF_SEQUENCE)
 
 
 def _first_id(backend: Any, *names: str | None) -> int | None:
-    """The id of the first of these tokens that the tokenizer has."""
+    """Return the id of the first of these tokens that the tokenizer has."""
     ids = map(backend.token_to_id, filter(None, names))
     return next((id_ for id_ in ids if id_ is not None), None)
+
+
+def _with_tokens(saved: Any, added: list[Any]) -> Any:
+    """Return a copy of the tokenizer with these `AddedToken`s. A token that it has keeps its id."""
+    tokenizer = copy.deepcopy(saved)
+    tokenizer.add_tokens(added)
+    return tokenizer
+
+
+def _with_named_tokens(saved: Any, whole: Any, named: set[str]) -> Any:
+    """Return `saved` with those added tokens of `whole` that it has itself, or that are in `named`.
+
+    Every token must have the id that it has in the table. So if one would move, return `whole`.
+    """
+    added, wanted_names = whole.get_added_tokens_decoder(), named | _spellings_of_added(saved)
+    wanted = {id_: token for id_, token in sorted(added.items()) if token.content in wanted_names}
+    if len(wanted) == len(added):
+        return whole
+    fewer = _with_tokens(saved, list(wanted.values()))
+    keeps_ids = all(fewer.token_to_id(token.content) == id_ for id_, token in wanted.items())
+    return fewer if keeps_ids else whole
+
+
+def _spellings_of_added(tokenizer: Any) -> set[str]:
+    return {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+
+
+def _strings_in(documents: Iterable[object]) -> Iterator[str]:
+    """Yield every key and string in these JSON values, at any depth."""
+    pending = list(documents)
+    while pending:
+        match pending.pop():
+            case str(text):
+                yield text
+            case list(items):
+                pending += items
+            case dict(members):
+                pending += [*members, *members.values()]

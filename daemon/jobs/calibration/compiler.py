@@ -1,10 +1,10 @@
 """The builder task that compiles a set's three files into one snapshot.
 
-The three are read in parallel threads, each writing its own part of the file, and a fourth keeps
+The three files are read in parallel threads, each writing its own part of the file, and a fourth keeps
 the disk busy syncing. Memory use is a few blocks, and some bytes for each row.
 
-A pin's sync waits for all that the drive has been given. So while trainers read, the build is
-`paced`: it takes about a fifth longer, and a pin waits some 10 ms, not some 200.
+Saving a pin syncs the disk, and so waits for all that the drive has been given. While trainers read, the
+build is therefore `paced`: it takes about a fifth longer, and a pin waits some 10 ms, not some 200.
 """
 
 import functools
@@ -22,11 +22,11 @@ from numpy.typing import NDArray
 
 from shardfeed.daemon.file_io import AlignedWriter, digest_of_file, unchanged
 from shardfeed.daemon.jobs.calibration.embeddings import Embeddings, normalised, open_embeddings
-from shardfeed.daemon.jobs.calibration.framing import SCRIPT_IDS, CompileSettings, Framing
+from shardfeed.daemon.jobs.calibration.framing import ORIGINAL_BOS_EOS, CompileSettings, Framing
 from shardfeed.daemon.jobs.calibration.lines import Lines
 from shardfeed.daemon.jobs.calibration.names import set_files
 from shardfeed.daemon.jobs.calibration.padding import find_padding
-from shardfeed.daemon.jobs.calibration.text import read_blocks
+from shardfeed.daemon.jobs.calibration.token_file import read_blocks
 from shardfeed.daemon.problems import InputError, Problem, TransientError, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
@@ -36,11 +36,13 @@ from shardfeed.protocol.text import listed
 
 T = TypeVar("T")
 _TOLERATED_ROWS, _TOLERATED_PERCENT = 10, 1
-"""A set is rejected if its unusable rows pass both of these."""
+"""The limits on unusable rows. A set that passes both is rejected."""
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledSet:
+    """What the catalog holds of a set's snapshot."""
+
     key: str
     samples: int
     width: int
@@ -65,7 +67,8 @@ def compile_set(
     stamps: tuple[Stamp, ...],
     settings: CompileSettings,
     paced: bool = False,
-) -> Compiled:
+) -> CompiledSet:
+    """Compile and store the set `name`. Its files must still have these `stamps`."""
     paths = [folder / file for file in set_files(name)]
     (text, query_archive, doc_archive), (text_stamp, _, _) = paths, stamps
     _require_eos(text, settings)
@@ -78,7 +81,7 @@ def compile_set(
             open_embeddings(doc_archive) as documents,
         ):
             roles = queries, documents
-            writer = _Writer(progress, store, descriptor, settings, text, roles, paced)
+            writer = _SnapshotWriter(progress, store, descriptor, settings, text, roles, paced)
             total = text_stamp.size + 2 * writer.embedding_bytes
             progress.begin_reading(item, total)
             writer.require_room(text_stamp.size)
@@ -89,24 +92,27 @@ def compile_set(
             key = f"calibration/{digest_of_file(scratch, lambda _: progress.tick())}"
             synced.result()
         store.adopt(key, scratch, lambda _: progress.tick())
-    return Compiled(key, trailer.samples, trailer.width, tuple(warnings), framing, queries.width)
+    return CompiledSet(key, trailer.samples, trailer.width, tuple(warnings), framing, queries.width)
 
 
 def _require_eos(text: Path, settings: CompileSettings) -> None:
-    if "eos" in settings.defaulted and not settings.follows_script:
+    """Reject the set if bos is another tokenizer's, while eos still has its default."""
+    if "eos" in settings.defaulted and not settings.has_original_ids:
         raise InputError(
             text,
             f"calibration.bos is {settings.bos}, and calibration.eos is not set: its default, "
-            f"{settings.eos}, is that of a tokenizer whose bos is {SCRIPT_IDS[0]}",
+            f"{settings.eos}, is that of a tokenizer whose bos is {ORIGINAL_BOS_EOS[0]}",
             "Set calibration.eos to the id that ends each row",
         )
 
 
 class _CancelledError(Exception):
-    pass
+    """Ends one of the writer's threads, because another has failed."""
 
 
-class _Writer:
+class _SnapshotWriter:
+    """Writes a snapshot: the queries' embeddings, the documents', and then the tokens and the indexes."""
+
     def __init__(
         self,
         progress: Progress,
@@ -133,7 +139,7 @@ class _Writer:
                 queries.path, cause, "Embed both with one teacher, or lower calibration.dim"
             )
         if documents.rows != self._rows or not self._rows:
-            raise self._miscounted(self._read_lines(rows=0))
+            raise self._count_mismatch(self._read_lines(rows=0))
 
     def require_room(self, text_bytes: int) -> None:
         scratch = sum(role.scratch_bytes(self._width) for role in self._roles)
@@ -152,9 +158,9 @@ class _Writer:
         lines.require_fitting_defaults()
         kept, framing = self._kept_rows(usable), lines.framing
         warnings = list(lines.warnings())
-        for role, fine in zip(self._roles, usable, strict=True):
-            if not fine.all():
-                cause, place = self._unusable(fine)
+        for role, is_usable in zip(self._roles, usable, strict=True):
+            if not is_usable.all():
+                cause, place = self._describe_unusable(is_usable)
                 remedy = "Embed those samples again"
                 warnings.append(warning(role.path, f"{cause}, and left out", remedy, place))
 
@@ -179,25 +185,26 @@ class _Writer:
         return trailer, framing, warnings
 
     def _kept_rows(self, usable: list[NDArray[np.bool_]]) -> NDArray[np.intp]:
-        """The samples with two usable rows. A set that loses more than a few is rejected."""
+        """Return the samples whose two rows are both usable. Reject a set that loses more than a few."""
         kept = np.flatnonzero(np.logical_and(*usable))
         lost = self._rows - len(kept)
         is_few = lost <= _TOLERATED_ROWS or 100 * lost <= _TOLERATED_PERCENT * self._rows
         if len(kept) and is_few:
             return kept
-        role, fine = min(zip(self._roles, usable, strict=True), key=lambda pair: pair[1].sum())
-        cause, place = self._unusable(fine)
+        role, is_usable = min(zip(self._roles, usable, strict=True), key=lambda pair: pair[1].sum())
+        cause, place = self._describe_unusable(is_usable)
         outcome = f"the set would lose {lost:,} samples" if len(kept) else "no sample is left"
         remedy = "Embed those samples again, or remove them from all three files"
         raise InputError(role.path, f"{cause}, so {outcome}", remedy, place)
 
-    def _unusable(self, fine: NDArray[np.bool_]) -> tuple[str, str]:
-        """The cause and the place of a problem with one archive's rows."""
-        bad = np.flatnonzero(~fine)
+    def _describe_unusable(self, is_usable: NDArray[np.bool_]) -> tuple[str, str]:
+        """Return the `cause` and the `place` of the problem with one archive's unusable rows."""
+        bad = np.flatnonzero(~is_usable)
         cause = f"{len(bad):,} of {self._rows:,} rows are zero or not finite"
         return cause, f"row {listed(bad, 10)} (from 0)"
 
     def _in_parallel(self) -> tuple[tuple[Lines, NDArray[np.int64]], list[NDArray[np.bool_]]]:
+        """Write the tokens and both embeddings at once. Return the lines, and the usable rows."""
         with ThreadPoolExecutor(3) as pool:
             tokens = pool.submit(self._write_tokens)
             roles = [pool.submit(self._write_role, index) for index in range(2)]
@@ -215,6 +222,7 @@ class _Writer:
         return tokens.result(), [role.result() for role in roles]
 
     def _until_failure(self, items: Iterable[T]) -> Iterator[T]:
+        """Pass the items on, and end this thread as soon as another has failed."""
         for item in items:
             if self._failed.is_set():
                 raise _CancelledError
@@ -232,20 +240,21 @@ class _Writer:
     def _write_tokens(self) -> tuple[Lines, NDArray[np.int64]]:
         lines = self._read_lines(self._rows)
         if (lengths := lines.text_lengths()) is None:
-            raise self._miscounted(lines)
+            raise self._count_mismatch(lines)
         return lines, lengths
 
     def _write_role(self, index: int) -> NDArray[np.bool_]:
+        """Write the queries' embeddings (0) or the documents' (1), and return which rows are usable."""
         writer, usable = self._writer_at(index * self.embedding_bytes), []
         for block in self._until_failure(self._roles[index].blocks(self._width, self._store)):
-            rows, fine = normalised(block)
+            rows, is_usable = normalised(block)
             writer.write(rows.data)
-            usable.append(fine)
+            usable.append(is_usable)
             self._progress.advance(rows.nbytes)
         writer.flush()
         return np.concatenate(usable)
 
-    def _miscounted(self, lines: Lines) -> InputError:
+    def _count_mismatch(self, lines: Lines) -> InputError:
         blanks = f" ({lines.total:,} with the blank ones)" if lines.total > lines.filled else ""
         counts = " and ".join(f"{role.path.name} has {role.rows:,} rows" for role in self._roles)
         return InputError(

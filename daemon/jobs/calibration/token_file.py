@@ -1,4 +1,4 @@
-"""Reading NAME_tokenize.txt: one line of token ids a sample, parsed a block at a time in numpy."""
+"""The parser of NAME_tokenize.txt, which has one line of ids for each sample. It works in numpy."""
 
 import re
 from collections.abc import Callable, Generator
@@ -21,17 +21,18 @@ _WORD = re.compile(r"[^\s,]+")
 _MARGIN = 8
 
 
-class Block(NamedTuple):
-    """Whole lines."""
+class LineBlock(NamedTuple):
+    """Some whole lines of the file, with their ids in one array."""
 
     ids: NDArray[np.int32]
     lengths: NDArray[np.int64]
     """The number of ids on each line."""
     blank: NDArray[np.bool_]
-    """A line with no ids is blank, unless it is the JSON list `[]`."""
+    """Whether each line is blank: it has no ids, and is not the JSON list `[]`."""
 
 
-def read_blocks(path: Path, advance: Callable[[int], None]) -> Generator[Block, None, None]:
+def read_blocks(path: Path, advance: Callable[[int], None]) -> Generator[LineBlock, None, None]:
+    """Yield the file's lines, a block at a time. `advance` is told how many bytes each block took."""
     with open(path, "rb") as raw:
         # What cannot be decoded becomes U+FFFD, and is then refused like any other word.
         text = open_text(raw, errors="replace")
@@ -58,7 +59,7 @@ def _require_short(path: Path, lines: str, first_line: int) -> None:
         )
 
 
-def _parse(path: Path, lines: str, first_line: int) -> Block:
+def _parse(path: Path, lines: str, first_line: int) -> LineBlock:
     if not lines.isascii():
         lines = _ODD_SPACES.sub(" ", lines)
     data = lines.encode()
@@ -77,13 +78,13 @@ def _parse(path: Path, lines: str, first_line: int) -> Block:
     blank = lengths == 0
     if others:
         blank[np.searchsorted(line_ends, np.flatnonzero(chars == ord("[")))] = False
-    return Block(ids.astype(np.int32), lengths, blank)
+    return LineBlock(ids.astype(np.int32), lengths, blank)
 
 
 def _numbers(
     chars: NDArray[np.uint8], starts: NDArray[np.intp], stops: NDArray[np.intp]
 ) -> NDArray[np.uint64]:
-    """Load the eight bytes that end each number as one word, and add its digits up in pairs."""
+    """Parse all numbers at once: load the last eight bytes of each, and add its digits in pairs."""
     words = np.ndarray(len(chars) - 7, "<u8", chars, strides=(1,)).take(stops - 8)
     digits = stops - starts
     masks = np.array([0x0F0F0F0F0F0F0F0F >> 8 * n << 8 * n for n in range(8, -1, -1)], np.uint64)
@@ -101,11 +102,12 @@ def _numbers(
 
 
 def _long_number(digits: str) -> int:
-    """Exact up to MAX_ID, and above it for anything larger, however long."""
+    """Parse a number of any length. The result is exact up to MAX_ID, and above MAX_ID otherwise."""
     return int(digits.lstrip("0")[:11] or "0")
 
 
 def _first_fault(path: Path, lines: str, first_line: int) -> InputError:
+    """Return the error that names the first word in these lines that is not an id."""
     remedy = f"Write ids from 0 to {MAX_ID:,}, one sample a line, separated by spaces or commas"
     for number, line in enumerate(lines.split("\n"), first_line):
         inner = line.strip().rstrip(", \t")
