@@ -11,7 +11,7 @@ from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError
 from tests.support import tokenizers
 from tests.support.building import mentions
-from tests.support.daemon import shardfeed
+from tests.support.daemon import shardfeed, until
 from tests.support.in_process import Jobs
 
 OUTPUTS = "tokenizer.bpe.bin", "tokenizer.enc.bin"
@@ -73,15 +73,6 @@ def test_another_kind_is_no_fault(root, form):
 
 
 @pytest.mark.slow
-def test_status_is_healthy_and_says_why(root, serve):
-    tokenizers.save(root, wordpiece())
-    status = serve(root).status()
-    assert (status["healthy"], status["jobs"].keys() & {"bpe", "encoder"}) == (True, set())
-    result = shardfeed("status", root)
-    assert (result.returncode, mentions(result.stderr, "WordPiece, not BPE")) == (0, True)
-
-
-@pytest.mark.slow
 def test_an_earlier_table_stays_and_a_bpe_tokenizer_ends_the_warning(root):
     tokenizers.save(root, tokenizers.byte_level())
     with Jobs(root) as jobs:
@@ -125,14 +116,6 @@ def test_turned_off_and_on_again(root):
         assert (jobs.versions, jobs.problems) == (versions, "")
 
 
-@pytest.mark.slow
-def test_turned_off_from_the_start(root, serve):
-    tokenizers.save(root.configure(bpe={"source": False}), tokenizers.byte_level())
-    status = serve(root).status()
-    assert (status["problems"], status["jobs"].keys() & {"bpe", "encoder"}) == ([], set())
-    assert [name for name in OUTPUTS if (root / name).exists()] == []
-
-
 @pytest.mark.parametrize("source", ["tokeniser", "tokeniser.json"])
 def test_a_source_that_was_set_and_is_missing_is_named(root, source):
     with Jobs(root) as jobs:
@@ -142,3 +125,21 @@ def test_a_source_that_was_set_and_is_missing_is_named(root, source):
         jobs.reload().run()
         assert mentions(jobs.problems, source, "bpe.source", "does not exist")
         assert mentions(next(refusals(jobs, NotReadyError)), source, "does not exist")
+
+
+@pytest.mark.slow
+def test_status_is_healthy_with_the_job_turned_off_and_with_another_kind(root, serve):
+    tokenizers.save(root.configure(bpe={"source": False}), tokenizers.byte_level())
+    daemon = serve(root)
+    status = daemon.status()
+    assert (status["problems"], status["jobs"].keys() & {"bpe", "encoder"}) == ([], set())
+    assert [name for name in OUTPUTS if (root / name).exists()] == []
+
+    tokenizers.save(root.configure(bpe={"source": "tokenizer"}), wordpiece())
+    daemon.reload()
+    until(lambda: "not BPE" in daemon.problems())
+    daemon.settle()
+    status = daemon.status()
+    assert (status["healthy"], status["jobs"].keys() & {"bpe", "encoder"}) == (True, set())
+    result = shardfeed("status", root)
+    assert (result.returncode, mentions(result.stderr, "WordPiece, not BPE")) == (0, True)
