@@ -54,7 +54,7 @@ def compile_pattern(tree: Node, reads_bytes: bool) -> Pattern:
             if len(states) * len(columns) > _MOST_MOVES or threads > _MOST_THREADS:
                 raise CannotHoldError(_TOO_LARGE)
     if not reads_bytes:
-        classes = classes.astype(np.uint8).repeat(np.diff(alphabet, append=CODE_POINTS))
+        classes = classes.repeat(np.diff(alphabet, append=CODE_POINTS))
     return Pattern(reads_bytes, len(columns), Classes.of(classes), np.array(moves, np.uint16))
 
 
