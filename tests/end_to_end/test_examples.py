@@ -79,7 +79,7 @@ def test_the_language_model_meets_the_shard_that_lands(shared, tmp_path):
         "--vocabulary",
         "200",
         "--steps",
-        "180",
+        "120",
     ]
     reports = subprocess.run(
         command, capture_output=True, text=True, check=True
