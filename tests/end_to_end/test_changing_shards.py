@@ -21,6 +21,7 @@ SEQ_LEN, HELD_OUT = 8, 100
 @pytest.fixture
 def daemon(shared):
     root = shared.root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 2})
+    root.configure(server={"feeders": 2})  # so that ranks must agree across feeders
     for number in range(2):
         root.numbered_shard(f"{number}.bin", number, 900)
     return shared.serve()

@@ -110,7 +110,7 @@ def test_a_lone_rank_outlives_its_pins_with_a_warning(shared, caplog, run):
 
 
 def test_a_rounds_early_end_is_decided_once_for_all_ranks(shared, run):
-    root = shared.root
+    root = shared.root.configure(server={"feeders": 2})
     daemon = serve_shards(shared)
     job = ranks(daemon.client, run)
     seen, checkpoint = take(job, 3), job[0].state_dict()

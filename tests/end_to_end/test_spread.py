@@ -19,18 +19,22 @@ KINDS = {
 }
 
 
-@pytest.fixture
-def hosts(root, tcp, serve):
+def stocked(root):
     root.configure(shards={"dtype": "uint32"}, val={"docs_per_source": 4})
     root.calibration()
     for number in range(2):
         root.numbered_shard(f"{number}.bin", number, 1800)
-    first = serve(root)
-    first.endpoint = tcp
-    return first, replica_of(root, serve)
+    return root
 
 
-def second_rank(daemons, kind="tokens", run="job", spread=True):
+@pytest.fixture
+def hosts(shared, serve, run):
+    """The first endpoint, and a replica that is new and so has served nothing."""
+    stocked(shared.root)
+    return shared.serve(), replica_of(shared.root, serve, f"replica-{run}")
+
+
+def second_rank(daemons, run, kind="tokens", spread=True):
     client = Client([daemon.endpoint for daemon in daemons], spread=spread)
     return KINDS[kind](client, rank=1, world_size=2, run=run, prefetch=2)
 
@@ -43,48 +47,49 @@ def rows(batches):
     return sum(len(next(iter(batch.values()))) for batch in batches)
 
 
-def test_the_second_rank_reads_from_the_second_replica_and_pins_at_the_first(hosts):
-    first, replica = hosts
-    spread = [list(second_rank(hosts, kind)) for kind in KINDS]
+def test_the_second_rank_reads_from_the_second_replica_and_pins_at_the_first(root, tcp, serve, run):
+    first, replica = hosts = serve(stocked(root)), replica_of(root, serve)
+    first.endpoint = tcp
+    spread = [list(second_rank(hosts, run, kind)) for kind in KINDS]
     until(lambda: served(replica) == sum(map(rows, spread)))
     assert served(first) == 0
     assert not replica.root.pin_files()
-    plain = [digests(second_rank(hosts, kind, spread=False)) for kind in KINDS]
+    plain = [digests(second_rank(hosts, run, kind, spread=False)) for kind in KINDS]
     assert list(map(digests, spread)) == plain
     until(lambda: served(first) == served(replica))
 
 
-def test_a_rank_whose_replica_dies_moves_to_another_with_one_warning(hosts, caplog):
-    expected, stream = digests(second_rank(hosts[:1])), second_rank(hosts)
+def test_a_rank_whose_replica_dies_moves_to_another_with_one_warning(hosts, run, caplog):
+    expected, stream = digests(second_rank(hosts[:1], run)), second_rank(hosts, run)
     start = digests(islice(stream, 3))
     hosts[1].kill()
     assert start + digests(stream) == expected
     assert [hosts[1].endpoint in record.message for record in caplog.records] == [True]
 
 
-def test_a_replica_that_lags_is_left_out_until_it_has_the_pinned_data(hosts):
+def test_a_replica_that_lags_is_left_out_until_it_has_the_pinned_data(hosts, run):
     first, replica = hosts
     first.root.numbered_shard("2.bin", 2, 1800)
     until(lambda: first.corpus()["shards"] == 3)
-    stream = second_rank(hosts)
+    stream = second_rank(hosts, run)
     start = digests(islice(stream, 3))
     replica.root.numbered_shard("2.bin", 2, 1800)
     until(lambda: replica.corpus()["shards"] == 3)
-    assert start + digests(stream) == digests(second_rank(hosts[:1]))
+    assert start + digests(stream) == digests(second_rank(hosts[:1], run))
     until(lambda: served(replica))
 
 
-def test_a_state_from_another_run_is_judged_by_the_first_and_read_from_the_replica(hosts):
-    before = second_rank(hosts[:1])
+def test_a_state_from_another_run_is_judged_by_the_first_and_read_from_the_replica(hosts, run):
+    before = second_rank(hosts[:1], run)
     next(before)
-    resumed = second_rank(hosts, run="another")
+    resumed = second_rank(hosts, f"{run}-another")
     resumed.load_state_dict(before.state_dict())
     assert digests(islice(resumed, 3)) == digests(islice(before, 3))
     until(lambda: served(hosts[1]) >= 3 * 2)
 
 
-def test_a_resumed_rank_notices_lost_pins_before_it_reads_under_new_ones(hosts):
-    before, resumed = second_rank(hosts[:1]), second_rank(hosts)
+def test_a_resumed_rank_notices_lost_pins_before_it_reads_under_new_ones(hosts, run):
+    before, resumed = second_rank(hosts[:1], run), second_rank(hosts, run)
     next(before)
     resumed.load_state_dict(before.state_dict())
     next(resumed)

@@ -31,7 +31,7 @@ class SharedDaemon(Daemon):
                 path.unlink()
         (self.root / "tokenized").mkdir(exist_ok=True)
         self.root.sections.clear()
-        self.root.configure(watch=QUICK_WATCH, server={"bind": [self.endpoint], "feeders": 2})
+        self.root.configure(watch=QUICK_WATCH, server={"bind": [self.endpoint], "feeders": 1})
 
     def serve(self):
         """Wait until the daemon serves the files and the configuration that the root has now."""
