@@ -10,7 +10,7 @@ import pytest
 from shardfeed import NotReadyError
 from shardfeed.daemon.build.task import Outcome
 from shardfeed.daemon.feeder.control import Objects
-from shardfeed.daemon.jobs.shards.val import assemble
+from shardfeed.daemon.jobs.shards.val import assembly
 from tests.support import shards, tokenizers
 from tests.support.building import mentions
 from tests.support.in_process import Jobs
@@ -34,7 +34,7 @@ INPUTS = {
     "export_table": Input("tokenizer/tokenizer.json", TABLE, "bpe", (b"<sep>", b"<SEP>")),
 }
 TOKENIZER_TASKS = "export_table", "publish_object", "export_encoder"
-LATER_TASKS = "restore", "no_longer_held", "find_damaged", "find_references"
+LATER_TASKS = "restore", "find_changed_shards", "find_damaged", "find_references"
 """The tasks that are due only after something has been built."""
 OWN_SETTINGS = {
     "survey_shards": {"shards": {"allow_zero_tail": True}},
@@ -88,9 +88,9 @@ def lead_to(task, jobs):
         jobs.scan().run()
     if task == "restore":
         (root / "val.bin").unlink()
-    elif task in ("no_longer_held", "find_references"):
+    elif task in ("find_changed_shards", "find_references"):
         (root / "tokenized/b.bin").rename(root / "away.bin")
-    if task == "no_longer_held":
+    if task == "find_changed_shards":
         (root / "tokenized/b.bin").symlink_to("nowhere")
     elif task == "find_references":
         jobs.scan().run()
@@ -280,7 +280,7 @@ def test_the_wait_for_the_rest_of_a_set_survives_restarts(root):
 
 def test_val_bin_stays_too_large_when_the_last_good_one_is_put_back(root, monkeypatch):
     good = val_of(root.shard("a.bin", documents(1)))
-    monkeypatch.setattr(assemble, "MAX_VAL_TOKENS", len(good) // 2)
+    monkeypatch.setattr(assembly, "MAX_VAL_TOKENS", len(good) // 2)
     with Jobs(root) as jobs:
         jobs.run()
         root.shard("b.bin", documents(2))

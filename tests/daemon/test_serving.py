@@ -9,7 +9,7 @@ from shardfeed.daemon.feeder.control import Objects
 from shardfeed.daemon.feeder.segments.tokens import join
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.daemon.jobs.retention import RetentionJob
-from shardfeed.daemon.jobs.shards import surveys
+from shardfeed.daemon.jobs.shards import survey_stage
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.protocol.streams.calibration.plan import EpochPlan
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
@@ -139,7 +139,7 @@ def test_a_client_that_cannot_send_the_ledger_back_is_refused_at_once(stocked, m
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_SHARDS", 1), ("MAX_NAMES_BYTES", 9)])
 def test_a_root_past_a_limit_is_refused_by_its_name(root, start_jobs, monkeypatch, limit, value):
-    monkeypatch.setattr(surveys, limit, value)
+    monkeypatch.setattr(survey_stage, limit, value)
     root.shard("a.bin", documents(1))
     root.shard("b.bin", documents(2))
     jobs = start_jobs(ShardsJob)

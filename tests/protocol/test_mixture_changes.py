@@ -172,3 +172,21 @@ def test_the_trainer_is_told_of_an_unread_copy_of_a_shard_that_has_gone(job):
     one.held_out["z0"] = 40
     one.take(8)
     assert one.warnings[-1].startswith("[val] now asks for more of z0 ")
+
+
+def test_rows_from_before_the_first_mix_still_count_when_their_shard_is_reserved(job):
+    """The mixture does not read c0, but the job has trained on it."""
+    one = job({"a0": 10, "b0": 10, "c0": 10}, settings_of(None))
+    assert of("c", one.take(15))
+    one.resume(settings_of(EVEN))
+    one.held_out["c0"] = 1000
+    one.take(1)
+    assert any("now asks for more of c0" in warning for warning in one.warnings)
+
+
+def test_a_first_mix_between_epochs_counts_the_epochs_that_a_new_stream_skipped(job):
+    one = job({"a0": 30, "b0": 10}, settings_of(None))
+    one.cursor = one.cursor._replace(epoch=1)
+    one.take(epochs=2)
+    one.resume(settings_of(EVEN))
+    assert [source["passes"] for source in one.progress().values()] == [2, 2]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shardfeed.daemon.build.scheduler import Scheduler
 from shardfeed.daemon.jobs.registry import JOBS
-from shardfeed.daemon.jobs.shards.val import assemble
+from shardfeed.daemon.jobs.shards.val import assembly
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.supervisor.configuration import read_config
 from shardfeed.daemon.supervisor.service import Service
@@ -64,7 +64,7 @@ class Jobs:
         """The inputs that builders have begun to read."""
         self.crashes_on = set()
         """The inputs that kill the builder that reads them."""
-        assemble._cached.clear()  # as in a new builder
+        assembly._cached.clear()  # as in a new builder
         config = read_config(root.path)
         self.scheduler = Scheduler(
             kinds,

@@ -2,7 +2,7 @@
 
 The job has three stages, and each works from the results of those before it:
 
-1. `surveys` has a builder examine each shard that is new or has changed.
+1. `survey_stage` has a builder examine each shard that is new or has changed.
 2. `val` has a builder join the shards' heads into val.bin. It reads no shard.
 3. `corpus` stores the list of shards that token streams may read, each with its hold-out.
 
@@ -24,7 +24,7 @@ The modules, in the order in which a shard meets them:
     job           runs the three stages
     folder        which files are shards, and why the others are passed over
     val_sources   which shards `[val]` takes, and as which sources
-    surveys       stage 1: decides which shards to survey, and keeps the results
+    survey_stage  stage 1: decides which shards to survey, and keeps the results
     survey_task   the survey of one shard, which runs in a builder
     formats/      one module for each file format; its opening says how to add one
     contents/     what a shard's bytes show: documents, separator, token width

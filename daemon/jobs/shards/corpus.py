@@ -15,7 +15,7 @@ from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.corpus import holdouts
 from shardfeed.daemon.corpus.objections import objections_to_settings
 from shardfeed.daemon.corpus.snapshot import CorpusFacts, pack_corpus, unpack_corpus
-from shardfeed.daemon.jobs.shards.surveys import SurveyStage, shards_spec
+from shardfeed.daemon.jobs.shards.survey_stage import SurveyStage, shards_spec
 from shardfeed.daemon.jobs.shards.val.stage import ValStage
 from shardfeed.daemon.jobs.shards.val_sources import (
     ValSelection,

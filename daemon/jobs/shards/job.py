@@ -9,13 +9,13 @@ from shardfeed.daemon.build.outputs import OutputJob
 from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.shards.corpus import CorpusStage
-from shardfeed.daemon.jobs.shards.surveys import (
+from shardfeed.daemon.jobs.shards.survey_stage import (
     SurveyStage,
     other_inputs_of,
     shards_spec,
     unset_keys,
 )
-from shardfeed.daemon.jobs.shards.val.assemble import pieces_of
+from shardfeed.daemon.jobs.shards.val.assembly import pieces_of
 from shardfeed.daemon.jobs.shards.val.stage import ValStage, val_outputs
 from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.store.objects import ObjectKind

@@ -130,7 +130,7 @@ def survey_shards(
     return outcomes
 
 
-def no_longer_held(progress: Progress, folder: Path, shards: list[Shard]) -> list[str]:
+def find_changed_shards(progress: Progress, folder: Path, shards: list[Shard]) -> list[str]:
     """Return the names of the shards whose files no longer hold the tokens that were surveyed."""
     files, lost = ShardFolder(str(folder)), []
     for done, shard in enumerate(shards):

@@ -12,8 +12,8 @@ from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Task
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
-from shardfeed.daemon.jobs.shards.surveys import SurveyStage
-from shardfeed.daemon.jobs.shards.val.assemble import (
+from shardfeed.daemon.jobs.shards.survey_stage import SurveyStage
+from shardfeed.daemon.jobs.shards.val.assembly import (
     Assembled,
     Plan,
     ValVersion,

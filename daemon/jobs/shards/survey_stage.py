@@ -46,7 +46,7 @@ from shardfeed.daemon.jobs.shards.survey_task import (
     Survey,
     SurveyRequest,
     SurveySettings,
-    no_longer_held,
+    find_changed_shards,
     survey_shards,
 )
 from shardfeed.daemon.jobs.shards.val_sources import ValSelection, select_sources
@@ -387,7 +387,7 @@ class SurveyStage:
         }
         if shards := [survey.shard for survey in surveys.values() if survey.shard]:
             lost = yield from self.builds.run_once(
-                "withdraw", Task(no_longer_held, folder, shards), folder
+                "withdraw", Task(find_changed_shards, folder, shards), folder
             )
             for name in lost or ():
                 self._targets.amend(name, replace(surveys[name], shard=None))
