@@ -159,11 +159,15 @@ class Soak:
         mean_pause = min(1, seconds / 20)  # a short run must have time for each kind of event
         gentle = [self.land_set, self.land_shard, self.kill_trainer]
         harsh = [*gentle, self.kill_worker, self.kill_worker, self.kill_daemon]
+
+        def lacks_a_kind():
+            return not all(self.events[event.__name__] for event in harsh)
+
         turns, samples = [], []
         started = time.monotonic()
-        while (share := (time.monotonic() - started) / seconds) < 1:
-            # Drawn without replacement, so that even a short run has every kind of event.
-            choices = harsh if share < KILLING_SHARE else gentle
+        while (share := (time.monotonic() - started) / seconds) < 1 or lacks_a_kind():
+            # The events are drawn without replacement, so each kind comes soon.
+            choices = harsh if share < KILLING_SHARE or lacks_a_kind() else gentle
             turns = [turn for turn in turns if turn in choices] or self.chance.sample(
                 choices, len(choices)
             )
