@@ -19,7 +19,7 @@ _PREFETCH_BYTES = 32 << 20
 
 
 class Feed(NamedTuple):
-    """The source of the rest of one segment's steps."""
+    """The remaining steps of one segment, and how they are read."""
 
     steps: Iterator[Step]
     opened: Cursor

@@ -6,8 +6,9 @@ These rules always hold:
   failed halfway, leaves it alone. So every recovery is the same: ask again from the cursor.
 - A cursor with no snapshot stands at a segment's start. Only then is a snapshot chosen, and a
   run's choice is kept until the cursor leaves that segment, so that it survives a failover.
-- A segment may be given up (`may_recover`) only from a state that another run saved, and only
-  until a daemon has said that it goes on, or the first step after the load.
+- A segment whose data is gone may be ended early (`may_recover`) only just after a state is loaded
+  under another run, or under none. That permission ends once a daemon has opened the segment
+  normally, or a step is taken.
 - A stream that starts again reads the snapshot that it first began with, with a run or without.
 """
 

@@ -13,7 +13,7 @@ from shardfeed.protocol.wire.messages import Header
 from shardfeed.protocol.wire.pages import pages_of
 from shardfeed.protocol.wire.requests import QueryRequest, StreamRequest, write_request
 
-_PAGES_A_REQUEST = 16
+_PAGES_PER_REQUEST = 16
 _random = random.SystemRandom()  # the trainer's own generator must not be moved on
 
 
@@ -32,7 +32,7 @@ def send_with_pages(channel: Channel, kind: str, request: StreamRequest, answer:
                 "The daemon asks for a page that it was sent, or that there is not."
             )
         # Ranks that resume together each send other pages, and so share the work.
-        chosen = set(_random.sample(list(missing), min(len(missing), _PAGES_A_REQUEST)))
+        chosen = set(_random.sample(list(missing), min(len(missing), _PAGES_PER_REQUEST)))
         unsent -= chosen
         header, _ = channel.request(
             kind, write_request(request, left_out=pages.keys() - chosen), answer

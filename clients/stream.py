@@ -1,9 +1,9 @@
-"""A stream of batches. `Position` holds where it stands, and this opens the feeds that move it on.
+"""A stream of batches. `Position` holds where it stands, and `Stream` opens the feeds that move it on.
 
 These rules always hold:
 
-- `_feed`, if there is one, gives the step at the position next. It is taken out before a step is
-  read, and put back only once the position has moved, so no error or Ctrl-C can skip a batch.
+- `_feed`, if there is one, always yields the step at the current position. It is taken out before a
+  step is read, and put back only once the position has moved. So no error or Ctrl-C can skip a batch.
 - A snapshot is resolved only when the trainer asks for a segment's first batch, so reading ahead
   makes no pin.
 - If the shortcut fails, the rest of that segment comes over the socket. So the daemon has the last
@@ -40,12 +40,12 @@ from shardfeed.protocol.streams.state import Allow, StateWriter, resume
 
 T = TypeVar("T")
 _SHORTCUT_FAULTS = OSError, UnicodeError, ShardfeedError
-_MOST_STEPS_A_SKIP = 1 << 16
+_MOST_STEPS_PER_SKIP = 1 << 16
 """A long skip is split into several requests, so that each is answered well within the timeout."""
 
 
 class Stream:
-    """One pass over `epochs` epochs. Use it from one thread at a time."""
+    """An iterator over the batches of `epochs` epochs. Use it from one thread at a time."""
 
     def __init__(
         self,
@@ -264,7 +264,7 @@ class Stream:
         if steps:
             self._leave_segment()
         while steps and not self._position.is_at_end:
-            attempt = functools.partial(self._step, min(steps, _MOST_STEPS_A_SKIP))
+            attempt = functools.partial(self._step, min(steps, _MOST_STEPS_PER_SKIP))
             feed, step = self._channel.retry(attempt)
             self._take(feed, step, time.monotonic())
             steps -= step.steps

@@ -29,6 +29,8 @@ from shardfeed.protocol.wire.requests import (
 
 
 class Subscriber:
+    """Opens each of a stream's segments at a daemon, and shows the daemon's warnings."""
+
     def __init__(
         self,
         channel: Channel,

@@ -9,7 +9,7 @@ Invariants:
   asked. That is because a feeder forgets a stream's table of shards when its ranks have all left.
 - Each request has a higher id than the last. Only messages under that id are returned, so what a
   daemon still sends for an earlier request is dropped.
-- Every request can be repeated, so `retry` recovers from any failure by calling its attempt again.
+- Every request can be repeated, so `retry` recovers from a passing failure by calling its attempt again.
 - A daemon is lost when no byte has moved for `SILENCE_SECONDS`. A message may take any time.
 - Nothing blocks for longer than a slice. So a waiting thread notices a `close`, and notices when the
   process has been suspended.

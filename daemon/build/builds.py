@@ -13,7 +13,7 @@ from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.protocol.objects import DamagedObjectError
 
 T = TypeVar("T")
-Steps = Generator[Task, Outcome, None]
+Tasks = Generator[Task, Outcome, None]
 """Work that yields tasks for a builder, and is sent each task's outcome."""
 SOLE = "current"
 """The name of a target that is the only one of its kind."""
@@ -61,7 +61,7 @@ class Builds:
         task: Task,
         file: PathLike,
         to_result: Callable[[Any], T] = lambda value: value,
-    ) -> Steps:
+    ) -> Tasks:
         """Have a builder run `task` if the target is out of date, and record the outcome.
 
         A failure that names no file of its own is reported as a problem of `file`.
@@ -102,6 +102,10 @@ class Builds:
     def record_failure(self, name: str, failure: Exception, file: PathLike) -> None:
         """Record a failure that belongs to no target, so that it is reported and tried again."""
         self.record(self._one_offs, name, Fingerprint(), Outcome(None, failure), file)
+
+    def forget_unwanted_retries(self) -> None:
+        for targets in self.all_targets:
+            targets.forget_unwanted_retries()
 
     def objects(self) -> Iterator[str]:
         """Yield the keys of the stored objects that the last good results need."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from shardfeed.daemon.build.builds import Builds, Steps
+from shardfeed.daemon.build.builds import Builds, Tasks
 from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Record, Retrying, Targets
 from shardfeed.daemon.clock import Clock
@@ -59,8 +59,6 @@ class Job(ABC):
     in_status: ClassVar[bool] = True
     is_quick: ClassVar[bool] = False
     """Whether the job's tasks take milliseconds. Its builder is then kept running between them."""
-    stops_while_hung: ClassVar[bool] = True
-    """Whether `reconcile` is skipped while the volume of an input or an output does not answer."""
     stores: ClassVar[tuple[ObjectKind, ...]] = ()
     """The kinds of object that the job puts in the store."""
 
@@ -95,19 +93,27 @@ class Job(ABC):
         return None
 
     @abstractmethod
-    def reconcile(self) -> Steps:
+    def reconcile(self) -> Tasks:
         """Bring every target up to date, through `self.builds`."""
 
     def products(self) -> dict[str, Product]:
-        """Return what the job serves, by the kind of object. The first product is that of the outputs.
+        """Return what the job serves, by the kind of object.
 
-        A job that serves only the first kind in `stores` can be its own `Product`.
+        If the job has outputs, they must hold the first product. A job that serves only the first
+        kind in `stores` can be its own `Product`.
         """
         return {self.stores[0].name: self} if isinstance(self, Product) else {}
 
     def follows(self, other: "Job") -> bool:
         """Return whether this job uses the other's results, and so must reconcile after it has."""
         return False
+
+    def is_paused(self, builds: Builds) -> bool:
+        """Return whether these builds must wait for a volume that hangs.
+
+        Their retries and problems stay as they are meanwhile. `reconcile` is skipped if all are paused.
+        """
+        return self.is_hung
 
     @property
     def is_off(self) -> bool:
@@ -177,16 +183,16 @@ class Job(ABC):
         """Have the job reconcile at this time on the context's clock, or by default at once."""
         self._due = min(self._due, at)
 
-    def run(self) -> Steps:
+    def run(self) -> Tasks:
         self._due, self.is_running, began = math.inf, True, self.context.clock()
         try:
-            if not self._is_stopped:
+            if active := self._active_builds():
                 try:
                     yield from self.reconcile()
                 except OSError as failure:  # `reconcile` touches nothing but the state folder
                     self.builds.record_failure("reconcile", failure, self.context.config.state_dir)
-                for targets in self._all_targets():
-                    targets.forget_unwanted_retries()
+                for builds in active:
+                    builds.forget_unwanted_retries()
             self.reconciled_since = began
             self.caught_up = all(job.caught_up for job in self.context.jobs if self.follows(job))
         finally:
@@ -197,9 +203,7 @@ class Job(ABC):
     @property
     def due(self) -> float:
         """The time at which the job must next reconcile."""
-        if self._is_stopped:
-            return self._due
-        return min([self._due, *(retry.at for retry in self._retries())])
+        return min([self._due, *(retry.at for retry in self._active_retries())])
 
     @property
     def is_hung(self) -> bool:
@@ -209,12 +213,13 @@ class Job(ABC):
     @property
     def will_retry(self) -> bool:
         """Whether something has failed in a way that is not yet worth reporting."""
-        return not self._is_stopped and any(retry.problem is None for retry in self._retries())
+        return any(retry.problem is None for retry in self._active_retries())
 
     @property
     def builders_fail(self) -> bool:
         """Whether the job has reported that its builders fail with no input to blame."""
-        return any(retry.is_builders_fault and retry.problem for retry in self._retries())
+        retries = (retry for builds in self._all_builds for retry in builds.retries())
+        return any(retry.is_builders_fault and retry.problem for retry in retries)
 
     @property
     def settling(self) -> int:
@@ -247,15 +252,19 @@ class Job(ABC):
             yield from builds.problems()
         yield from self.own_problems()
 
-    @property
-    def _is_stopped(self) -> bool:
-        return self.stops_while_hung and self.is_hung
+    def _active_builds(self) -> list[Builds]:
+        return [builds for builds in self._all_builds if not self.is_paused(builds)]
 
     def _all_targets(self) -> Iterator[Targets[Any]]:
         return (targets for builds in self._all_builds for targets in builds.all_targets)
 
-    def _retries(self) -> Iterator[Retrying]:
-        return (retry for builds in self._all_builds for retry in builds.retries())
+    def _active_retries(self) -> Iterator[Retrying]:
+        return (
+            retry
+            for builds in self._all_builds
+            for retry in builds.retries()
+            if not self.is_paused(builds)
+        )
 
 
 def problems_of_listing(

@@ -19,7 +19,7 @@ from shardfeed.daemon.build.audience import (
     is_of_listed_files,
     jobs_behind,
 )
-from shardfeed.daemon.build.builds import SOLE, Steps
+from shardfeed.daemon.build.builds import SOLE, Tasks
 from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.build.target import Fingerprint
 from shardfeed.daemon.build.task import Outcome, Task
@@ -53,7 +53,7 @@ class OutputJob(Job):
         self._written_at = 0.0
 
     @abstractmethod
-    def make_outputs(self) -> Steps:
+    def make_outputs(self) -> Tasks:
         """Build the newest version, and have the outputs hold it."""
 
     @property
@@ -61,7 +61,7 @@ class OutputJob(Job):
         """Whether the version in service is older than the results that it is made from."""
         return False
 
-    def reconcile(self) -> Steps:
+    def reconcile(self) -> Tasks:
         if (yield from self.narrow_audience()):
             yield from self.make_outputs()
             yield from self.widen_audience()
@@ -81,7 +81,7 @@ class OutputJob(Job):
         written = self._written.last_good(SOLE)
         return written is not None and written.key == key
 
-    def keep_outputs(self, key: str, task: Task) -> Steps:
+    def keep_outputs(self, key: str, task: Task) -> Tasks:
         """Run `task`, which writes all the outputs, unless they already hold the version `key`."""
         file = self.outputs(self.context.config)[0].path
         yield from self.builds.run(
@@ -117,7 +117,7 @@ class OutputJob(Job):
             return False
         return (yield from self._set_audience(may_grow=False))
 
-    def widen_audience(self) -> Steps:
+    def widen_audience(self) -> Tasks:
         """Open the outputs to all who can read the inputs, if they are made from those alone."""
         yield from self._set_audience(may_grow=True)
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
-from shardfeed.daemon.build.builds import Steps
+from shardfeed.daemon.build.builds import Tasks
 from shardfeed.daemon.build.job import Job
 from shardfeed.daemon.build.task import BuilderError, Outcome, Task
 from shardfeed.daemon.workers.heartbeat import Report
@@ -20,6 +20,8 @@ _STALL_FACTOR = 15
 
 
 class JobRunner:
+    """Steps through a job's `reconcile`, sending each task to the builder and each outcome back."""
+
     def __init__(self, job: Job, new_slot: Callable[..., WorkerSlot] = WorkerSlot) -> None:
         self.job, self._context = job, job.context
         role = Role(
@@ -33,14 +35,14 @@ class JobRunner:
         self.build_seconds = 0.0
         self.revision = 0
         """A counter that grows whenever the job may have changed something."""
-        self._steps: Steps | None = None
+        self._reconciling: Tasks | None = None
         self._task: Task | None = None
         self._task_started = 0.0
         self._become_idle()
 
     @property
     def busy(self) -> bool:
-        return self._steps is not None
+        return self._reconciling is not None
 
     @property
     def report(self) -> Report:
@@ -51,23 +53,25 @@ class JobRunner:
         return math.inf if self.busy else self.job.due
 
     def start(self) -> None:
-        self._steps = self.job.run()
+        self._reconciling = self.job.run()
         self._resume(None)
 
     def abandon(self) -> None:
         """End the job's build, if one is under way, and have the job start over."""
-        if self._steps is not None:
-            self._steps.close()
+        if self._reconciling is not None:
+            self._reconciling.close()
             self._stop_builder()
             self._become_idle()
             self.job.wake()
 
     def _resume(self, outcome: Outcome | None) -> None:
         """Run the job up to its next task, and send that to the builder. If it ends, wake its followers."""
-        assert self._steps is not None
+        assert self._reconciling is not None
         self.revision += 1
         try:
-            self._task = next(self._steps) if outcome is None else self._steps.send(outcome)
+            self._task = (
+                next(self._reconciling) if outcome is None else self._reconciling.send(outcome)
+            )
         except StopIteration:
             for follower in self._context.jobs:
                 if follower.follows(self.job):
@@ -82,7 +86,7 @@ class JobRunner:
         self.slot.send(self._task)
 
     def _become_idle(self) -> None:
-        self._steps = self._task = None
+        self._reconciling = self._task = None
         self.slot.expect_progress(False)
         if self.job.is_quick and self._context.serving:
             self.slot.start()  # keep a builder ready, so that a new file need not wait for one

@@ -30,6 +30,8 @@ _OUTPUTS = " outputs"
 
 
 class Scheduler:
+    """Owns the catalog and the jobs, and starts each job when it is due."""
+
     def __init__(
         self,
         jobs: Sequence[type[Job]],
@@ -70,9 +72,9 @@ class Scheduler:
 
     def observe(self, update: ListingUpdate) -> None:
         """Pass a listing from the watcher to its job."""
-        runner = self.runners[update.job.removesuffix(_OUTPUTS)]
+        runner = self.runners[update.watch.removesuffix(_OUTPUTS)]
         job = runner.job
-        if update.job == job.name:
+        if update.watch == job.name:
             job.observe(update.applied_to(job.listing))
         else:
             job.observe_outputs(update.applied_to(job.output_listing))
@@ -87,7 +89,7 @@ class Scheduler:
             if job.settings(config) != job.settings(before):
                 runner.abandon()
                 job.caught_up = False
-                if specs.get(name) != self.specs.get(name):
+                if _files_of(specs.get(name)) != _files_of(self.specs.get(name)):
                     job.listing = None
                 if specs.get(name + _OUTPUTS) != self.specs.get(name + _OUTPUTS):
                     job.output_listing = None
@@ -158,6 +160,11 @@ class Scheduler:
         if self.context.serving:
             self.health.log_new_versions(before)
         self.health.log_new_problems(before)
+
+
+def _files_of(spec: WatchSpec | None) -> WatchSpec | None:
+    """Return the spec without the outputs that it ignores, since moving one leaves a listing usable."""
+    return spec and replace(spec, ignored=())
 
 
 def _watch_specs(jobs: list[Job], config: Config) -> dict[str, WatchSpec]:

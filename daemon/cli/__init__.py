@@ -8,7 +8,7 @@ command with more to do has a module of its own, which `main` imports only when 
     status_view                        `shardfeed status`
     detached                           `shardfeed serve`, when a client has started it
     show, demo, keygen, c_source       the commands of those names
-    decoding                           ids as text, for `show` and `inspect`
+    decoders                           ids as text, for `show` and `inspect`
     terminal                           plain lines, the log and the progress bars
     screen                             wrapped and coloured lines, and tables
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from shardfeed.daemon.problems import ConfigError, ProblemError, problem_of
 from shardfeed.daemon.store.folder import FILE_MODE
 from shardfeed.daemon.store.lock import RootInUseError
-from shardfeed.daemon.supervisor.process import Lifetime
+from shardfeed.daemon.supervisor.lifetime import Lifetime
 from shardfeed.protocol.endpoint import BAD_CONFIGURATION, FAILED, LOCKED, READY
 
 LOG_NAME = "daemon.log"

@@ -80,8 +80,8 @@ def serve(
 ) -> None:
     """Run the daemon. SIGTERM stops it, and SIGHUP reloads the configuration."""
     from shardfeed.daemon.cli.detached import Detached
+    from shardfeed.daemon.supervisor.lifetime import Lifetime
     from shardfeed.daemon.supervisor.loop import serve
-    from shardfeed.daemon.supervisor.process import Lifetime
 
     with Terminal(timestamps=True) as terminal:
         if detached:

@@ -1,12 +1,13 @@
 """How many tokens at the head of each shard are kept from training, because validation has them.
 
-The survey of a shard holds out the documents that `[val]` takes from it today. The rules below only
-ever raise that number.
+The survey of a shard holds out the documents that `[val]` takes from it today. The first five rules
+below can only raise that number. The last keeps it fixed within an epoch.
 
 | A shard that                              | holds out                       | Applied by            |
 |-------------------------------------------|---------------------------------|-----------------------|
 | is in `val.reserved`                      | all of its tokens               | `for_corpus`          |
 | has the same content as another           | as much as that one             | `for_corpus`          |
+| gave to an older val.bin, still served    | as much as it did then          | `for_corpus`          |
 | gave to the run's pinned val.bin          | as much as that version took    | `with_holdouts_of`    |
 | the stream has had before, by any name    | as much as it did then          | `with_remembered`     |
 | has already joined the current epoch      | what it did when it joined      | `within_epoch`        |
@@ -14,6 +15,8 @@ ever raise that number.
 The last rule is there because a shard's windows are counted from the end of its hold-out. If `[val]`
 now asks for more, the stream is warned instead (`is_exposed`). There are two exceptions, in which the
 shard gives no more windows in this epoch: it is now held out whole, or it `is_finished_copy`.
+
+A pin of format 1 does not record what its version took, so `taken_by_version` estimates that.
 """
 
 from collections.abc import Collection, Iterable, Sequence

@@ -171,7 +171,7 @@ class Activity(NamedTuple):
     subscribers: list[TrainerReport]
     samples: int
     bytes: int
-    has_listeners: bool = False
+    has_event_clients: bool = False
     """Whether a client waits for events."""
     needs: frozenset[str] = frozenset()
     """The keys of the objects that streams need besides the snapshots that they read."""

@@ -44,7 +44,7 @@ _ALIVE, _ALIVE_SECONDS = encode("alive", 0, {}), 1.0
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 0.5
 _SMALL_MESSAGE_BYTES = 1 << 16
 _REQUESTS, _LOOP = "requests", "loop"
-"""The two other values of `_Work.lane`: the lane that decodes requests, and the loop itself."""
+"""The values of `_Work.lane` besides those of `lane_of`: the lane that decodes requests, and the loop."""
 
 
 class _Work(NamedTuple):

@@ -56,10 +56,10 @@ class SupervisorLink:
         if now < self.activity_due:
             return
         trainers = [peer.describe(now) for peer in peers if peer.is_trainer]
-        has_listeners = any(peer.events_id is not None for peer in peers)
+        has_event_clients = any(peer.events_id is not None for peer in peers)
         needs = frozenset([key for peer in peers for key in peer.needs])
         pins = frozenset(filter(None, [peer.pins_in_use for peer in peers]))
-        activity = Activity(trainers, self._samples, self._bytes, has_listeners, needs, pins)
+        activity = Activity(trainers, self._samples, self._bytes, has_event_clients, needs, pins)
         is_news = activity != self._last_activity or self._samples or self._bytes
         if is_news and not self._link.has_unsent:
             self._link.send(activity)

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
-from shardfeed.daemon.build.builds import Steps
+from shardfeed.daemon.build.builds import Tasks
 from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.build.task import Outcome, Task
 from shardfeed.daemon.problems import Problem, warning
@@ -32,6 +32,8 @@ class RetentionJob(Job):
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
         self._started = context.clock()
+        self._must_audit = True
+        """Whether there has been no audit yet, or an object changed during the last."""
         self._distrust = False
         """Whether a reader has met damage, and no audit has finished since."""
 
@@ -43,8 +45,16 @@ class RetentionJob(Job):
         """A daemon runs this job on a timer. `build` has none, so there it runs after every other job."""
         return not self.context.serving and other is not self
 
-    def reconcile(self) -> Steps:
-        yield from self._audit()
+    def reconcile(self) -> Tasks:
+        inventory = self.context.inventory
+        # Under `build` this job runs several times, and one audit is enough.
+        if (
+            self.context.serving
+            or self._must_audit
+            or inventory.damage_reported
+            or not inventory.is_audited
+        ):
+            yield from self._audit()
         yield from self._expire()
 
     def own_problems(self) -> Iterator[Problem]:
@@ -55,12 +65,12 @@ class RetentionJob(Job):
         inventory = self.context.inventory
         return {"store": {"bytes": inventory.size, "objects": len(inventory.entries)}}
 
-    def _audit(self) -> Steps:
+    def _audit(self) -> Tasks:
         """Verify the objects whose stamps have changed, or all small ones if a reader has met damage."""
         context, inventory, started = self.context, self.context.inventory, time.process_time()
         kinds = {kind.name: kind for job in context.jobs for kind in job.stores}
         self._distrust = self._distrust or inventory.damage_reported
-        inventory.damage_reported = inventory.is_audited = False
+        inventory.damage_reported = inventory.is_audited = self._must_audit = False
         found = inventory.store.scan(kinds)
         self._lose(list(inventory.entries.keys() - found.keys()), "it is missing")
         doubtful = {
@@ -87,12 +97,13 @@ class RetentionJob(Job):
         if damaged is None:
             return False
         unchanged = {key for key in stamps if stamps[key] == stamp_at(inventory.store.path(key))}
-        if len(unchanged) < len(stamps):
-            self.wake()
         self._lose(sorted(unchanged & damaged), "it does not match its digest")
         for key in unchanged - damaged:
             if not inventory.is_verified(key, stamps[key]):
                 inventory.register(key)
+        if len(unchanged) < len(stamps):
+            self.wake()
+            self._must_audit = True
         return True
 
     def _lose(self, keys: list[str], cause: str) -> None:
@@ -107,7 +118,7 @@ class RetentionJob(Job):
                 if keys and job is not self:
                     job.notice_losses()
 
-    def _expire(self) -> Steps:
+    def _expire(self) -> Tasks:
         context, inventory = self.context, self.context.inventory
         grace = _GRACE_SECONDS if context.serving else 0
         all_know_their_needs = all(job.caught_up for job in context.jobs if job is not self)

@@ -17,7 +17,8 @@ from shardfeed.daemon.config.schema import CONFIG_NAME, Config
 from shardfeed.daemon.feeder.control import Keys
 from shardfeed.daemon.jobs.registry import JOBS
 from shardfeed.daemon.problems import ConfigError, Problem, ProblemError, problem_of
-from shardfeed.daemon.supervisor.process import BackgroundCall, Notifier, Signals
+from shardfeed.daemon.supervisor.systemd import Notifier
+from shardfeed.daemon.supervisor.wakeups import BackgroundCall, Signals
 from shardfeed.daemon.watching.listing import Listing, ListingUpdate, WatchSpec
 from shardfeed.protocol.endpoint import read_key_pair, read_public_key
 from shardfeed.protocol.errors import UsageError

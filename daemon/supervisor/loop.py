@@ -27,10 +27,12 @@ from shardfeed.daemon.supervisor.configuration import (
     Reloader,
     read_config_and_keys,
 )
-from shardfeed.daemon.supervisor.process import Lifetime, Notifier, Signals
+from shardfeed.daemon.supervisor.lifetime import Lifetime
 from shardfeed.daemon.supervisor.root_check import RootCheck, RootChecker
 from shardfeed.daemon.supervisor.service import Service
 from shardfeed.daemon.supervisor.status import Traffic, events_of, status_line, status_of
+from shardfeed.daemon.supervisor.systemd import Notifier
+from shardfeed.daemon.supervisor.wakeups import Signals
 from shardfeed.daemon.supervisor.workers import Workers
 from shardfeed.daemon.watching.listing import ListingUpdate
 from shardfeed.daemon.workers.pool import Pool
@@ -46,8 +48,8 @@ log = logging.getLogger(__name__)
 def serve(root: Path, show: ShowProgress, lifetime: Lifetime) -> None:
     """Run until SIGTERM, or the end of `lifetime`.
 
-    If the state folder is taken away, start over on whatever is there now; but a daemon that gives
-    way ends, since its root may have been deleted with no thought of it.
+    If the state folder is taken away, start over on whatever is there now. A daemon with `--idle-exit`
+    ends instead, since whoever deleted its root may not know that it runs.
     """
     signals, notifier = Signals(), Notifier()
     configured = read_config_and_keys(root)
@@ -248,7 +250,7 @@ class Supervisor:
         return status_of(self._scheduler, self._health, self._traffic, self._pool)
 
     def _from_watcher(self, _: WorkerSlot, update: ListingUpdate) -> None:
-        if update.job != ConfigWatch.name:
+        if update.watch != ConfigWatch.name:
             self._scheduler.observe(update)
         elif self._reloader.watch:
             self._reloader.watch.observe(update)

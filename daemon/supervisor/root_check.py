@@ -12,7 +12,7 @@ from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.problems import Problem, error, hung_volume
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.supervisor.listeners import LocalSocket
-from shardfeed.daemon.supervisor.process import BackgroundCall
+from shardfeed.daemon.supervisor.wakeups import BackgroundCall
 
 _GOES_ON = "the daemon goes on when it is back"
 

@@ -43,7 +43,7 @@ class Traffic:
 
     @property
     def has_clients(self) -> bool:
-        return any(one.subscribers or one.has_listeners for one in self._by_feeder.values())
+        return any(one.subscribers or one.has_event_clients for one in self._by_feeder.values())
 
     def streamed(self) -> list[str]:
         """Return the keys of the objects that trainers are reading, or say that they need."""

@@ -16,5 +16,5 @@ an input. The job's outputs are then closed to those same users.
     gates          finding the gates, and who may pass them all
     settle_timer   deciding when a file has settled, with no I/O
     events         file events, on Linux and macOS
-    watcher        the process, with a thread for each job
+    watcher        the process, with a thread for each `WatchSpec`
 """

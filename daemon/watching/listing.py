@@ -83,21 +83,22 @@ class Listing:
 class ListingUpdate(NamedTuple):
     """A listing on its way to the supervisor, with only the files that differ from the last."""
 
-    job: str
+    watch: str
+    """The name under which the spec was given to the watcher."""
     changed: Listing
     removed: list[str] | None
     """The files that have gone. None marks a watcher's first update, which replaces all before it."""
 
     @classmethod
-    def between(cls, job: str, before: Listing | None, now: Listing) -> "ListingUpdate":
+    def between(cls, watch: str, before: Listing | None, now: Listing) -> "ListingUpdate":
         """Return the update that turns `before` into `now`."""
         if before is None:
-            return cls(job, now, None)
+            return cls(watch, now, None)
         known = before.files
         if now.files is known:
-            return cls(job, replace(now, files={}), [])
+            return cls(watch, replace(now, files={}), [])
         changed = {name: stamp for name, stamp in now.files.items() if known.get(name) != stamp}
-        return cls(job, replace(now, files=changed), list(known.keys() - now.files.keys()))
+        return cls(watch, replace(now, files=changed), list(known.keys() - now.files.keys()))
 
     def applied_to(self, before: Listing | None) -> Listing:
         """Return the listing that this update makes of `before`."""

@@ -1,6 +1,7 @@
 """The watcher process. It scans on events and on a timer, and tells the supervisor what it found.
 
-Each job's files have a thread of their own, so a volume that hangs stops only the jobs that use it.
+A job's inputs have a thread of their own, and so do its outputs. So a volume that hangs stops only the
+work that uses it.
 The main thread touches no file. It notices a thread that is stuck, and names the path.
 """
 

@@ -4,6 +4,9 @@ A batch is a pure function of a snapshot, the stream's settings, a cursor and th
 this code, and so does a trainer on the daemon's host, so both get the same bytes. The order of
 batches must never change, because a checkpoint from one release must resume in the next.
 
+In this package a job is a training job, with all of its ranks. A plan **deals** each step's rows out to
+those ranks, so rows that were dealt are rows that were served.
+
 Each kind is a package with at least these four modules, and has a line in `kinds.py`:
 
     settings   the arguments that decide the batches

@@ -1,4 +1,4 @@
-"""A job's position in its stream, and the step that moves it on.
+"""A training job's position in its stream, and the step that moves it on.
 
 A stream is a series of segments, each of which reads one snapshot: the epochs of a calibration
 stream, the rounds of a token stream, or the single pass of a validation stream. A cursor with no

@@ -1,7 +1,8 @@
 """What all stream settings have in common. Settings decide the order and content of a job's batches.
 
 Each kind of stream declares its settings as the fields of a dataclass. The wire, the saved states
-and the keys of pins all take them from there.
+and the keys of pins all take them from there. So each value must be a plain one that JSON can hold:
+`within` and `flag` convert numpy's numbers and bools.
 
 The settings of the first release have no default, and are always written. A setting that is added
 later has a default, which must give the batches that there were without it, and is written only when
@@ -9,7 +10,7 @@ it differs from that default. So a stream that does not use it keeps its states 
 """
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 from shardfeed.protocol.checks import one_of, short_name, whole_number
@@ -30,6 +31,11 @@ def within(low: int, high: int, *, default: Any = MISSING) -> Any:
     return field(default=default, metadata={"range": (low, high)})
 
 
+def flag(*, default: bool) -> Any:
+    """Declare a setting that is true or false."""
+    return field(default=default, metadata={"is_flag": True})
+
+
 @dataclass(frozen=True)
 class Settings:
     kind: ClassVar[str]
@@ -47,6 +53,9 @@ class Settings:
             if (bounds := setting.metadata.get("range")) and not is_left_out:
                 number = whole_number(setting.name, getattr(self, setting.name), *bounds)
                 object.__setattr__(self, setting.name, number)
+            elif setting.metadata.get("is_flag"):
+                one_of(setting.name, getattr(self, setting.name), (True, False))
+                object.__setattr__(self, setting.name, bool(getattr(self, setting.name)))
 
     @property
     def inputs(self) -> tuple[str | None, ...]:
@@ -70,7 +79,7 @@ class Settings:
         names = [setting.name for setting in fields(self) if setting.default is MISSING]
         return {"kind": self.kind, **{name: _plain(getattr(self, name)) for name in names}}
 
-    def added(self) -> dict[str, Any]:
+    def non_default(self) -> dict[str, Any]:
         """Return the settings that have a default and differ from it."""
         return {
             one.name: _plain(value)
@@ -79,7 +88,7 @@ class Settings:
         }
 
     def to_plain(self) -> dict[str, Any]:
-        return self.format_1() | self.added()
+        return self.format_1() | self.non_default()
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
@@ -108,12 +117,11 @@ class WindowSettings(Settings):
 
     seq_len: int = within(1, MAX_SEQ_LEN)
     batch_size: int = within(1, MAX_STEP_WINDOWS)
-    documents: bool = field(default=False, kw_only=True)
+    _: KW_ONLY
+    documents: bool = flag(default=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of("documents", self.documents, (True, False))
-        object.__setattr__(self, "documents", bool(self.documents))
         whole_number("batch_size * seq_len", self.batch_size * self.seq_len, 1, MAX_BATCH_TOKENS)
 
     def check_world_size(self, world_size: int) -> None:

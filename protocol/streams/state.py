@@ -69,7 +69,7 @@ class StateWriter:
             fields[key] = self._fields.get(key) or _canonical({name: ledger[name]})[1:-1]
         text = "null" if ledger is None else f"{{{','.join(fields.values())}}}"
         snapshots = {"snapshot": self._snapshot, "last_snapshot": last}
-        rest = _canonical({"settings": self._settings.added(), **snapshots})
+        rest = _canonical({"settings": self._settings.non_default(), **snapshots})
         packed = f'{{"ledger":{text},{rest[1:]}'
         digest, self._last = _sha256(packed), last
         self._ledger, self._fields, self._packed, self._digest = ledger, fields, packed, digest

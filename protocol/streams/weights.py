@@ -79,7 +79,8 @@ def quotas(
     for source in sources:
         owed = weights[source] * whole // total - counts[source]
         result[source] = min(max(0, owed), most.get(source, rows))
-    # Only after a round that was cut short can more be owed than there is.
+    # After a round that was cut short, the sources may be owed more than `rows`. The rows that are
+    # due last are then taken back.
     for _ in range(sum(result) - rows):
         result[max(filter(result.__getitem__, sources), key=lambda one: due(one, 0))] -= 1
     free = [source for source in sources if result[source] < most.get(source, rows)]

@@ -54,7 +54,7 @@ class ResolveRequest(NamedTuple):
     receipt: _Name | None = None
     """The last receipt that the daemon gave this rank for its run's pins."""
     is_first: bool = False
-    """Whether the stream is new: it has given no batch, and has loaded no state of one that has."""
+    """Whether the stream is new: it has given no batch, and has loaded no state saved after a batch."""
     snapshot: SnapshotName | None = None
     """The snapshot that the user chose. The daemon then only checks that a new stream may read it."""
 

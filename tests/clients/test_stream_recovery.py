@@ -56,9 +56,7 @@ class Epochs:
                     "batch",
                     arrays,
                     seq=seq,
-                    **write_step(
-                        step,
-                    ),
+                    **write_step(step),
                 )
             )
         fault, self.fault = self.fault, None

@@ -15,8 +15,8 @@ from shardfeed.daemon.jobs.bpe.table import BpeTable, TableBuilder
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from tests.support import tokenizers
 from tests.support.building import build, mentions
+from tests.support.commands import build_in_process
 from tests.support.daemon import notable, shardfeed
-from tests.support.in_process import Jobs
 from tests.support.repository import REPOSITORY
 from tests.support.root import documents
 
@@ -48,12 +48,9 @@ def exported(tokenizer, entries):
     return read_table(data)
 
 
-def build_in_process(root):
-    """Build the table, and return the problems. A real builder takes seconds to import transformers."""
-    with Jobs(root, serving=False, kinds=[ShardsJob, BpeJob]) as jobs:
-        jobs.run()
-        assert jobs.scheduler.health.count("error") == 0
-        return jobs.problems
+def build_table(root):
+    """Build in this process, since a real builder takes seconds to import transformers."""
+    return build_in_process(root, kinds=[ShardsJob, BpeJob])
 
 
 def with_transformers_as(root, module):
@@ -77,14 +74,14 @@ def test_gpt_neox_from_the_hub(root):
     assert mentions(output, "Merges: 50,009")
     assert "pre-tokenizer" in output
 
-    assert build_in_process(root.configure(bpe={"entries": "bytes"})) == ""
+    assert build_table(root.configure(bpe={"entries": "bytes"})) == ""
     assert size_and_sha256() == (713_555, NEOX_BYTES_SHA256)
 
 
 @pytest.mark.slow
 def test_gpt2_from_the_hub(root):
     tokenizers.require_hub("openai-community/gpt2")
-    build_in_process(root.configure(bpe={"source": "hf:openai-community/gpt2"}))
+    build_table(root.configure(bpe={"source": "hf:openai-community/gpt2"}))
     data = (root / TABLE).read_bytes()
     _, entries, merges = read_table(data)
     assert (len(entries), len(merges)) == (50_257, 50_000)
@@ -141,13 +138,13 @@ def test_a_tokenizers_life(root):
     root.configure(val={"docs_per_source": 1}).shard("a.bin", documents(1))
     root.configure(bpe={"special_tokens": ["<THINK>", "<HALT>"]} | TABLE_ONLY)
     table = root / TABLE
-    assert build_in_process(root) == ""
+    assert build_table(root) == ""
     assert read_table(table.read_bytes())[1][first.get_vocab_size() :] == [b"<THINK>", b"<HALT>"]
 
     added = {str(first.get_vocab_size()): {"content": "<new>", "special": True}}
     described = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": added}
     root.land("tokenizer/tokenizer_config.json", json.dumps(described).encode())
-    build_in_process(root)
+    build_table(root)
     good = table.read_bytes()
     assert read_table(good)[1][-3:] == [b"<new>", b"<THINK>", b"<HALT>"]
 
@@ -156,12 +153,12 @@ def test_a_tokenizers_life(root):
     result = shardfeed("build", root, env=with_transformers_as(root, b"raise SystemExit(9)"))
     (said,) = notable(result.stderr.splitlines())
     assert mentions(said, "warning", "renumbered", "stale", "bpe.matches_shards")
-    assert build_in_process(root.configure(bpe={"matches_shards": False})) == ""
+    assert build_table(root.configure(bpe={"matches_shards": False})) == ""
     root.configure(bpe={"matches_shards": True})
 
     wordpiece = models.WordPiece({"[UNK]": 0, "a": 1, "b": 2}, unk_token="[UNK]")
     tokenizers.save(root, Tokenizer(wordpiece))
-    assert mentions(build_in_process(root), "WordPiece, not BPE", "earlier tokenizer stay")
+    assert mentions(build_table(root), "WordPiece, not BPE", "earlier tokenizer stay")
     assert table.read_bytes() == good
 
 
@@ -169,7 +166,7 @@ def test_a_tokenizers_life(root):
 def test_a_lone_file_however_it_was_saved(root):
     tokenizer = tokenizers.byte_level()
     root.land("my.json", tokenizer.to_str(pretty=True).replace("\n", "\r\n").encode("utf-8-sig"))
-    build_in_process(root.configure(bpe={"source": "my.json"}))
+    build_table(root.configure(bpe={"source": "my.json"}))
     assert read_table((root / TABLE).read_bytes()) == exported(tokenizer, "text")
 
 
@@ -177,7 +174,7 @@ def test_a_lone_file_however_it_was_saved(root):
 def test_the_warning_about_the_separator_and_both_its_remedies(root, serve):
     tokenizers.save(root, tokenizers.byte_level())
     root.land("tokenized/a.bin", struct.pack("<6H", 90, 70, 1, 91, 70, 1))
-    build_in_process(root.configure(shards={"separator": 70}, bpe=TABLE_ONLY))
+    build_table(root.configure(shards={"separator": 70}, bpe=TABLE_ONLY))
     daemon = serve(root)
 
     def warnings():
@@ -229,7 +226,7 @@ def test_a_rejected_tokenizer_is_tried_again_at_the_next_start(root):
     root.configure(bpe={"source": "my.model", "encoder_path": False})
     broken = with_transformers_as(root, b"")
     assert mentions(shardfeed("build", root, env=broken).stderr, "error", "cannot load it")
-    assert build_in_process(root) == ""
+    assert build_table(root) == ""
     assert len(read_table((root / TABLE).read_bytes())[1]) == 400
 
 

@@ -16,9 +16,9 @@ from shardfeed.daemon.jobs.shards.val_sources import select_sources
 from shardfeed.daemon.problems import ConfigError, InputError
 from shardfeed.protocol.streams.tokens.names import NameMatcher
 from tests.support import shards, tokenizers
-from tests.support.building import mentions
-from tests.support.commands import build_in_process, shardfeed_in_process
-from tests.support.daemon import notable
+from tests.support.building import build, mentions
+from tests.support.commands import shardfeed_in_process
+from tests.support.daemon import notable, shardfeed
 from tests.support.in_process import Jobs
 from tests.support.real_text import SEPARATORS, encoded, tokenizer_file
 from tests.support.root import Root, documents, flat, val_of
@@ -230,14 +230,15 @@ def test_nothing_is_overwritten_and_nothing_written_without_evidence(root):
     assert not (root / "elsewhere").exists()
 
 
+@pytest.mark.slow
 def test_a_folder_of_nanogpt_builds_and_keeps_its_own_val_bin(root):
     shutil.rmtree(root / "tokenized")
     own = np.array(flat(documents(2, 12), 50256), "<u2").tobytes()
     root.land("train.bin", np.array(flat(DOCS, 50256), "<u2").tobytes())
     root.land("val.bin", own)
-    assert shardfeed_in_process("init", root).returncode == 0
+    assert shardfeed("init", root).returncode == 0
     assert load_config(root.path).val.reserved == ["val.bin"]
-    assert "shards." not in build_in_process(root)
+    assert "shards." not in build(root)
     assert root.val == own
     heads = flat([DOCS[0], documents(2, 12)[0]], 50256)
     assert np.fromfile(root / "shardfeed-val.bin", "<u2").tolist() == heads

@@ -1,6 +1,6 @@
 """When a daemon with `--idle-exit` has been idle for long enough."""
 
-from shardfeed.daemon.supervisor.process import Lifetime
+from shardfeed.daemon.supervisor.lifetime import Lifetime
 from tests.support.clock import Clock
 
 

@@ -87,7 +87,7 @@ def test_more_runs_than_open_journals_lose_no_pin(tmp_path):
     assert [pins.of(run, SETTINGS).get((0, 0)) for run in runs] == runs
 
 
-def test_a_mark_holds_until_pins_are_lost(tmp_path, file):
+def test_a_receipt_holds_until_pins_are_lost(tmp_path, file):
     backup, live = file.read_bytes(), journal(tmp_path)
     early = live.receipt()
     live.pin((0, 2), "third")

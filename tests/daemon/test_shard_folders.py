@@ -213,3 +213,17 @@ def test_a_ledger_leads_only_to_shards(root, serve, tcp):
         with Wire(tcp) as wire:
             wire.subscribe(None, 1, settings, plain)
             assert wire.receive()[0]["code"] == "protocol", name
+
+
+@pytest.mark.slow
+def test_the_command_itself_builds_an_untidy_folder(root):
+    """Each of these rules also has an in-process test of its own."""
+    shards_folder = root / "tokenized"
+    docs = [root.shard(f"{number:02}.bin", documents(number, 1)) for number in range(65)]
+    os.mkfifo(shards_folder / "pipe.bin")
+    (shards_folder / "loop").symlink_to(shards_folder)
+    (shards_folder / "excluded.bin").symlink_to("nowhere")
+    (warning,) = build(root.configure(shards={"exclude": "excluded.*"})).splitlines()
+    assert (mentions(warning, "val.group_by"), root.val) == (True, val_of(*docs))
+    assert mentions(build(root.configure(shards={"exclude": "*"})), "no shard", "shards.exclude")
+    assert root.val == val_of(*docs)

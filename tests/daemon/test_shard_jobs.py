@@ -123,3 +123,34 @@ def test_shards_join_the_corpus_while_the_outputs_volume_hangs(root, jobs):
     root.shard("b.bin", documents(2))
     scan_with_one_hanging(jobs, "val outputs")
     assert (jobs[ShardsJob].status_sections()["corpus"]["shards"], root.val) == (2, val_of(docs))
+
+
+def test_a_shard_stays_set_aside_through_a_hang(root, jobs):
+    root.shard("a.bin", documents(1))
+    jobs.crashes_on = {"a.bin"}
+    jobs.refresh()
+    for _ in range(2):
+        jobs.wait(1).run()
+    jobs.read.clear()
+    scan_with_one_hanging(jobs, "val")
+    assert mentions(jobs.problems, "a.bin", "set aside")
+    jobs.refresh()
+    assert (mentions(jobs.problems, "a.bin", "set aside"), jobs.read) == (True, set())
+
+
+def test_an_output_that_cannot_be_written_stays_a_problem_while_its_volume_hangs(root, start_jobs):
+    root.land("blocked", b"a file in place of the folder")
+    root.configure(val={"path": "blocked/val.bin"}).shard("a.bin", documents(1))
+    jobs = start_jobs(ShardsJob)
+    jobs.run()
+    before = jobs.problems
+    scan_with_one_hanging(jobs.wait(60), "val outputs")
+    assert before in jobs.problems
+    assert "val.bin" in before
+
+
+def test_a_builder_that_may_be_stuck_on_a_hung_volume_is_given_up(root, jobs):
+    root.shard("a.bin", documents(1))
+    assert jobs.scan().run(until="survey_shards")
+    scan_with_one_hanging(jobs, "val")
+    assert jobs.read == set()

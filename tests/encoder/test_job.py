@@ -20,6 +20,7 @@ from shardfeed.protocol.errors import NotReadyError, RejectedInputError, Unknown
 from tests.support import tokenizers
 from tests.support.building import mentions
 from tests.support.c_reader import CReader
+from tests.support.commands import build_in_process
 from tests.support.daemon import shardfeed, until
 from tests.support.in_process import Jobs
 from tests.support.metrics import metrics, with_metrics
@@ -61,12 +62,6 @@ def _no_check_twice(monkeypatch):
     monkeypatch.setattr(
         export, "check", lambda data, pipeline, _: check_once(data, pipeline.pack())
     )
-
-
-def build_in_process(root):
-    """Spare a daemon the first export, for which its builder would import transformers."""
-    with Jobs(root) as jobs:
-        jobs.run()
 
 
 @pytest.fixture

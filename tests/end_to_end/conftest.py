@@ -18,6 +18,9 @@ def root(root):
 def daemon_of_the_file(tmp_path_factory):
     with closing(SharedDaemon(tmp_path_factory.mktemp("shared") / "data")) as daemon:
         yield daemon
+        logged_before = len(daemon.log)
+        daemon.stop()
+        assert "Traceback" not in daemon.log[logged_before:], "the daemon logged a traceback"
 
 
 @pytest.fixture

@@ -54,6 +54,7 @@ def test_a_run_resumes_to_the_same_weights(shared, run, tmp_path, framework, suf
                 output += line
                 if "epoch 0 step 10" in line:
                     copy.hardlink_to(checkpoint)
+        assert job.returncode == 0
         return output
 
     whole = train()

@@ -1,7 +1,6 @@
 """Outputs are the old ones or the new ones, whole, whatever happens to files and processes."""
 
 import json
-import logging.handlers
 import mmap
 import os
 import resource
@@ -17,24 +16,11 @@ import pytest
 from shardfeed import Client
 from tests.support.batches import digests, indices
 from tests.support.building import build, mentions
-from tests.support.daemon import COMMAND, notable, shardfeed, until, with_hook
-from tests.support.in_process import Jobs
+from tests.support.commands import build_in_process
+from tests.support.daemon import COMMAND, shardfeed, until, with_hook
 from tests.support.root import Root, documents, val_of
 
 pytestmark = pytest.mark.slow
-
-
-def build_in_process(root):
-    """Do what `build` does without starting any process, and return the problems and warnings."""
-    logged = logging.handlers.BufferingHandler(capacity=1000)
-    logged.setLevel(logging.WARNING)
-    logging.getLogger("shardfeed").addHandler(logged)
-    try:
-        with Jobs(root, serving=False) as jobs:
-            jobs.run()
-            return jobs.problems + "\n".join(notable(one.getMessage() for one in logged.buffer))
-    finally:
-        logging.getLogger("shardfeed").removeHandler(logged)
 
 
 def leftovers(root):

@@ -89,6 +89,7 @@ def test_ranks_stop_when_their_pins_are_lost_and_go_on_from_a_checkpoint(shared,
 
 
 def test_a_rank_learns_that_another_has_pinned_its_round_anew(shared, run):
+    shared.root.configure(server={"feeders": 2})
     daemon = serve_shards(shared)
     early, late = ranks(daemon.client, run)
     next(early)

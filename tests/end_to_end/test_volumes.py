@@ -106,6 +106,21 @@ def test_a_hung_shards_folder_stops_no_other_job(root, endpoint, serve, tmp_path
     until(lambda: root.val == val_of(first, second, per_source=2) and not daemon.problems())
 
 
+def test_shards_land_while_the_volume_of_val_hangs(root, endpoint, serve, tmp_path):
+    (folder := tmp_path / "outputs").mkdir()
+    volume, client = Volume(folder, tmp_path / "hook"), Client(endpoint)
+    first = root.configure(val={"path": str(folder / "val.bin")}).shard("a.bin", documents(1))
+    daemon = serve(root, env=volume.environment)
+
+    volume.hang()
+    second = root.shard("b.bin", documents(2))
+    until(lambda: daemon.corpus()["shards"] == 2 and hung(client))
+    assert hung(client) == {"val": str(folder / "val.bin")}
+    assert (folder / "val.bin").read_bytes() == val_of(first, per_source=2)
+    volume.recover()
+    until(lambda: (folder / "val.bin").read_bytes() == val_of(first, second, per_source=2))
+
+
 @pytest.mark.parametrize("state_in_root", [True, False], ids=["state in it", "state elsewhere"])
 def test_an_error_from_the_root_is_a_problem_until_it_is_back(
     root, tcp, serve, tmp_path, state_in_root

@@ -18,7 +18,7 @@ from shardfeed.clients.transformers import StreamTrainer
 from tests.frameworks.lit import QUIET
 from tests.frameworks.models import Tally, llama, losses
 
-ACCUMULATED, ROWS_A_STEP, STEPS, RATE = 3, 12, 2, 0.1
+ACCUMULATED, ROWS_PER_STEP, STEPS, RATE = 3, 12, 2, 0.1
 
 
 def trained(model, train, folder, kind=StreamTrainer, rate=RATE, **args):
@@ -66,7 +66,7 @@ WITH_A_TERM = AddsASum, AddsAMean, SaysThatItScales, CallsTheModel
 
 def worked_out(client, with_term):
     """Return the weights that Llama ends with if each step is one batch, with no framework."""
-    model, stream = llama(), client.tokens(8, ROWS_A_STEP, run="r1")
+    model, stream = llama(), client.tokens(8, ROWS_PER_STEP, run="r1")
     for _ in range(STEPS):
         tokens = torch.tensor(next(stream)["tokens"]).long()
         logits = model(tokens[:, :-1]).logits
@@ -141,7 +141,7 @@ def train_in_every_way(client, folder):
     ranks = int(os.environ["WORLD_SIZE"])
     share = {"rank": int(os.environ["RANK"]), "world_size": ranks}
     sets = sets_with_filler(client, ranks)
-    tokens = partial(client.tokens, 8, ROWS_A_STEP // ACCUMULATED // ranks, run="r1")
+    tokens = partial(client.tokens, 8, ROWS_PER_STEP // ACCUMULATED // ranks, run="r1")
     results = {"accelerate": tally_of_accelerate(sets(**share))}
     results["FSDP2"] = weights_of_fsdp2(tokens(**share))
     trainer = trained(Tally(), sets, folder, rate=1.0, max_steps=1000)

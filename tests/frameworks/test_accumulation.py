@@ -23,7 +23,7 @@ from shardfeed.clients.torch import Loader
 from shardfeed.clients.transformers import StreamTrainer
 from tests.frameworks.accumulating import (
     ACCUMULATED,
-    ROWS_A_STEP,
+    ROWS_PER_STEP,
     WITH_A_TERM,
     TallyModule,
     sets_with_filler,
@@ -140,7 +140,7 @@ def test_the_manuals_step_for_manual_optimization_counts_samples_equally(sets):
 @pytest.mark.parametrize("kind", WITH_A_TERM)
 def test_a_subclasss_term_weighs_the_same_in_one_batch_and_in_three(streams, tmp_path, kind):
     for parts in (1, 3):
-        train = partial(streams.client.tokens, 8, ROWS_A_STEP // parts, run="r1")
+        train = partial(streams.client.tokens, 8, ROWS_PER_STEP // parts, run="r1")
         trainer = trained(llama(), train, tmp_path, kind, gradient_accumulation_steps=parts)
         same(trainer.model.state_dict(), worked_out(streams.client, with_term=True))
         assert trainer.args.average_tokens_across_devices

@@ -4,6 +4,7 @@ import pytest
 
 from shardfeed import ProtocolError, StateError
 from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from shardfeed.protocol.streams.tokens.ledger import Ledger, read_ledger
 from shardfeed.protocol.streams.tokens.reader import TokenReader
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -52,3 +53,10 @@ def test_an_offset_past_the_validation_pass():
     assert next(plan.deal(9, World())).last
     with pytest.raises(StateError, match=r"past the end of val\.bin"):
         next(plan.deal(10, World()))
+
+
+def test_a_count_of_repeats_that_int64_arithmetic_cannot_take():
+    settings = TokenSettings(SEQ_LEN, 1, 0, 100, {"*": 1})
+    whole = read_ledger(settings, Cursor(ledger=ledger().paged())).paged()
+    with pytest.raises(ProtocolError, match=r"repeats.*int64"):
+        read_ledger(settings, Cursor(ledger=whole | PagedLedger.of({"mix_repeats": [1 << 63]})))

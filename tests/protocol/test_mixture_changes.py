@@ -8,6 +8,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from shardfeed import UsageError
+from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from tests.support.planning import SEQ_LEN, PlannedJob, settings_of
 
 EVEN = {"a*": 1, "b*": 1}
@@ -190,3 +191,14 @@ def test_a_first_mix_between_epochs_counts_the_epochs_that_a_new_stream_skipped(
     one.take(epochs=2)
     one.resume(settings_of(EVEN))
     assert [source["passes"] for source in one.progress().values()] == [2, 2]
+
+
+def test_a_shard_that_lands_after_a_state_of_format_2_has_not_repeated(job):
+    """Such a state tells only that the source has repeated, which is not true of a new shard."""
+    one = job({"a0": 30, "b0": 4}, settings_of(EVEN))
+    one.take(12)
+    one.resume(settings_of({"a*": 1, "b*": 2}, exhausted="drop"))
+    stored = {name: value for name, value in one.cursor.ledger.items() if name != "mix_in_epoch"}
+    one.cursor = one.cursor._replace(ledger=PagedLedger.of(stored))
+    one.windows["b1"] = 5
+    assert sorted(of("b", one.take())) == [("b1", window) for window in range(5)]

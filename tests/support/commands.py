@@ -6,13 +6,14 @@ That saves the start of an interpreter. One test of each rule still runs the rea
 import io
 import logging
 import sys
+from logging.handlers import BufferingHandler
 from subprocess import CompletedProcess
 from unittest import mock
 
 import pytest
 
 from shardfeed.daemon.cli.main import main
-from shardfeed.daemon.jobs.shards.job import ShardsJob
+from shardfeed.daemon.jobs.registry import JOBS
 from tests.support.daemon import notable
 from tests.support.in_process import Jobs
 
@@ -36,11 +37,19 @@ def shardfeed_in_process(*arguments):
     )
 
 
-def build_in_process(root, status=0):
-    """Run the shards job as `shardfeed build` does, and return the problems as it prints them."""
-    with Jobs(root, serving=False, kinds=[ShardsJob]) as jobs:
-        jobs.run()
-        health = jobs.scheduler.health
-        text = "".join(notable(f"{one.problem.level}: {one.problem}\n" for one in health.problems))
-        assert bool(health.count("error")) == bool(status), text
-        return text
+def build_in_process(root, status=0, kinds=JOBS):
+    """Run these jobs as `shardfeed build` does, and return the problems and warnings that it prints."""
+    logged, log = BufferingHandler(capacity=10_000), logging.getLogger("shardfeed")
+    logged.setLevel(logging.WARNING)
+    log.addHandler(logged)
+    try:
+        with Jobs(root, serving=False, kinds=kinds) as jobs:
+            jobs.run()
+            has_errors = jobs.scheduler.health.count("error") > 0
+    finally:
+        log.removeHandler(logged)
+    text = "".join(
+        notable(f"{one.levelname.lower()}: {one.getMessage()}\n" for one in logged.buffer)
+    )
+    assert has_errors == bool(status), text
+    return text

@@ -9,7 +9,8 @@ EXCLUSIVE = (
     # These give a process up after one or two seconds of silence, which a busy machine can cause.
     "tests/clients/test_slow_link.py::",
     "tests/end_to_end/test_failing_builders.py::test_builders_that_are_slow_to_start_get_there",
-    # This keeps every core busy, so another test's daemon could be silent for 2.5 s.
+    # These keep every core busy, so another test's daemon could be silent for 2.5 s.
+    "tests/end_to_end/test_many_ranks.py::",
     "tests/end_to_end/test_soak.py::",
 )
 """How the ids of the exclusive tests begin. All other workers stand idle for them, so keep them few."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from shardfeed.protocol.endpoint import parse_tcp
 
-_PACKETS_A_SECOND = 50
+_PACKETS_PER_SECOND = 50
 
 
 class Relay:
@@ -58,7 +58,7 @@ class Relay:
 
     def _pump(self, source, sink, way):
         with suppress(OSError):
-            while data := source.recv((self.rates[way] or 1 << 22) // _PACKETS_A_SECOND):
+            while data := source.recv((self.rates[way] or 1 << 22) // _PACKETS_PER_SECOND):
                 sink.sendall(data)
                 self.carried[way] += len(data)
                 if rate := self.rates[way]:

@@ -75,9 +75,9 @@ class Subscriptions:
         opened = read_opened(decode(reply.frames[0]), {})
         folder = {"folder": str(self._config.shards_dir)}
         reader = open_reader(settings, opened.cursor, folder, uncached)
-        steps, places = list(reader.steps(opened.cursor, ALONE)), [opened.cursor]
-        places += [opened.cursor._replace(offset=step.offset) for step in steps[:-1]]
-        names = {name for place in places for name, _ in reader.origins(place, ALONE)}
+        steps, cursors = list(reader.steps(opened.cursor, ALONE)), [opened.cursor]
+        cursors += [opened.cursor._replace(offset=step.offset) for step in steps[:-1]]
+        names = {name for at in cursors for name, _ in reader.origins(at, ALONE)}
         return Round(names, "\n".join(opened.warnings), steps[-1].following, steps)
 
 

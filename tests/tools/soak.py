@@ -30,7 +30,7 @@ from tests.support.root import Root
 
 WORLD = 2
 KILLING_SHARE = 0.6
-BATCHES_A_CHANGE = 70
+BATCHES_PER_CHANGE = 70
 
 
 def open_stream(root, tcp, trainer, number):
@@ -41,7 +41,7 @@ def open_stream(root, tcp, trainer, number):
     job, rank = divmod(trainer, WORLD)
     client = Client(tcp if job % 3 == 0 else root, timeout=300, shortcut=job % 3 == 1)
     common = {"seed": job, "epochs": None, "rank": rank, "world_size": WORLD, "run": f"job{job}"}
-    turn = number // BATCHES_A_CHANGE % 3
+    turn = number // BATCHES_PER_CHANGE % 3
     match job % 4:
         case 0:
             return client.calibration("v6", 600, **common)
@@ -65,7 +65,7 @@ def read(root, tcp, trainer, number=0, state=None):
             for batch in stream:
                 yield batch, stream
                 number += 1
-                if trainer // WORLD % 4 > 1 and number % BATCHES_A_CHANGE == 0:
+                if trainer // WORLD % 4 > 1 and number % BATCHES_PER_CHANGE == 0:
                     break
             state = stream.state_dict()
 

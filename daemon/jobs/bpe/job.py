@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.build.builds import SOLE, Steps, lost_build
+from shardfeed.daemon.build.builds import SOLE, Tasks, lost_build
 from shardfeed.daemon.build.job import JobContext
 from shardfeed.daemon.build.outputs import OutputJob, publish_object
 from shardfeed.daemon.build.product import Product, Version
@@ -92,7 +92,7 @@ class BpeJob(OutputJob, Product):
             self._table.invalidate(SOLE)
         super().observe(listing)
 
-    def make_outputs(self) -> Steps:
+    def make_outputs(self) -> Tasks:
         if self.context.config.bpe.is_off:
             return
         listing = self.listing or Listing()  # a tokenizer on the hub has no files to watch
@@ -177,7 +177,7 @@ class BpeJob(OutputJob, Product):
             return False
         return not self.listing.files
 
-    def _export(self, listing: Listing) -> Steps:
+    def _export(self, listing: Listing) -> Tasks:
         config = self.context.config
         settings, spec = _export_settings(config), self.inputs(config)
         how = f"{settings_text(settings)} {REVISION}"

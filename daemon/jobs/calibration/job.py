@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.build.builds import Steps, lost_build
+from shardfeed.daemon.build.builds import Tasks, lost_build
 from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Fingerprint, Record, settings_text
@@ -63,7 +63,7 @@ class CalibrationJob(Job, Product):
             self._landings.invalidate(str(set_of(file)))
         super().observe(listing)
 
-    def reconcile(self) -> Steps:
+    def reconcile(self) -> Tasks:
         # Small sets first, so that a large one holds up as little as possible.
         for name in sorted(self._names(), key=self._size):
             if self._has_settled(name):
@@ -257,7 +257,7 @@ class CalibrationJob(Job, Product):
             return None
         return missing_folder(config.file, "calibration.dir", _folder(config))
 
-    def _read_contents(self, name: str) -> Steps:
+    def _read_contents(self, name: str) -> Tasks:
         state, fingerprint = self._state(name), self._files_fingerprint(name)
         task = Task(read_contents, state.folder, name, tuple(dict(fingerprint.files).values()))
         to_result = functools.partial(self._next_landing, state)
@@ -279,7 +279,7 @@ class CalibrationJob(Job, Product):
             wait_seconds=self._wait_seconds,
         )
 
-    def _compile(self, name: str) -> Steps:
+    def _compile(self, name: str) -> Tasks:
         """Compile the set. If that rejects files which release 0.1 accepted, withdraw its snapshot."""
         context, state, fingerprint = self.context, self._state(name), self._fingerprint(name)
         assert state.landing is not None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from shardfeed.daemon.build.builds import SOLE, Steps, lost_build
+from shardfeed.daemon.build.builds import SOLE, Tasks, lost_build
 from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.build.outputs import OutputJob, publish_object
 from shardfeed.daemon.build.product import Product, Version
@@ -63,7 +63,7 @@ class EncoderJob(OutputJob, Product):
     def follows(self, other: Job) -> bool:
         return isinstance(other, BpeJob)
 
-    def make_outputs(self) -> Steps:
+    def make_outputs(self) -> Tasks:
         config, store = self.context.config, self.context.inventory.store
         table = self._bpe.in_service
         if config.encoder_file is None or table is None or not table.pipeline:

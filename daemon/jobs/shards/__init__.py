@@ -29,7 +29,8 @@ The modules, in the order in which a shard meets them:
     formats/      one module for each file format; its opening says how to add one
     contents/     what a shard's bytes show: documents, separator, token width
     history       what a new survey takes over from earlier ones
-    val/          stage 2
-    corpus        stage 3
+    prefixes      digests by which a shard is recognised after it has grown and been renamed
+    val/          stage 2: val.bin and val.json
+    corpus        stage 3: the list of shards for token streams
     repeats       reports a problem that many shards share only once
 """

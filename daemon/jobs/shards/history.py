@@ -1,19 +1,14 @@
-"""What is remembered of a shard's earlier surveys, once it has been surveyed again or has gone. No I/O."""
+"""What a shard's last good survey still means once the shard has been surveyed again. There is no I/O."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from shardfeed.daemon.build.target import Record
 from shardfeed.daemon.jobs.shards.folder import ShardFiles
 from shardfeed.daemon.jobs.shards.survey_task import Survey, SurveySettings
 from shardfeed.daemon.problems import Problem, warning
-from shardfeed.daemon.store.catalog import Catalog
-from shardfeed.protocol.streams.tokens.ledger import MAX_SHARDS
 from shardfeed.protocol.streams.tokens.shard import TOKEN_BYTES, WHOLLY_SAMPLED_BYTES, Shard
 from shardfeed.protocol.text import listed
-
-_MOST_PREFIXES = 2 * MAX_SHARDS
 
 
 def merge_with_last_survey(last: Survey | None, survey: Survey, files: ShardFiles) -> Survey:
@@ -81,31 +76,3 @@ def _was_edited(last: Survey, survey: Survey, files: ShardFiles) -> bool:
         return False  # an edit would have changed its digest
     (_, then), (_, now) = last.files[0], files[0]
     return last.was_edited or (now.inode == then.inode and now.mtime_ns != then.mtime_ns)
-
-
-@dataclass(frozen=True)
-class Prefix:
-    digest: str
-    surveyed: float
-    """The time of the survey, on the wall clock. The oldest prefixes are dropped first."""
-
-
-class Prefixes:
-    """The digest of each shard's first bytes, by the digest of the whole. It outlives the shard.
-
-    With it, a token stream finds a shard that has grown under a new name without trying every pair.
-    """
-
-    def __init__(self, catalog: Catalog) -> None:
-        self._by_shard = catalog.table("prefixes", Prefix)
-
-    def add(self, shard_digest: str, prefix: Prefix) -> None:
-        self._by_shard[shard_digest] = prefix
-        if len(self._by_shard) > _MOST_PREFIXES:
-            by_age = sorted(self._by_shard, key=lambda key: self._by_shard[key].surveyed)
-            for key in by_age[: _MOST_PREFIXES // 10]:
-                del self._by_shard[key]
-
-    def of(self, shard_digests: Iterable[str]) -> dict[str, str]:
-        """Return the prefix's digest for each of these shards that is remembered."""
-        return {key: found.digest for key in shard_digests if (found := self._by_shard.get(key))}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardfeed.daemon.build.builds import Steps
+from shardfeed.daemon.build.builds import Builds, Tasks
 from shardfeed.daemon.build.job import JobContext
 from shardfeed.daemon.build.outputs import OutputJob
 from shardfeed.daemon.build.product import Product, Version
@@ -26,7 +26,6 @@ from shardfeed.daemon.watching.listing import Listing, WatchSpec
 class ShardsJob(OutputJob):
     name = "val"  # `status` and the metrics know this job by its output
     is_quick = True
-    stops_while_hung = False  # only the stage whose volume hangs is skipped
     stores = (
         ObjectKind("piece", "head of a shard"),
         ObjectKind("val", "val.bin", refers_to="piece", references=pieces_of),
@@ -54,19 +53,24 @@ class ShardsJob(OutputJob):
         shards = config.shards, unset_keys(config), other_inputs_of(config)
         return shards, config.val.model_dump(), val_keys_set
 
-    def reconcile(self) -> Steps:
-        assert self.listing is not None
-        assert self.output_listing is not None
-        if not self.listing.hung:
+    def reconcile(self) -> Tasks:
+        if not self.is_paused(self.surveys.builds):
             yield from self.surveys.update()
-        may_write = not self.output_listing.hung and (yield from self.narrow_audience())
+        # Who may read val.bin is restricted before it is written, and relaxed only afterwards.
+        may_write = not self.is_paused(self.val.builds) and (yield from self.narrow_audience())
         if may_write:
             yield from self.make_outputs()
         self.corpus.update()
         if may_write:
             yield from self.widen_audience()
 
-    def make_outputs(self) -> Steps:
+    def is_paused(self, builds: Builds) -> bool:
+        """A volume that hangs pauses only the stage that uses it. The corpus needs neither volume."""
+        listings = {self.surveys.builds: self.listing, self.val.builds: self.output_listing}
+        listing = listings.get(builds)
+        return listing is not None and listing.hung is not None
+
+    def make_outputs(self) -> Tasks:
         return self.val.update()
 
     def products(self) -> dict[str, Product]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.build.builds import Builds, Steps, lost_build
+from shardfeed.daemon.build.builds import Builds, Tasks, lost_build
 from shardfeed.daemon.build.job import JobContext
 from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import BuilderError, Outcome, Task
@@ -32,13 +32,12 @@ from shardfeed.daemon.jobs.shards.folder import (
     watch_spec,
 )
 from shardfeed.daemon.jobs.shards.history import (
-    Prefix,
-    Prefixes,
     edited_warning,
     keep_after_contradiction,
     merge_with_last_survey,
     readable_shard,
 )
+from shardfeed.daemon.jobs.shards.prefixes import Prefix, Prefixes
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
 from shardfeed.daemon.jobs.shards.survey_task import (
     JUDGED_KEYS,
@@ -56,7 +55,7 @@ from shardfeed.protocol.streams.tokens.ledger import MAX_NAMES_BYTES, MAX_SHARDS
 from shardfeed.protocol.streams.tokens.names import ending_of, is_companion, is_shard_name
 from shardfeed.protocol.streams.tokens.shard import Shard
 
-_SHARDS_A_TASK = 512
+_SHARDS_PER_TASK = 512
 _LONGEST_RECHECK_SECONDS = 3600
 
 
@@ -191,7 +190,7 @@ class SurveyStage:
         self.listing = replace(listing, unreadable=unreadable)
         return self.listing
 
-    def update(self) -> Steps:
+    def update(self) -> Tasks:
         """Forget the shards that have gone, and survey those that are new or changed and have settled."""
         assert self.listing is not None
         listing, records = self.listing, self._targets.records
@@ -219,8 +218,8 @@ class SurveyStage:
             if listing.unsettled.isdisjoint(shard_files(request.name))
             and self._targets.needs_build(request.name, _fingerprint(request))
         ]
-        for first in range(0, len(ready), _SHARDS_A_TASK):
-            yield from self._run_surveys(ready[first : first + _SHARDS_A_TASK])
+        for first in range(0, len(ready), _SHARDS_PER_TASK):
+            yield from self._run_surveys(ready[first : first + _SHARDS_PER_TASK])
         if shards:
             waiting = [
                 r.name for r in outdated if not self._targets.is_current(r.name, _fingerprint(r))
@@ -344,7 +343,7 @@ class SurveyStage:
                 requests.append(SurveyRequest(name, files, settings))
         return sorted(requests, key=lambda request: request.name)
 
-    def _run_surveys(self, requests: list[SurveyRequest]) -> Steps:
+    def _run_surveys(self, requests: list[SurveyRequest]) -> Tasks:
         """Survey these shards in one task. If one of them kills the builder, go on without it."""
         folder = shards_folder(self.context.config)
         for request in requests:
@@ -376,7 +375,7 @@ class SurveyStage:
             self._targets.amend(request.name, keep_after_contradiction(before, request.settings))
         self.builds.record(self._targets, request.name, _fingerprint(request), outcome, file)
 
-    def _withdraw_changed(self, names: list[str]) -> Steps:
+    def _withdraw_changed(self, names: list[str]) -> Tasks:
         """Take those of these shards whose tokens have changed out of the corpus.
 
         This keeps new rounds away from a shard that is being rewritten, and cannot be surveyed yet.

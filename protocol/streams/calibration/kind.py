@@ -32,7 +32,7 @@ def other_snapshots(settings: CalibrationSettings, cursor: Cursor) -> list[str]:
 
 
 def ledger_after_epoch(settings: CalibrationSettings, cursor: Cursor) -> PagedLedger | None:
-    """End the current part. Only the daemon can count its samples, and does as the next epoch starts."""
+    """End the current part. The daemon counts that part's samples when the next epoch starts."""
     if not cursor.ledger:
         return None
     ledger = _with_part_ended(settings, cursor)

@@ -26,7 +26,7 @@ from shardfeed.protocol.streams.shuffle import (
 from shardfeed.protocol.streams.weights import interleaving, quotas, rows_until, whole_weights
 
 _LEAST_WINDOW_BUDGETS = 4
-"""A window of fewer samples than so many times `batch_tokens` would leave its batches less full."""
+"""No window is shrunk below this many times `batch_tokens` samples, or its batches would not fill."""
 _NONE: Ints = np.empty(0, np.int64)
 
 
@@ -88,7 +88,10 @@ class EpochOrder:
         return samples[order], is_query[order]
 
     def dealt(self, window_index: int, undealt: Ints) -> Counter[str]:
-        """Count each set's samples up to a window's end, without those at the indexes `undealt` in it."""
+        """Count each set's samples that were served up to the end of a window.
+
+        `undealt` lists the indexes in that window that were not served.
+        """
         counts = np.zeros(len(self._sizes), np.int64)
         for source_index, source in enumerate(self._sources):
             taken = self._edge(source_index, window_index + 1)
@@ -120,7 +123,11 @@ class EpochOrder:
         self._split(sources)
 
     def _split(self, sources: list[_Source]) -> None:
-        """Choose the number of windows: as many as `sort_window` needs, or as keep repeats apart."""
+        """Choose the number of windows.
+
+        There are enough that none is larger than `sort_window`, and more if that keeps a set's
+        passes apart.
+        """
         self._sources, total = sources, sum([source.draws for source in sources])
         passes = max(-(-source.draws // (source.size or 1)) for source in sources)
         apart = min(passes, total // (_LEAST_WINDOW_BUDGETS * self._settings.batch_tokens))

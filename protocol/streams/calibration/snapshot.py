@@ -34,7 +34,7 @@ from shardfeed.protocol.streams.read_ahead import is_cold, will_read
 from shardfeed.protocol.streams.shuffle import Ints
 
 _LENGTH = struct.Struct("<Q")
-_SAMPLES, _ENTRIES_A_HINT = 8, 2048
+_SAMPLES, _ENTRIES_PER_HINT = 8, 2048
 Located = list[tuple[str, Any]]
 """The path and the stamp of each set's file, in a form that a message can hold."""
 
@@ -100,7 +100,7 @@ class CalibrationFile:
         """Return many entries of `starts` or `kept`, with a hint to the kernel if they are on disk."""
         if is_cold(partial(self.touch, table), rows[:_SAMPLES].tolist()):
             self.will_read(
-                table, np.unique(rows // _ENTRIES_A_HINT) * _ENTRIES_A_HINT, _ENTRIES_A_HINT
+                table, np.unique(rows // _ENTRIES_PER_HINT) * _ENTRIES_PER_HINT, _ENTRIES_PER_HINT
             )
         return table.take(rows)
 

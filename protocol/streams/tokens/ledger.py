@@ -35,8 +35,8 @@ _HISTORY_NAMES, _HISTORY_ROWS = "history_name", "history_rows"
 
 def _signed_column(plain: Mapping[str, Any], name: str) -> list[int]:
     values = required(plain, name, list)
-    if set(map(type, values)) - {int}:
-        raise ProtocolError(f"The ledger's column '{name}' must hold only int.")
+    if not all(type(value) is int and abs(value) < 1 << 62 for value in values):
+        raise ProtocolError(f"The ledger's column '{name}' must hold only numbers that fit int64.")
     return values
 
 
@@ -49,7 +49,8 @@ class MixtureRecord(NamedTuple):
     given: _Counts
     """For each shard, the rows that the job was served from it and that `History` does not count."""
     retired: _Counts
-    """For each source, the rows from shards that had left the ledger of a state of format 2."""
+    """For each source, the rows served from shards that have since gone. Only states of format 2
+    count them here. Later ones use `History`."""
     # The next four fields are those of `SourceCounts`: repeats, stage, has_share and drawn.
     repeats: Annotated[Sequence[int], _signed_column]
     stage: Annotated[int, partial(required, kind=int)]
@@ -184,7 +185,7 @@ def read_ledger(settings: TokenSettings, cursor: Cursor) -> Ledger:
     passes = column(plain, "passes", int) if "passes" in plain else [0] * len(shards)
     _require_same_length(shards, taken, live, passes)
     windows = shards.windows(settings.seq_len)
-    # A mixture's count can pass the number of windows once: see `mixture.py`.
+    # In a mixture that wraps around, `taken` can reach twice the windows: see `mixture.py`.
     most = windows * (2 if "mix_in_epoch" in plain else 1)
     for index in np.flatnonzero(np.array(taken, np.int64) > most).tolist():
         raise ProtocolError(f"The ledger's entry for {shards[index].name!r:.300} is impossible.")

@@ -177,7 +177,7 @@ class Mixture:
     def _with_passes_begun(self, by_source: Ints, drawn: Ints | int) -> Ledger:
         begun = np.append(by_source, 0)[self.source_of] * self._is_read
         taken = np.array(self.ledger.taken, np.int64)
-        # Only a shard that was away when its source's pass began can fall outside.
+        # The clip matters only for a shard that was away when its source's pass began.
         most = self.windows if self._may_repeat else 2 * self.windows
         moved = np.clip(taken + drawn - begun * self.windows, 0, most)
         passes = np.maximum(0, np.array(self.ledger.passes, np.int64) + begun)

@@ -113,7 +113,7 @@ class RoundPlan:
     def completed(self, offset: int, cache: Cache = uncached) -> Ledger:
         """Return the ledger at the round's end, with the slots from `offset` on carried over."""
         rest = self.draws(offset, _ALL, cache) if offset < self.slots else ()
-        carry = [(index, window) for piece in rest for index, window in piece.tolist()]
+        carry = [(index, window) for chunk in rest for index, window in chunk.tolist()]
         return self._ledger_at(offset, self._quotas, carry)
 
     def next_epoch(self, offset: int, cache: Cache = uncached) -> Ledger:

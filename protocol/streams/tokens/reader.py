@@ -23,7 +23,7 @@ from shardfeed.protocol.streams.world import World
 _GROUP_WINDOWS, _GROUP_TOKENS = 512, 1 << 19
 _JOB_TOKENS = 1 << 25
 """The limit on the groups of all ranks together, since a feeder holds one group for each rank."""
-_WINDOWS_A_SAMPLE = 64
+_WINDOWS_PER_SAMPLE = 64
 _Rows = NDArray[np.integer]
 
 
@@ -59,7 +59,10 @@ class _Buffer:
 
 
 class TokenReader:
-    """The `SegmentReader` of a round."""
+    """Reads one round's batches from the shards.
+
+    The `draws` that the plan gives are an array with a shard's index and a window for each row.
+    """
 
     def __init__(
         self,
@@ -86,14 +89,14 @@ class TokenReader:
         groups = self._groups(plan.draws(offset, world, self._cache), whole_steps * size, world)
         buffers: dict[str, _Buffer] = {}
         for draws in one_ahead(groups, self._announce):
-            columns = self._columns(draws, self._read(draws, buffers))
+            group_arrays = self._arrays(draws, self._read(draws, buffers))
             for first in range(0, len(draws), size):
                 offset += stride
                 last = offset == end
                 following = self._following(plan, cursor, whole_steps, stride) if last else None
                 # `astype` always copies, which is needed because the buffer is used again.
                 arrays = {
-                    name: rows[first : first + size].astype(np.int32) for name, rows in columns
+                    name: rows[first : first + size].astype(np.int32) for name, rows in group_arrays
                 }
                 yield Step(arrays, 1.0, 0, offset, following, 0, warnings.get(offset, ()))
 
@@ -140,13 +143,14 @@ class TokenReader:
                 by_offset[offset] = (*by_offset.get(offset, ()), text)
         return by_offset
 
-    def _columns(self, draws: Ints, tokens: _Rows) -> list[tuple[str, _Rows]]:
-        columns = [("tokens", tokens)]
+    def _arrays(self, draws: Ints, tokens: _Rows) -> list[tuple[str, _Rows]]:
+        """Return the arrays of a group of batches by name: the tokens, and those derived from them."""
+        group_arrays = [("tokens", tokens)]
         if self._source_of is not None:
-            columns.append(("source", self._source_of[draws[:, 0]]))
+            group_arrays.append(("source", self._source_of[draws[:, 0]]))
         if self._ledger.separator:
-            columns.append(("position_ids", position_ids(tokens, self._ledger.separator)))
-        return columns
+            group_arrays.append(("position_ids", position_ids(tokens, self._ledger.separator)))
+        return group_arrays
 
     def _following(self, plan: RoundPlan, cursor: Cursor, steps: int, stride: int) -> Cursor:
         """Return the cursor at the next round's start, when this round has `steps` more steps."""
@@ -159,7 +163,7 @@ class TokenReader:
             return cursor.next_epoch(ledger)
         return Cursor(cursor.epoch, cursor.round + 1, cursor.step + steps, ledger=ledger)
 
-    def _groups(self, pieces: Iterator[Ints], total: int, world: World) -> Iterator[Ints]:
+    def _groups(self, chunks: Iterator[Ints], total: int, world: World) -> Iterator[Ints]:
         """Yield the first `total` slots, a few whole batches at a time."""
         size = self._settings.batch_size
         tokens = min(_GROUP_TOKENS, _JOB_TOKENS // world.size)
@@ -168,7 +172,7 @@ class TokenReader:
         while total:
             wanted = min(together, total)
             while len(slots) < wanted:
-                slots = np.concatenate([slots, next(pieces)])
+                slots = np.concatenate([slots, next(chunks)])
             yield slots[:wanted]
             slots, total = slots[wanted:], total - wanted
 
@@ -179,7 +183,7 @@ class TokenReader:
             shard = self._ledger.shards[draw[0]]
             self._folder.touch(shard, self._spans(shard, draw[1:])[0][0])
 
-        if self._probe.is_cold(touch, draws[::_WINDOWS_A_SAMPLE].tolist()):
+        if self._probe.is_cold(touch, draws[::_WINDOWS_PER_SAMPLE].tolist()):
             for shard, windows, _ in self._by_shard(draws, np.lexsort(draws.T[::-1])):
                 self._folder.will_read(shard, *self._spans(shard, windows))
 

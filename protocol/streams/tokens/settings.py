@@ -35,6 +35,8 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenSettings(WindowSettings):
+    """The arguments of `Client.tokens` that decide its batches."""
+
     kind = "tokens"
     changeable: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "batch_size": ("batch_size",),

@@ -8,4 +8,6 @@ A round begins in three steps:
 
 Step 1 tries step 2 before anything is pinned, so a corpus that cannot serve the round is never
 pinned. The result is cached, and all of a job's ranks share it.
+
+`shard_warnings` and `sources` word what the trainer is told, and `files` has the reads from disk.
 """

@@ -48,6 +48,8 @@ from shardfeed.protocol.text import listed
 
 
 class CorpusChooser:
+    """Chooses the snapshot for one round, from the corpus and the facts as they are now."""
+
     def __init__(self, settings: TokenSettings, host: Host) -> None:
         self._settings, self._host = settings, host
         self._facts: CorpusFacts = host.facts()
@@ -146,7 +148,7 @@ class CorpusChooser:
         if validation.attachment:
             pinned = unpack_corpus(validation.attachment)
         else:
-            pinned = holdouts.taken_by_version(_sources_of(validation, self._host), shards)
+            pinned = holdouts.taken_by_version(_val_sources_of(validation, self._host), shards)
         growth = FileGrowth(self._settings, self._host)
         return tuple(holdouts.with_holdouts_of(pinned, shards, growth))
 
@@ -230,7 +232,7 @@ def unchecked_validation(shards: Sequence[Shard], host: Host) -> list[str]:
     validation = host.pinned(RUNS_PIN_KEY)
     if validation is None or validation.attachment:
         return []
-    sources = {source.name for source in _sources_of(validation, host)}
+    sources = {source.name for source in _val_sources_of(validation, host)}
     unknown = sorted(sources - {shard.name for shard in shards})
     if not unknown or validation.snapshot == host.newest("val"):
         return []
@@ -241,7 +243,7 @@ def unchecked_validation(shards: Sequence[Shard], host: Host) -> list[str]:
     ]
 
 
-def _sources_of(validation: Pin, host: Host) -> Sequence[Source]:
+def _val_sources_of(validation: Pin, host: Host) -> Sequence[Source]:
     try:
         (stored,) = host.locate(validation.snapshot, "val")
     except SnapshotGoneError:

@@ -1,4 +1,4 @@
-"""What a feeder reads from disk to start a round: a corpus, and the beginnings of shards that grew."""
+"""The files that a feeder reads for a round: the corpus, which shards it may open, and how they grew."""
 
 import functools
 from collections import defaultdict
@@ -6,8 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from shardfeed.daemon.corpus.snapshot import unpack_corpus
 from shardfeed.daemon.feeder.segments.interface import Host
-from shardfeed.protocol.errors import NotReadyError, ShardChangedError
+from shardfeed.protocol.errors import NotReadyError, ProtocolError, ShardChangedError
 from shardfeed.protocol.objects import read_object
+from shardfeed.protocol.streams.tokens.ledger import Ledger
+from shardfeed.protocol.streams.tokens.names import (
+    MAX_SHARD_NAME_LENGTH,
+    is_shard_name,
+    is_visible,
+    may_match,
+)
 from shardfeed.protocol.streams.tokens.settings import TokenSettings, names_read
 from shardfeed.protocol.streams.tokens.shard import Shard, folder_at, prefix_bytes
 
@@ -62,3 +69,21 @@ class FileGrowth:
             if names_read(self._settings, [shard.name]):
                 raise
             return []
+
+
+def require_only_shards(ledger: Ledger, snapshot: str | None, host: Host) -> None:
+    """Refuse a ledger that would have the feeder open a file that is not a shard, and never was."""
+    names = [shard.name for shard in ledger.shards]
+    unusual = {
+        name for name in names if len(name) > MAX_SHARD_NAME_LENGTH or not is_shard_name(name)
+    }
+    if not all(map(is_visible, unusual)):
+        raise ProtocolError("The ledger names a file that cannot be a shard.")
+    unusual = {name for name in unusual if not may_match(name, host.shards_include)}
+    # A round that has yet to start opens only what its snapshot lists.
+    if unusual and snapshot is not None:
+        indexes = {index for index, _ in ledger.carry}
+        indexes.update(index for index, is_live in enumerate(ledger.live) if is_live)
+        unusual &= {ledger.shards[index].name for index in indexes}
+        if unusual and unusual - {shard.name for shard in read_corpus(host, snapshot)}:
+            raise ProtocolError("The ledger names a file that cannot be a shard.")

@@ -2,7 +2,8 @@
 
 These rules always hold:
 
-- Within an epoch a shard keeps its size, its count and its order, whatever it is renamed to.
+- Within an epoch a shard keeps its size, its count of windows taken and the order of its windows,
+  whatever it is renamed to.
 - A shard that is gone or changed stays in the ledger, so nothing repeats if it comes back. So a
   mixture's ledger has two entries with one name once a rewritten shard has joined again.
 - Hold-outs follow the rules in `daemon/corpus/holdouts.py`.
@@ -15,11 +16,8 @@ from shardfeed.daemon.corpus import holdouts
 from shardfeed.daemon.corpus.identity import Growth, successors
 from shardfeed.daemon.feeder.segments.interface import Host
 from shardfeed.daemon.feeder.segments.tokens.files import FileGrowth, read_corpus
-from shardfeed.daemon.feeder.segments.tokens.warnings import (
-    Changes,
-    require_sources,
-    source_warnings,
-)
+from shardfeed.daemon.feeder.segments.tokens.shard_warnings import Changes
+from shardfeed.daemon.feeder.segments.tokens.sources import require_sources, source_warnings
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.tokens.ledger import Ledger, served_by_plain_stream
 from shardfeed.protocol.streams.tokens.mixture import Mixture
@@ -51,9 +49,8 @@ def _join_plain_stream(
     # A shard that is now held out whole has lost its count, which `progress` still needs.
     lost = before.served() - ledger.served()[: len(before.shards)]
     ledger = replace(ledger, history=ledger.history.plus(before.table.names, lost.tolist()))
-    if (
-        not cursor.ledger
-    ):  # any epochs that a new stream skipped are taken to be as long as this one
+    if not cursor.ledger:
+        # Any epochs that a new stream skipped are taken to be as long as this one.
         windows = sum(ledger.table.windows(settings.seq_len).tolist())
         ledger = replace(ledger, rows=cursor.epoch * windows)
     return ledger, changes.warnings(cursor.epoch)

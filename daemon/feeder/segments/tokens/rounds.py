@@ -9,25 +9,23 @@ from shardfeed.daemon.corpus.objections import (
     shard_warnings,
 )
 from shardfeed.daemon.corpus.snapshot import CorpusFacts
-from shardfeed.daemon.feeder.segments.interface import Host, Segment, Segments, SnapshotWanted
+from shardfeed.daemon.feeder.segments.interface import Segment, Segments, SnapshotWanted
 from shardfeed.daemon.feeder.segments.tokens.corpus import CorpusChooser, unchecked_validation
-from shardfeed.daemon.feeder.segments.tokens.files import FileGrowth, read_corpus
+from shardfeed.daemon.feeder.segments.tokens.files import (
+    FileGrowth,
+    read_corpus,
+    require_only_shards,
+)
 from shardfeed.daemon.feeder.segments.tokens.join import join, ledger_for_round
-from shardfeed.daemon.feeder.segments.tokens.warnings import unseparated_warnings
+from shardfeed.daemon.feeder.segments.tokens.shard_warnings import unseparated_warnings
 from shardfeed.daemon.store.pins import Pin
-from shardfeed.protocol.errors import NotReadyError, ProtocolError, UsageError
+from shardfeed.protocol.errors import NotReadyError, UsageError
 from shardfeed.protocol.records import MAX_ITEMS
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.interface import Location
 from shardfeed.protocol.streams.paged_ledger import MAX_LEDGER_BYTES, PagedLedger
 from shardfeed.protocol.streams.tokens.ledger import Ledger, read_ledger
-from shardfeed.protocol.streams.tokens.names import (
-    MAX_SHARD_NAME_LENGTH,
-    is_shard_name,
-    is_visible,
-    may_match,
-)
 from shardfeed.protocol.streams.tokens.plan import plan_round
 from shardfeed.protocol.streams.tokens.settings import TokenSettings, shards_read
 from shardfeed.protocol.streams.tokens.shard import folder_at
@@ -45,6 +43,8 @@ class _Start(NamedTuple):
 
 
 class TokenSegments(Segments[TokenSettings]):
+    """Chooses and starts the rounds of one token stream."""
+
     def choose_snapshot(self, wanted: SnapshotWanted) -> Pin:
         return Pin(CorpusChooser(self.settings, self.host).choose(wanted))
 
@@ -94,7 +94,7 @@ class TokenSegments(Segments[TokenSettings]):
 
     def _checked_ledger(self, cursor: Cursor) -> Ledger:
         ledger = read_ledger(self.settings, cursor)
-        _check_names(ledger, cursor.snapshot, self.host)
+        require_only_shards(ledger, cursor.snapshot, self.host)
         return ledger
 
     def _begin(self, cursor: Cursor, before: Ledger, snapshot: str) -> _Start:
@@ -160,21 +160,3 @@ class TokenSegments(Segments[TokenSettings]):
         rest = host.cached(("rest", key, offset), lambda: plan.cut_short(offset).paged())
         following = Cursor(cursor.epoch, cursor.round + 1, cursor.step, ledger=rest)
         return Segment(cursor, location, (warning,), skip_to=following)
-
-
-def _check_names(ledger: Ledger, snapshot: str | None, host: Host) -> None:
-    """Refuse a ledger that would have the feeder open a file that is not a shard, and never was."""
-    names = [shard.name for shard in ledger.shards]
-    unusual = {
-        name for name in names if len(name) > MAX_SHARD_NAME_LENGTH or not is_shard_name(name)
-    }
-    if not all(map(is_visible, unusual)):
-        raise ProtocolError("The ledger names a file that cannot be a shard.")
-    unusual = {name for name in unusual if not may_match(name, host.shards_include)}
-    # A round that has yet to start opens only what its snapshot lists.
-    if unusual and snapshot is not None:
-        indexes = {index for index, _ in ledger.carry}
-        indexes.update(index for index, is_live in enumerate(ledger.live) if is_live)
-        unusual &= {ledger.shards[index].name for index in indexes}
-        if unusual and unusual - {shard.name for shard in read_corpus(host, snapshot)}:
-            raise ProtocolError("The ledger names a file that cannot be a shard.")

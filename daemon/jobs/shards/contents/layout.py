@@ -143,10 +143,8 @@ def open_shard(
     path: Path, dtype: str, tick: Callable[[], None] = lambda: None
 ) -> Iterator[ShardFile]:
     with open(path, "rb", buffering=0) as file:
-        if not (
-            size := os.fstat(file.fileno()).st_size
-        ):  # the file has been emptied since it was listed
-            raise InputChangedError
+        if not (size := os.fstat(file.fileno()).st_size):
+            raise InputChangedError  # the file has been emptied since it was listed
         # Reading ahead would be most of a survey's time. macOS has no such call.
         with suppress(AttributeError, OSError):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)

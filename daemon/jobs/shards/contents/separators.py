@@ -185,7 +185,7 @@ def index_edges(file: ShardFile, layout: ShardLayout, expected: int | None = Non
 
 
 def _spacing(offsets: Offsets) -> int:
-    """Return whether an id at these offsets comes in bursts, as sentences do, or as documents do."""
+    """Return `_IN_BURSTS`, `_AS_SENTENCES` or `_AS_DOCUMENTS`, by the gaps between these offsets."""
     gaps = np.diff(offsets)
     gaps = gaps[gaps > 1]  # padding and empty documents say nothing
     if not len(gaps) or (gaps < max(_SHORTEST_DOCUMENT, gaps.mean() / 10)).mean() > 0.3:

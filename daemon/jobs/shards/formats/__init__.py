@@ -20,7 +20,7 @@ that many uint16 tokens:
 
     return None            the file is not of this format, so the next format is tried
     return a ShardLayout   the file is a shard, whose tokens are one unbroken array of integers
-    raise InputError       the file is of this format but damaged, so it is rejected
+    raise InputError       the file is of this format but damaged (see `daemon/problems.py`)
     raise NotAShardError   the file is something else, so it is passed over with no error
 
 `priority` orders the formats, lowest first. Use about 10 for a format that is known by an index
@@ -34,8 +34,12 @@ if `shards.include` names them.
 
 The survey, the streams, `init` and `inspect` need no change: try `shardfeed inspect FILE`. To test the
 format, add a writer to `tests/support/shards.py` and an entry to `FORMS` in
-`tests/daemon/test_shard_formats.py`. Describe it in `docs/formats.md`. A root keeps its earlier verdict
-on a file until the file changes, so raise `SurveySettings.checks` if users may have such files already.
+`tests/daemon/test_shard_formats.py`. Add a damaged file to `FAULTS` there, and the format's name to
+`test_inspect`. Describe it in `docs/formats.md` and in `CHANGELOG.md`. Whatever the format's own width,
+ids above 65,535 need `shards.dtype = "uint32"`, which is the width of val.bin.
+
+A root keeps its earlier verdict on a file until the file changes. So if users may have such files
+already, raise `SurveySettings.checks`, the revision of the survey, in `survey_task.py`.
 """
 
 import functools

@@ -4,6 +4,6 @@ A version of val.bin is stored only as its manifest, which lists its pieces. So 
 pieces, and any earlier version can be put together again without reading a shard.
 
     stage      decides when to build, and reports the problems; it runs in the supervisor
-    assembly   plans a version, and has the builder's tasks that store it and write it out
+    assembly   plans a version, and holds the builder's tasks that store it and write it out
     fetch      serves any stored version in chunks; it runs in a feeder
 """

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from shardfeed.daemon.build.builds import SOLE, Steps, lost_build
+from shardfeed.daemon.build.builds import SOLE, Tasks, lost_build
 from shardfeed.daemon.build.job import problems_of_listing
 from shardfeed.daemon.build.outputs import OutputJob
 from shardfeed.daemon.build.product import Product, Version
@@ -64,7 +64,7 @@ class ValStage(Product):
         """Whether any shard gives val.bin a document today."""
         return bool(self._plan)
 
-    def update(self) -> Steps:
+    def update(self) -> Tasks:
         """Build a new version if the plan has changed, and put back an output that is lost or altered."""
         config, store = self.context.config, self.context.inventory.store
         outputs, encoding = val_outputs(config), val_encoding(config)
@@ -138,7 +138,7 @@ class ValStage(Product):
         )
         yield from without_repeats(of_sources)
 
-    def _withdraw(self, outputs: list[Output]) -> Steps:
+    def _withdraw(self, outputs: list[Output]) -> Tasks:
         """Take a version out of service that was cut from shards which were read wrongly."""
         if (yield from self.builds.run_once("withdraw", Task(withdraw, outputs), outputs[0].path)):
             self.context.inventory.touch(self.builds.objects())  # its time in retention starts now
