@@ -50,7 +50,6 @@ class RoundPlan:
         self._epoch, self._round = epoch, round_
         self._windows = ledger.table.windows(settings.seq_len)
         self._taken = np.array(ledger.taken, np.int64)
-        self._passes = np.array(ledger.passes, np.int64)
         self._carry = np.array(ledger.carry, np.int64).reshape(-1, 2)
         self._left = (self._windows - self._taken) * np.array(ledger.live, bool)
         self._quotas, self._blocks, self.ends_epoch = self._choose_quotas()
@@ -184,7 +183,8 @@ class RoundPlan:
         begun, draws = np.divmod(draws, windows)
         if self._settings.exhausted != "repeat":  # draws wrap around, and begin no pass
             begun[:] = 0
-        keys = keys_of_passes(keys, self._passes[indexes] + begun)
+        passes = np.array([self._ledger.passes[index] for index in distinct.tolist()], np.int64)
+        keys = keys_of_passes(keys, passes[which] + begun)
         return np.stack([indexes, permute(draws, windows, keys)], axis=1)
 
 

@@ -11,6 +11,8 @@ These rules always hold:
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 from shardfeed.daemon.corpus import holdouts
 from shardfeed.daemon.corpus.identity import Growth, successors
@@ -96,10 +98,10 @@ def join(
     """
     changes = Changes()
     found = successors(ledger.shards, corpus, growth)
-    followed = list(zip(ledger.shards, found, strict=True))
+    followed = partial(zip, ledger.shards, found, strict=True)  # a list would be slow to make
     live = [now is not None for now in found]
     shards, taken, first_names = list(ledger.shards), list(ledger.taken), dict(ledger.first_names)
-    for index, (shard, now) in enumerate(followed):
+    for index, (shard, now) in enumerate(followed()):
         if now == shard:
             continue
         if now is None:
@@ -122,15 +124,15 @@ def join(
         if live[index] and not shards[index].is_held_out_whole
     ]
 
-    known = {(now or shard).name for shard, now in followed if now or not takes_rewritten}
+    known = {(now or shard).name for shard, now in followed() if now or not takes_rewritten}
     arrivals, earlier = [shard for shard in corpus if shard.name not in known], ledger.earlier
-    if arrivals and (followed or earlier):
+    if arrivals and (ledger.shards or earlier):
         returning = list(zip(earlier, successors(earlier, arrivals, growth), strict=True))
         earlier = [shard for shard, now in returning if now is None]
         for shard, now in returning:
             if now and now != shard:
                 changes.note(shard, now, in_this_epoch=False)
-        arrivals = holdouts.with_remembered([*followed, *returning], arrivals)
+        arrivals = holdouts.with_remembered(chain(followed(), returning), arrivals)
 
     shards += arrivals
     zeros, record = [0] * len(arrivals), ledger.mixture
