@@ -30,6 +30,11 @@ class BatchPosition(NamedTuple):
     weight: float
     """The weight as the stream gave it. Accumulating gradients changes the one in `info`."""
 
+    @property
+    def start(self) -> Cursor:
+        """The cursor at which the batch begins. Unlike `before`, it always has its segment's snapshot."""
+        return self.segment._replace(block=self.before.block, offset=self.before.offset)
+
 
 class Batch(dict[str, Any]):
     """A dict of arrays that are the trainer's to keep and to change."""

@@ -126,10 +126,7 @@ class Stream:
     def origins(self, batch: Batch) -> list[tuple[str, int]]:
         """Return each row's shard and token offset, or for a calibration batch each row's set and index."""
         position = self._position_of(batch, "origins")
-        cursor = position.segment._replace(
-            block=position.before.block, offset=position.before.offset
-        )
-        ask = functools.partial(self._queries.ask, "origins", position.settings, cursor)
+        ask = functools.partial(self._queries.ask, "origins", position.settings, position.start)
         return [(name, at) for name, at in self._guarded(ask)]
 
     def step_rows(self, batch: Batch) -> int:
@@ -140,11 +137,8 @@ class Stream:
         if weight := position.weight:
             return round(len(next(iter(batch.values()))) * self.options.world.size / weight)
         # A weight of 0 tells nothing of the other ranks, so the daemon counts the step's samples.
-        start = position.segment._replace(
-            block=position.before.block, offset=position.before.offset
-        )
         ask = functools.partial(self._queries.ask, "progress", position.settings)
-        before, after = self._guarded(lambda: (ask(start), ask(position.after)))
+        before, after = self._guarded(lambda: (ask(position.start), ask(position.after)))
         return int(sum(after[name]["samples"] - before[name]["samples"] for name in before))
 
     def progress(self) -> dict[str, dict[str, Any]]:

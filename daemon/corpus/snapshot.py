@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import msgpack
 
+from shardfeed.protocol.records import pack
 from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.tokens.shard import Shard
 
@@ -44,8 +45,7 @@ class CorpusFacts:
 
 def pack_corpus(shards: Iterable[Shard]) -> bytes:
     """Return the bytes of a corpus snapshot, which lists the shards in the order of their names."""
-    packed: bytes = msgpack.packb(sorted(shards), unicode_errors="surrogateescape")
-    return packed
+    return pack(sorted(shards))
 
 
 def unpack_corpus(data: bytes) -> list[Shard]:

@@ -12,7 +12,7 @@ from shardfeed import Client, NotReadyError, RejectedInputError, UnknownNameErro
 from tests.support.batches import assert_rows, indices
 from tests.support.building import build, mentions
 from tests.support.daemon import serving, shardfeed, until
-from tests.support.root import Root, SampleSet
+from tests.support.root import QUICK_WATCH, Root, SampleSet
 from tests.support.sets import build_set
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,7 @@ FRAMING = "query prefix [2, 6], doc prefix [2, 7], eos 1, pad 0"
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     root = Root(tmp_path_factory.mktemp("data"))
-    root.configure(watch={"settle_seconds": 0.05, "rescan_seconds": 0.5})
+    root.configure(watch=QUICK_WATCH)
     for name in ("replaced", "spoilt", "bad"):
         root.calibration(name, seed=1)
     root.land("bad_tokenize.txt", b"2 3\n")

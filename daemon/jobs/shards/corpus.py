@@ -15,7 +15,7 @@ from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.corpus import holdouts
 from shardfeed.daemon.corpus.objections import objections_to_settings
 from shardfeed.daemon.corpus.snapshot import CorpusFacts, pack_corpus, unpack_corpus
-from shardfeed.daemon.jobs.shards.survey_stage import SurveyStage, shards_spec
+from shardfeed.daemon.jobs.shards.survey_stage import SurveyStage, shards_folder, shards_spec
 from shardfeed.daemon.jobs.shards.val.stage import ValStage
 from shardfeed.daemon.jobs.shards.val_sources import (
     ValSelection,
@@ -144,7 +144,7 @@ class CorpusStage(Product):
     def problems_for(self, name: str | None) -> Iterator[Problem]:
         """Yield the problems of the folder as a whole. A stream finds those of its shards in `facts`."""
         config, surveys = self.context.config, self._surveys
-        whole = {str(config.file), str(config.resolve(config.shards.dir))}
+        whole = {str(config.file), str(shards_folder(config))}
         yield from self.builds.problems()
         yield from (problem for problem in self.problems() if problem not in self._holdout_warnings)
         of_listing = problems_of_listing(surveys.listing, shards_spec(config))
@@ -155,10 +155,8 @@ class CorpusStage(Product):
 
     def _is_of_another_folder(self) -> bool:
         """Return whether the corpus in service lists a folder that is no longer `shards.dir`."""
-        config = self.context.config
-        return self.current(None) is not None and self.context.shards_dir != config.resolve(
-            config.shards.dir
-        )
+        configured = shards_folder(self.context.config)
+        return self.current(None) is not None and self.context.shards_dir != configured
 
     def _set_served_folder(self) -> None:
         """Have feeders read from the folder of the corpus in service, even if `shards.dir` has changed."""
@@ -245,7 +243,7 @@ def _gather_facts(
 def _holdout_warnings(
     config: Config, surveyed: Sequence[Shard], corpus: Sequence[Shard], facts: CorpusFacts
 ) -> Iterator[Problem]:
-    folder = config.resolve(config.shards.dir)
+    folder = shards_folder(config)
     for objection in objections_to_settings(corpus, facts):
         cause = f"{objection.cause}, so token streams that are new are refused"
         yield warning(config.file, cause, objection.remedy)

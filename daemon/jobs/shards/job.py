@@ -34,7 +34,7 @@ class ShardsJob(OutputJob):
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
-        self.surveys = SurveyStage(context, self.add_builds(), self.wake)
+        self.surveys = SurveyStage(self, self.add_builds())
         self.val = ValStage(self, self.surveys)
         self.corpus = CorpusStage(context, self.add_builds(), self.surveys, self.val)
 
@@ -85,7 +85,6 @@ class ShardsJob(OutputJob):
 
     def reloaded(self) -> None:
         super().reloaded()
-        self.surveys.listing = self.listing  # a change of `shards.dir` has dropped the listing
         self.surveys.reloaded()
         self.corpus.reloaded()
 

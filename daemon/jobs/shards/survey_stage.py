@@ -2,13 +2,13 @@
 
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.build.builds import Builds, Tasks, lost_build
-from shardfeed.daemon.build.job import JobContext
+from shardfeed.daemon.build.job import Job
 from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import BuilderError, Outcome, Task
 from shardfeed.daemon.config.schema import Config
@@ -60,16 +60,12 @@ _LONGEST_RECHECK_SECONDS = 3600
 
 
 class SurveyStage:
-    """The last good survey of each shard, from which the later stages work.
+    """The last good survey of each shard in `job`'s folder, from which the later stages work."""
 
-    The stage calls `wake` to have the job reconcile again at a given time.
-    """
-
-    def __init__(self, context: JobContext, builds: Builds, wake: Callable[[float], None]) -> None:
-        self.context, self.builds, self._wake = context, builds, wake
-        self.listing: Listing | None = None
+    def __init__(self, job: Job, builds: Builds) -> None:
+        self._job, self.context, self.builds = job, job.context, builds
         self._targets = self.builds.targets("shards", Survey, _objects_of)
-        self.prefixes = Prefixes(context.catalog)
+        self.prefixes = Prefixes(self.context.catalog)
         self.selection = ValSelection([], frozenset(), [])
         """The shards that `[val]` takes."""
         self.names: Collection[str] = ()
@@ -91,6 +87,10 @@ class SurveyStage:
         self._unreadable: dict[str, str] = {}
         """All that the watcher could not examine. `listing` leaves out the names that are excluded."""
         self._unmatched: list[tuple[str, str]] = []
+
+    @property
+    def listing(self) -> Listing | None:
+        return self._job.listing
 
     @property
     def has_shards(self) -> bool:
@@ -187,8 +187,7 @@ class SurveyStage:
         unreadable = {
             n: why for n, why in listing.unreadable.items() if not is_excluded(n, settings)
         }
-        self.listing = replace(listing, unreadable=unreadable)
-        return self.listing
+        return replace(listing, unreadable=unreadable)
 
     def update(self) -> Tasks:
         """Forget the shards that have gone, and survey those that are new or changed and have settled."""
@@ -226,7 +225,7 @@ class SurveyStage:
             ]
             yield from self._withdraw_changed([*waiting, *(records.keys() - shards.keys())])
         if self._unfinished():
-            self._wake(self._recheck_at)
+            self._job.wake(self._recheck_at)
 
     def problems(self) -> Iterator[Problem]:
         folder = shards_folder(self.context.config)

@@ -114,7 +114,7 @@ class Survey:
     is_before: bool = False
     """Whether the shard is read with its separators before its documents."""
     prefix: str = ""
-    """The digest of the shard's first bytes; see `history.Prefixes`."""
+    """The digest of the shard's first bytes; prefixes.py says what it is for."""
     is_refuted: bool = False
     """Whether an earlier survey gave val.bin a head that has proved wrong."""
 

@@ -79,16 +79,21 @@ class CorpusChooser:
             read = shards_read(settings, read_corpus(host, snapshot))
             if objection := objection_to_names(read, facts):
                 raise RejectedInputError(objection.refusal)
-        pinned = host.pinned_snapshots() if facts.reserved and is_pinned else []
-        for one in dict.fromkeys([snapshot, *pinned]) if facts.reserved else ():
-            with suppress(SnapshotGoneError):  # no round can read a snapshot that is gone
-                if reserved := reserved_among(settings, read_corpus(host, one), facts):
-                    raise RejectedInputError(
-                        f"This stream would train on {listed(reserved)}, which val.reserved now keeps "
-                        f"from training, because its run's pins or its snapshot= name the earlier "
-                        f"snapshot {one}. Give it a new run name, and no snapshot=."
-                    )
+        if facts.reserved:
+            pinned = host.pinned_snapshots() if is_pinned else []
+            for one in dict.fromkeys([snapshot, *pinned]):
+                self._refuse_reserved_shards(one)
         self._pin_validation(is_needed=True)
+
+    def _refuse_reserved_shards(self, snapshot: str) -> None:
+        with suppress(SnapshotGoneError):  # no round can read a snapshot that is gone
+            corpus = read_corpus(self._host, snapshot)
+            if reserved := reserved_among(self._settings, corpus, self._facts):
+                raise RejectedInputError(
+                    f"This stream would train on {listed(reserved)}, which val.reserved now keeps "
+                    f"from training, because its run's pins or its snapshot= name the earlier "
+                    f"snapshot {snapshot}. Give it a new run name, and no snapshot=."
+                )
 
     def _pin_validation(self, *, is_needed: bool) -> bool:
         """Pin the run's validation version if it has none, and return whether that made a pin.

@@ -104,7 +104,8 @@ def assemble(
         contents[piece] = tokens
         body.append(tokens)
         start, end = end, end + len(tokens) // width
-        rows.append((name, start, end, taken, piece))  # Sources are made after val.bin is out
+        # Making a `Source` of each row takes time, so that waits until val.bin has been written.
+        rows.append((name, start, end, taken, piece))
         if end > MAX_VAL_TOKENS:
             cause = f"it would pass the limit of {MAX_VAL_TOKENS:,} tokens"
             raise InputError(val_bin.path, cause, "Lower val.docs_per_source, or set val.group_by")
