@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
-from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.cursor import Cursor, StepTotals
 from shardfeed.protocol.streams.settings import Settings
 
 
@@ -29,6 +29,7 @@ class BatchPosition(NamedTuple):
     after: Cursor
     weight: float
     """The weight as the stream gave it. Accumulating gradients changes the one in `info`."""
+    totals: StepTotals | None = None
 
     @property
     def start(self) -> Cursor:

@@ -145,15 +145,24 @@ class Client:
         mix: Mix | None = None,
         exhausted: str = "repeat",
         documents: bool = False,
+        pack: bool = False,
     ) -> Stream:
         """Open a stream of batches of `tokens`, shaped (batch_size, seq_len + 1).
 
-        No validation token is in them. `mix` gives weights by name or glob, or stages of them, and
-        adds `source`. `documents` adds `position_ids`.
+        No validation document is in them. `mix` gives weights by name or glob, or stages of them, and
+        adds `source`. `documents` adds `position_ids`. `pack` fills each row with whole documents, and
+        adds `position_ids` and `mask`.
         """
         given: Any = mix
         settings = TokenSettings(
-            seq_len, batch_size, seed, refresh_windows, given, exhausted, documents=documents
+            seq_len,
+            batch_size,
+            seed,
+            refresh_windows,
+            given,
+            exhausted,
+            documents=documents,
+            pack=pack,
         )
         return self._stream(settings, epochs, rank, world_size, run, snapshot, prefetch)
 
@@ -168,9 +177,10 @@ class Client:
         run: str | None = None,
         prefetch: int = _PREFETCH,
         documents: bool = False,
+        pack: bool = False,
     ) -> Stream:
         """Open one pass over a version of val.bin, in batches of `tokens`, `mask` and `source`."""
-        settings = ValidationSettings(seq_len, batch_size, documents=documents)
+        settings = ValidationSettings(seq_len, batch_size, documents=documents, pack=pack)
         return self._stream(settings, 1, rank, world_size, run, version, prefetch, "version")
 
     def replay(self, state: Mapping[str, Any], *, rank: int = 0, world_size: int = 1) -> Stream:

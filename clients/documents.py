@@ -20,7 +20,9 @@ def cu_seqlens(batch: Mapping[str, Any], pad_to: int | None = None) -> NDArray[n
     if not isinstance(batch, Mapping):
         raise UsageError(f"cu_seqlens takes a batch, not {batch!r:.60}.")
     if "position_ids" not in batch:
-        raise UsageError("The batch has no position_ids. Open its stream with documents=True.")
+        raise UsageError(
+            "The batch has no position_ids. Open its stream with documents=True or pack=True."
+        )
     positions = batch["position_ids"]
     positions = np.asarray(positions.cpu() if hasattr(positions, "cpu") else positions)
     starts = np.flatnonzero(positions == 0)

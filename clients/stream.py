@@ -134,6 +134,8 @@ class Stream:
         position = self._position_of(batch, "step_rows")
         if position.settings.is_validation:
             raise UsageError("step_rows takes a batch for training, and not one for validation.")
+        if position.totals:
+            return position.totals.rows
         if weight := position.weight:
             return round(len(next(iter(batch.values()))) * self.options.world.size / weight)
         # A weight of 0 tells nothing of the other ranks, so the daemon counts the step's samples.
@@ -272,7 +274,13 @@ class Stream:
         self._reporter.took(step, after, feed, asked_at)
         info = BatchInfo(after.epoch, before.step, str(after.snapshot), step.weight, feed.sources)
         taken_at = BatchPosition(
-            self._identity, self.settings, feed.opened, before, step.following or after, step.weight
+            self._identity,
+            self.settings,
+            feed.opened,
+            before,
+            step.following or after,
+            step.weight,
+            step.totals,
         )
         batch = Batch.of(step.arrays, info, taken_at)
         if step.warnings:

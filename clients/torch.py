@@ -98,7 +98,7 @@ class Loader:
             if batches:  # they were never handed out, so they must come again
                 self.stream.load_state_dict(start)
             raise
-        weigh_step(batches, rows, len(batches) * self.stream.options.world.size)
+        weigh_step(batches, rows, len(batches), self.stream.options.world.size)
         return batches
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:

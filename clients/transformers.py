@@ -34,6 +34,7 @@ from shardfeed.clients._training.losses import (
     CausalLoss,
     ModelLoader,
     count_targets,
+    give_a_target,
     keyword_checker,
 )
 from shardfeed.clients._training.packing import Packing
@@ -49,6 +50,7 @@ from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.streams.state import Allow, checked_allow
 from shardfeed.protocol.streams.world import World
 
+_OWN_ITEMS = "num_items_in_batch"
 _PADDING_COLLATORS = (
     DefaultDataCollator,
     DataCollatorWithPadding,
@@ -160,7 +162,7 @@ class StreamTrainer(StreamEvaluator):
             return [], None
         stream = self._progress.stream
         rows = sum(map(stream.step_rows, batches))
-        weigh_step(batches, rows, len(batches) * stream.options.world.size)
+        weigh_step(batches, rows, len(batches), stream.options.world.size)
         self._progress.begin_step(batches[-1].info, rows)
         self.loss_is_scaled_for_ga = bool(self.loss_is_scaled_for_ga)
         self._step_length = len(batches)
@@ -182,19 +184,28 @@ class StreamTrainer(StreamEvaluator):
     def _prepare_targets(self, batches: list[Batch]) -> Any:
         """Fit the batches' targets to the model or the loss function, and return `num_items_in_batch`.
 
-        That is what a sum over one batch's targets must be divided by. Every batch has equally many.
+        That is what a sum over one batch's targets must be divided by. The Trainer passes one number for
+        the whole step, so each packed batch carries its own, which `_weighted_loss` puts in its place.
         """
-        targets = batches[0]["shift_labels"]
         for batch in batches:
+            is_packed = bool(batch.position and batch.position.totals)
+            if is_packed and not batch.info.weight:
+                give_a_target(batch)
+            targets = batch["shift_labels"]
             if self.compute_loss_func:
                 del batch["shift_labels"]
             else:
                 self._causal_loss.align_targets(self.model_wrapped, batch)
-        # A function that shifts `labels` by itself has no target for the last input.
-        items = count_targets(targets[:, :-1] if self.compute_loss_func else targets)
-        if self.loss_is_scaled_for_ga:  # a subclass has told the Trainer not to divide
-            items = items * len(batches)
-        return items / self.get_cp_size()
+            # A function that shifts `labels` by itself has no target for the last input.
+            items = count_targets(targets[:, :-1] if self.compute_loss_func else targets).clamp(
+                min=1
+            )
+            if self.loss_is_scaled_for_ga:  # a subclass has told the Trainer not to divide
+                items = items * len(batches)
+            items = items / self.get_cp_size()
+            if is_packed:
+                batch[_OWN_ITEMS] = items
+        return items
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -230,6 +241,8 @@ class StreamTrainer(StreamEvaluator):
             return self._unweighted_loss(model, inputs, *arguments, **keywords)
         inputs = inputs.holding(inputs)
         weight = inputs.pop("weight")
+        if _OWN_ITEMS in inputs:
+            keywords["num_items_in_batch"] = inputs.pop(_OWN_ITEMS)
         self._samples = None if "input_ids" in inputs else len(next(iter(inputs.values())))
         if self.loss_is_scaled_for_ga and self._samples:
             # Count each of the step's batches as of this size, since the weight makes up the difference.

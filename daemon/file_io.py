@@ -1,5 +1,6 @@
 """The file I/O that several packages share: reading users' files, and writing large ones."""
 
+import gzip
 import io
 import json
 import os
@@ -46,7 +47,7 @@ def unchanged(stamps: Mapping[Path, Stamp | None]) -> Iterator[None]:
 
 
 def open_text(
-    stream: io.BufferedReader, errors: str, newline: str | None = None
+    stream: io.BufferedReader | gzip.GzipFile, errors: str, newline: str | None = None
 ) -> io.TextIOWrapper:
     """Open a user's file as text: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors, newline)

@@ -38,9 +38,16 @@ class UnreachableError(ShardfeedError, ConnectionError):
 
 
 class NotReadyError(ShardfeedError, TimeoutError):
-    """The data is landing or being built. Clients ask again until their timeout has passed."""
+    """The data is landing or being built. Clients ask again until their timeout has passed.
+
+    `progress` is a count that changes while the daemon gets on with the work. The timeout then starts over.
+    """
 
     code = "not_ready"
+
+    def __init__(self, *arguments: object, progress: int | None = None) -> None:
+        super().__init__(*arguments)
+        self.progress = progress
 
 
 class AccessError(ShardfeedError, PermissionError):

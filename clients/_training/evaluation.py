@@ -5,6 +5,7 @@ batches. Here the losses are summed by source over all batches and ranks, and di
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -32,7 +33,7 @@ class StreamEvaluator(Trainer):  # type: ignore[misc]
         super().__init__(*arguments, **keywords)
         self._eval_factories: list[tuple[Any, LoaderFactory]] = []
         self._packed_batches: list[Batch] = []
-        """For each evaluation stream with `documents=True`, a batch of its shape, to model probes on."""
+        """For each evaluation stream with `position_ids`, a batch of its shape, to model probes on."""
         self._evaluation: _Evaluation | None = None
         """The evaluation that is running, or that has ended and whose step rate is yet to be corrected."""
 
@@ -65,7 +66,7 @@ class StreamEvaluator(Trainer):  # type: ignore[misc]
                 if self.args.eval_strategy != "no":
                     raise
                 continue
-            if settings.get("documents"):
+            if settings.get("documents") or settings.get("pack"):
                 shape = settings["batch_size"], settings["seq_len"]
                 positions = torch.zeros(shape, dtype=torch.long, device=self.args.device)
                 self._packed_batches.append(Batch(position_ids=positions))
@@ -189,7 +190,8 @@ class _Scores:
     def metrics(self, prefix: str) -> dict[str, float]:
         """Return the mean loss and each source's, named as the Trainer names several sets' losses."""
         labels = distinct_labels(sorted(filter(None, self._losses)))
-        return {f"{prefix}_loss": sum(self._losses.values()) / self._counts.total()} | {
+        mean = sum(self._losses.values()) / (self._counts.total() or math.nan)  # all may be masked
+        return {f"{prefix}_loss": mean} | {
             f"{prefix}_{label}_loss": self._losses[source] / self._counts[source]
             for source, label in labels.items()
         }

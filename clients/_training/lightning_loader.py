@@ -96,8 +96,11 @@ class TrainingLoader(Callback):
         while len(self._pending) < length and (pending := self._read()):
             self._pending.append(pending)
         step = list(itertools.islice(self._pending, length))
-        parts = accumulation * self._loader.stream.options.world.size
-        weigh_step([one.batch for one in step], sum(one.step_rows for one in step), parts)
+        rows, world_size = (
+            sum(one.step_rows for one in step),
+            self._loader.stream.options.world.size,
+        )
+        weigh_step([one.batch for one in step], rows, accumulation, world_size)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Put the stream at its start or at the saved state, and fill in any batch handed out early."""

@@ -46,7 +46,7 @@ class ModelLoader(Loader):
         inputs: dict[str, Any] = causal_inputs(tensors)
         if "position_ids" in tensors:
             inputs |= self._packing(tensors["position_ids"])
-        if "mask" not in tensors:
+        if not self.stream.settings.is_validation:
             return tensors.holding(inputs)
         validation = ValidationInputs.of(inputs, batch.info, batch.position)
         validation.row_sources = [batch.info.sources[source] for source in batch["source"].tolist()]
@@ -68,6 +68,15 @@ def causal_inputs(batch: Batch) -> dict[str, torch.Tensor]:
         "shift_labels": scored[:, 1:].contiguous(),
         "weight": batch["weight"],
     }
+
+
+def give_a_target(inputs: Batch) -> None:
+    """Unmask one target of a batch that has none, and whose weight is 0.
+
+    A mean over no target is NaN, which no weight could take out of the other ranks' gradients again.
+    """
+    token = inputs["input_ids"][0, :2][-1]
+    inputs["shift_labels"][0, 0] = inputs["labels"][0, 1:2] = token
 
 
 class CausalLoss:

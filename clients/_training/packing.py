@@ -46,8 +46,8 @@ _ROUNDING = 8 * torch.finfo(torch.float32).eps
 _STEPS_GROWTH = 4
 """The factor between the steps at which the check is repeated: after 1, 4, 16, 64 and so on."""
 _LEAK_MESSAGE = (
-    "The {} has documents=True, and {} lets documents see each other: changing one changed the next "
-    "one's logits. {} Or leave documents=True out."
+    "The {} has documents=True or pack=True, and {} lets documents see each other: changing one changed "
+    "the next one's logits. {} Or leave that setting out."
 )
 _FOR_TRAINING = (
     "Use a model that masks attention by position_ids, as Llama does, and have a compute_loss of "
@@ -77,8 +77,9 @@ class Packing:
         """
         if not self._takes("position_ids"):
             raise UsageError(
-                "The stream has documents=True, and the model's forward takes no position_ids, so it "
-                "cannot keep documents apart. Add that parameter, or leave documents=True out."
+                "The stream has documents=True or pack=True, and the model's forward takes no "
+                "position_ids, so it cannot keep documents apart. Add that parameter, or leave that "
+                "setting out."
             )
         keywords: dict[str, Any] = {"position_ids": position_ids}
         if self._takes("use_cache"):
@@ -203,8 +204,8 @@ def _last_document_result(outputs: Any, tail: int) -> torch.Tensor:
     result = find_loss(outputs) if logits is None else logits[-1, -tail:]
     if result is None:
         raise UsageError(
-            "The stream has documents=True, and the model gives neither logits nor a loss, so "
-            "StreamTrainer cannot check that it keeps documents apart. In its forward, write: "
+            "The stream has documents=True or pack=True, and the model gives neither logits nor a loss, "
+            "so StreamTrainer cannot check that it keeps documents apart. In its forward, write: "
             'return {"logits": logits}'
         )
     return torch.nan_to_num(result.flatten().float(), 0, 0, 0).cpu()

@@ -6,6 +6,7 @@ attempt succeeds or `failed` raises.
 Invariants:
 - A wait raises once `timeout` has passed since it began, and at once if waiting cannot help: every
   endpoint has refused, the first knows no such name, or the keys do not suit.
+- The timeout starts over whenever a daemon reports progress on what the wait is for.
 - Between waits, the endpoint that last answered stays in use. After a failure the next one is tried.
 - An attempt that called `use_first` goes to the first endpoint, until its request is answered or
   fails. What other endpoints said does not count for it.
@@ -14,7 +15,8 @@ Invariants:
 - An attempt that called `prefer_own` goes to the replica that `Spread` chooses among those that have not
   failed in this wait.
 - A wait gives at most one warning: after a second, or at once if a daemon that was in use is lost.
-  Under `autostart`, where a daemon comes and goes as a matter of course, only after ten.
+  Under `autostart`, where a daemon comes and goes as a matter of course, only after ten. While a
+  daemon reports progress, the wait says how far that is, after a second and then twice a minute.
 """
 
 import time
@@ -28,6 +30,7 @@ from shardfeed.protocol import errors
 
 _WARN_AFTER_SECONDS = 1.0
 _START_SECONDS = 10
+_PROGRESS_SECONDS = 30
 _LONGEST_PATIENCE_SECONDS = 30
 _HANDSHAKES_TO_BE_SURE = 4
 _AVOID_SECONDS = 60
@@ -90,10 +93,12 @@ class Failover:
 
     @property
     def seconds_left(self) -> float:
-        return self._route.timeout - (self._clock() - self._began)
+        return self._route.timeout - (self._clock() - self._progressed_at)
 
     def begin_wait(self) -> None:
-        self._began = self._clock()
+        self._began = self._progressed_at = self._clock()
+        self._progress: dict[int, int] = {}
+        self._progress_due = self._began + _WARN_AFTER_SECONDS
         self._failures: dict[int, Exception] = {}
         self._dropped_handshakes: dict[int, int] = {}
         self._warned = self._failed_at_first_only = False
@@ -127,6 +132,7 @@ class Failover:
         moves_on = lost or (replicas > 1 and not first_only)
         if moves_on:
             self.index = (index + 1) % replicas
+        has_progressed = self._note_progress(index, failure)
         left = self.seconds_left
         # A last attempt that the deadline cut short must not hide what the daemon said before.
         if not (lost and left <= 0 and index in self._failures):
@@ -140,10 +146,21 @@ class Failover:
             self._spread.lost(index) if self._spread else index == self._last_answered
         )
         is_starting = self._route.autostart and waited < _START_SECONDS
-        if not (self._warned or is_starting) and (waited > _WARN_AFTER_SECONDS or is_news):
+        if index in self._progress and not lost:
+            if has_progressed and self._clock() >= self._progress_due:
+                self._progress_due = self._clock() + _PROGRESS_SECONDS
+                warning = f"waiting. {self._describe(index)}"
+        elif not (self._warned or is_starting) and (waited > _WARN_AFTER_SECONDS or is_news):
             self._warned = True
             warning = f"waiting up to {self._route.timeout:g} s. {self._describe(index)}"
         return NextAttempt(moves_on, min(left, 0.25, 0.005 + waited / 40), warning)
+
+    def _note_progress(self, index: int, failure: Exception) -> bool:
+        progress = failure.progress if isinstance(failure, errors.NotReadyError) else None
+        if progress is None or progress == self._progress.get(index):
+            return False
+        self._progress[index], self._progressed_at = progress, self._clock()
+        return True
 
     def _require_suitable_keys(self, index: int, failure: Exception) -> None:
         """Raise if a TCP endpoint has dropped so many handshakes in a row that the keys must be wrong."""

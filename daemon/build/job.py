@@ -24,6 +24,7 @@ from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
+from shardfeed.daemon.workers.heartbeat import Report
 
 J = TypeVar("J", bound="Job")
 
@@ -59,6 +60,8 @@ class Job(ABC):
     in_status: ClassVar[bool] = True
     is_quick: ClassVar[bool] = False
     """Whether the job's tasks take milliseconds. Its builder is then kept running between them."""
+    has_many_tasks: ClassVar[bool] = False
+    """Whether one `reconcile` may have so many tasks that the daemon's health is not renewed after each."""
     stores: ClassVar[tuple[ObjectKind, ...]] = ()
     """The kinds of object that the job puts in the store."""
 
@@ -73,6 +76,8 @@ class Job(ABC):
         """Whether the job, and any that it follows, has reconciled under the current settings."""
         self.reconciled_since = -math.inf
         """The time at which the last finished `reconcile` began."""
+        self.report: Callable[[], Report] = Report
+        """Gives what the job's builder is working on."""
         self._due = 0.0
         self._all_builds: list[Builds] = []
         self.builds = self.add_builds()
@@ -119,6 +124,10 @@ class Job(ABC):
     def is_off(self) -> bool:
         """Whether the job has nothing to make. `status` then leaves out its row."""
         return False
+
+    @property
+    def has_results(self) -> bool:
+        return bool(list(self.versions()))
 
     def may_build(self, name: str | None) -> bool:
         """Return whether a new object of this name may be on its way."""

@@ -1,11 +1,11 @@
 """What clients may ask of the things that a job keeps in service."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import ClassVar, NamedTuple
 
 from shardfeed.daemon.problems import Problem
-from shardfeed.protocol.errors import ShardfeedError
+from shardfeed.protocol.errors import NotReadyError, ShardfeedError
 
 
 class Version(NamedTuple):
@@ -44,6 +44,14 @@ class Product(ABC):
     def explain_lag(self, name: str | None) -> ShardfeedError | None:
         """Say why the current object is not made from today's files and settings, if it is not."""
         return None
+
+    def explain_wait(self) -> NotReadyError | None:
+        """Say how far the work on a newer object is, if that goes on after the job has reconciled."""
+        return None
+
+    def until_complete(self) -> Iterator[NotReadyError]:
+        """Yield what `explain_wait` gives, until the inputs that are there now are in the newest object."""
+        return iter(())
 
     def problems_for(self, name: str | None) -> Iterable[Problem]:
         """Yield the problems that a trainer who reads this object is warned of."""

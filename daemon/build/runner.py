@@ -31,6 +31,7 @@ class JobRunner:
             is_background=not self.job.is_quick,
         )
         self.slot = new_slot(role, self._greeting, self._on_outcome, self._on_builder_exit)
+        job.report = lambda: self.report
         self.builds = 0
         self.build_seconds = 0.0
         self.revision = 0
@@ -67,12 +68,13 @@ class JobRunner:
     def _resume(self, outcome: Outcome | None) -> None:
         """Run the job up to its next task, and send that to the builder. If it ends, wake its followers."""
         assert self._reconciling is not None
-        self.revision += 1
+        self.revision += not self.job.has_many_tasks
         try:
             self._task = (
                 next(self._reconciling) if outcome is None else self._reconciling.send(outcome)
             )
         except StopIteration:
+            self.revision += 1
             for follower in self._context.jobs:
                 if follower.follows(self.job):
                     follower.wake()

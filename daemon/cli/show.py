@@ -1,9 +1,13 @@
 """`shardfeed show`: the rows of the step that follows a saved state."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from shardfeed.clients.batch import Batch
 from shardfeed.clients.client import Client
@@ -27,6 +31,7 @@ def show(target: str, file: Path, skip: int, world_size: int, timeout: float) ->
             cause = f"its stream ends before the step that --skip {skip} leads to"
             raise InputError(file, cause, "Give an earlier state, or skip fewer steps")
         state, decoder = first.state_dict(), None
+        is_packed = bool(first.settings.to_plain().get("pack"))
         for rank in range(world_size):
             with client.replay(state, rank=rank, world_size=world_size) as stream:
                 batch = next(stream)
@@ -35,7 +40,7 @@ def show(target: str, file: Path, skip: int, world_size: int, timeout: float) ->
                 epoch, step, snapshot, *_ = batch.info
                 echo(f"Epoch {epoch}, step {step}, world size {world_size}, snapshot {snapshot}")
                 decoder = _decoder(target, client, batch)
-            for line in _row_lines(rank, batch, origins, decoder):
+            for line in _row_lines(rank, batch, origins, decoder, is_packed):
                 echo(line)
 
 
@@ -72,18 +77,54 @@ def _decoder(target: str, client: Client, batch: Batch) -> Decoder | None:
 
 
 def _row_lines(
-    rank: int, batch: Batch, origins: list[tuple[str, int]], decoder: Decoder | None
+    rank: int,
+    batch: Batch,
+    origins: list[tuple[str, int]],
+    decoder: Decoder | None,
+    is_packed: bool,
 ) -> Iterator[str]:
+    def text_of(ids: Iterable[int]) -> str:
+        return decoder.text_of(list(ids)) if decoder else " ".join(map(str, ids))
+
     for row, (name, at) in enumerate(origins):
+        origin, counts = f"{name}, offset {at}", bool(batch.info.weight)
         if "tokenized" in batch:
-            ids = batch["tokenized"][row, : batch["eos_pos"][row] + 1].tolist()
+            lines = [text_of(batch["tokenized"][row, : batch["eos_pos"][row] + 1].tolist())]
             origin = (
                 f"set {name}, row {at}, as a {'query' if batch['is_query'][row] else 'document'}"
             )
+        elif "mask" in batch:
+            counts = bool(batch["mask"][row].any())
+            starts = np.flatnonzero(batch["position_ids"][row] == 0).tolist() if is_packed else [0]
+            documents = _documents(
+                batch["tokens"][row].tolist(), batch["mask"][row].tolist(), starts
+            )
+            lines = [_marked(document, text_of, " " * (decoder is None)) for document in documents]
         else:
-            targets = batch["mask"][row].sum() if "mask" in batch else batch["tokens"].shape[1]
-            ids, origin = batch["tokens"][row, : targets + 1].tolist(), f"{name}, offset {at}"
-        counts = batch.info.weight and len(ids) > ("mask" in batch)
+            lines = [text_of(batch["tokens"][row].tolist())]
+        remark = "" if counts else " (a filler, or masked whole, so it does not count)"
         yield ""
-        yield f"Rank {rank}, row {row}: {origin}{'' if counts else ' (a filler, which does not count)'}"
-        yield f"  {decoder.text_of(ids) if decoder else ' '.join(map(str, ids))}"
+        yield f"Rank {rank}, row {row}: {origin if name else 'no shard'}{remark}"
+        yield from (f"  {line}" for line in lines)
+
+
+def _documents(ids: list[int], mask: list[bool], starts: list[int]) -> list[list[tuple[int, bool]]]:
+    """Return a row's documents without its padding, as pairs of an id and whether it is trained on.
+
+    A document's first token is never a target, so it is shown as the next one is.
+    """
+    tokens = list(zip(ids, [False, *mask], strict=True))
+    while tokens and tokens[-1] == (ids[-1], False):
+        tokens.pop()
+    documents = [tokens[start:stop] for start, stop in pairwise([*starts, len(ids)])]
+    return [[(one[0][0], one[:2][-1][1]), *one[1:]] for one in documents if one]
+
+
+def _marked(
+    document: list[tuple[int, bool]], text_of: Callable[[Iterable[int]], str], joint: str
+) -> str:
+    parts = []
+    for is_trained, run in groupby(document, key=itemgetter(1)):
+        text = text_of(map(itemgetter(0), run))
+        parts.append(text if is_trained else f"[masked: {text}]")
+    return joint.join(parts)

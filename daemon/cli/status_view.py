@@ -131,7 +131,9 @@ def _detail(job: Status) -> str:
         share = f" {progress['done'] / progress['total']:.0%}" if progress["total"] else ""
         return f"{progress['item']}{share}"
     return ", ".join(
-        f"{job[key]:,} {key}" for key in ("sources", "documents", "tokens", "merges") if key in job
+        f"{job[key]:,} {key}"
+        for key in ("sources", "shards", "documents", "tokens", "merges")
+        if key in job
     )
 
 

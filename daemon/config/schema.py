@@ -128,6 +128,7 @@ class Shards(Section):
     separator: TokenId = 4
     separator_position: Literal["after", "before"] = "after"
     allow_zero_tail: bool = False
+    index: bool = True
     exclude: List[Text] = []
     include: List[Text] = []
 

@@ -1,7 +1,11 @@
-"""How many tokens at the head of each shard are kept from training, because validation has them.
+"""What is kept from training, because validation has it. All of that is decided here.
 
-The survey of a shard holds out the documents that `[val]` takes from it today. The first five rules
-below can only raise that number. The last keeps it fixed within an epoch.
+**By content**, a stream leaves out each copy of the documents that `HeldOutDocuments` stands for: those of
+its snapshot's version of val.bin, and those of the reserved shards.
+
+**By position**, it leaves out the tokens at the head of each shard. The survey of a shard holds out the
+documents that `[val]` takes from it today. The first five rules below can only raise that number. The
+last keeps it fixed within an epoch.
 
 | A shard that                              | holds out                       | Applied by            |
 |-------------------------------------------|---------------------------------|-----------------------|
@@ -19,11 +23,88 @@ shard gives no more windows in this epoch: it is now held out whole, or it `is_f
 A pin of format 1 does not record what its version took, so `taken_by_version` estimates that.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+import functools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
+
+from shardfeed.daemon.corpus.hashes import IDS, Hashes, describe, looked_for
 from shardfeed.daemon.corpus.identity import Growth, successors
+from shardfeed.daemon.corpus.index_file import IndexFile
+from shardfeed.daemon.corpus.snapshot import Corpus
+from shardfeed.protocol.errors import RejectedInputError
+from shardfeed.protocol.objects import digest_of, read_object
+from shardfeed.protocol.records import pack
 from shardfeed.protocol.streams.tokens.shard import Shard
-from shardfeed.protocol.streams.validation.format import Source
+from shardfeed.protocol.streams.validation.format import Manifest, Source
+from shardfeed.protocol.streams.validation.piece import Piece
+
+MAX_HELD_OUT_DOCUMENTS = 1 << 26
+_WHOLE = 1 << 62
+
+
+class HeldOutDocuments(NamedTuple):
+    """The documents whose copies a round leaves out."""
+
+    validation: str
+    """A version of val.bin, or an empty string."""
+    heads: tuple[tuple[str, int], ...]
+    """Pairs of an index's version, and the number of tokens at its shard's head whose documents count."""
+
+    @classmethod
+    def of_snapshot(cls, validation: str, corpus: Corpus) -> "HeldOutDocuments":
+        return cls(validation, tuple((index, _WHOLE) for index in corpus.reserved))
+
+    @classmethod
+    def at_heads_of(cls, shards: Iterable[Shard]) -> "HeldOutDocuments":
+        """Return what is held out by position, for a snapshot of format 1, which names no version."""
+        heads = {
+            (one.index_version, one.held_out)
+            for one in shards
+            if one.index_version and one.held_out
+        }
+        return cls("", tuple(sorted(heads)))
+
+    @property
+    def id(self) -> str:
+        return digest_of(pack(self))
+
+    def hashes(self, store_dir: str) -> Hashes:
+        """Return the documents' hashes, sorted."""
+        return _read_hashes(self, store_dir)
+
+
+@functools.lru_cache(maxsize=2)
+def _read_hashes(held_out: HeldOutDocuments, store_dir: str) -> Hashes:
+    parts = [np.empty(0, np.uint64)]
+    if held_out.validation:
+        parts += _hashes_of_version(held_out.validation, store_dir)
+    count = sum(map(len, parts))
+    for version, tokens in held_out.heads:
+        documents = IndexFile(store_dir, version).overlapping(0, tokens)
+        if (count := count + len(documents)) > MAX_HELD_OUT_DOCUMENTS:
+            raise RejectedInputError(
+                f"val.bin and the shards in val.reserved pass the limit of {MAX_HELD_OUT_DOCUMENTS:,} "
+                "documents that can be held out. List in shards.exclude those shards that need only "
+                "stay unread."
+            )
+        parts.append(
+            looked_for(documents[: len(documents) - (documents["stop"][-1:] > tokens).sum()])
+        )
+    return np.unique(np.concatenate(parts))
+
+
+def _hashes_of_version(version: str, store_dir: str) -> Iterator[Hashes]:
+    manifest = Manifest.parse(read_object(store_dir, f"val/{version}"))
+    for key in {source.piece for source in manifest.sources}:
+        piece = Piece.parse(read_object(store_dir, key))
+        ids = manifest.encoding.read(piece.tokens).astype(IDS)
+        marks = np.flatnonzero(ids == manifest.encoding.separator)
+        yield looked_for(describe(ids, marks, *piece.bounds.T))
+        if len(marks) > len(piece.ends):
+            # A document with a separator in it is several documents in a shard that has no index.
+            yield looked_for(describe(ids, marks, np.append(0, marks[:-1] + 1), marks + 1))
 
 
 def for_corpus(
@@ -71,8 +152,14 @@ def taken_by_version(sources: Sequence[Source], shards: Sequence[Shard]) -> list
 
 def within_epoch(joined: Shard, now: Shard) -> Shard:
     """Return the ledger's entry for a shard that has changed since it joined the epoch."""
-    held_out = joined.tokens if now.is_held_out_whole else joined.held_out
-    return joined._replace(name=now.name, held_out=held_out)
+    if now.is_held_out_whole:
+        held_out = now.tokens
+    elif now.tokens > joined.tokens and not is_exposed(joined, now):
+        held_out = max(joined.held_out, now.held_out)  # the rest of its head is in what was added
+    else:
+        held_out = joined.held_out
+    keeps_index = not now.index_version and now.tokens == joined.tokens
+    return (now.indexed_as(joined) if keeps_index else now)._replace(held_out=held_out)
 
 
 def is_exposed(before: Shard, now: Shard) -> bool:
@@ -81,8 +168,16 @@ def is_exposed(before: Shard, now: Shard) -> bool:
 
 
 def is_finished_copy(before: Shard, now: Shard, corpus: Sequence[Shard]) -> bool:
-    """Return whether the shard joined while half copied, and so lacked its original's hold-out."""
-    if now.tokens == before.tokens or not is_exposed(before, now):
+    """Return whether the shard joined while half copied, and so lacked its original's hold-out.
+
+    That matters only if it has no index. Otherwise a stream reads just one of the two.
+    """
+    if (
+        now.index_version
+        or now.is_held_out_whole
+        or now.tokens == before.tokens
+        or not is_exposed(before, now)
+    ):
         return False
     return any(other.content == now.content and other.name != now.name for other in corpus)
 
@@ -93,8 +188,10 @@ def _with_largest(shards: Sequence[Shard], others: Sequence[Shard]) -> list[Shar
     for shard in (*shards, *others):
         if shard.held_out > largest.get(content := shard.content, 0):
             largest[content] = shard.held_out
+        if shard.full_digest and shard.held_out > largest.get(shard.full_digest, 0):
+            largest[shard.full_digest] = shard.held_out
     raised = []
     for shard in shards:
-        held_out = largest.get(shard.content, 0)
+        held_out = max(largest.get(shard.content, 0), largest.get(shard.full_digest, 0))
         raised.append(shard._replace(held_out=held_out) if held_out > shard.held_out else shard)
     return raised

@@ -26,8 +26,18 @@ def successors(
 ) -> list[Shard | None]:
     """Return what each known shard has become, or None if it is gone.
 
-    No present shard is the successor of two known ones.
+    No present shard is the successor of two known ones, unless those are equal.
     """
+    if len({shard.name for shard in known}) < len(known):
+        distinct = list(dict.fromkeys(known))
+        by_shard = dict(zip(distinct, _successors(distinct, present, growth), strict=True))
+        return [by_shard[shard] for shard in known]
+    return _successors(known, present, growth)
+
+
+def _successors(
+    known: Sequence[Shard], present: Iterable[Shard], growth: Growth
+) -> list[Shard | None]:
     free = {shard.name: shard for shard in present}
     found: list[Shard | None] = []
     for shard in known:
@@ -40,12 +50,18 @@ def successors(
     if not (missing and free):
         return found
 
+    # If both shards have an index, the full digests decide. Otherwise the sampled blocks must.
     by_content: dict[object, list[Shard]] = {}
     for now in reversed(free.values()):
-        by_content.setdefault((now.start, now.content), []).append(now)
+        for key in (now.full_digest, (now.start, now.content, bool(now.full_digest))):
+            by_content.setdefault(key, []).append(now)
     for index in missing:
-        if renamed := by_content.get((known[index].start, known[index].content)):
-            found[index] = free.pop(renamed.pop().name)
+        shard = known[index]
+        unindexed, indexed = ((shard.start, shard.content, is_one) for is_one in (False, True))
+        for key in (shard.full_digest or indexed, unindexed):
+            alike = by_content.get(key, [])
+            while alike and not found[index]:
+                found[index] = free.pop(alike.pop().name, None)
 
     missing, new = [index for index in missing if not found[index]], list(free.values())
     if not (missing and new):

@@ -55,7 +55,25 @@ def objections_to_stream(
             "they are all alike",
             "This stream goes on, and takes no new shard of the other kind",
         )
+    if objection := objection_to_masks(settings, read, facts):
+        yield objection
     yield from objections_to_settings(read, facts)
+
+
+def objection_to_masks(
+    settings: TokenSettings, shards: Sequence[Shard], facts: CorpusFacts
+) -> Objection | None:
+    if settings.pack or not facts.masked:
+        return None
+    masked = [one.name for one in shards if one.name in facts.masked and not one.is_held_out_whole]
+    if not masked:
+        return None
+    return Objection(
+        f"a loss mask leaves out tokens of {listed(masked)}, and windows cannot apply it",
+        "Pass pack=True, which gives the mask, or leave such shards out with mix=",
+        "This stream goes on. It reads such a shard only to finish an epoch that has begun it, or to "
+        "follow a snapshot that was chosen earlier",
+    )
 
 
 def names_by_position(shards: Sequence[Shard], facts: CorpusFacts) -> tuple[set[str], set[str]]:
@@ -114,7 +132,7 @@ def reserved_among(
     return [
         shard.name
         for shard in shards_read(settings, corpus)
-        if shard in is_reserved and shard.windows(settings.seq_len)
+        if shard in is_reserved and settings.has_rows(shard)
     ]
 
 
@@ -124,9 +142,11 @@ class _ReservedShards:
     def __init__(self, facts: CorpusFacts) -> None:
         self._names = facts.reserved
         self._contents = {shard.content for shard in facts.reserved_content}
+        self._digests = {shard.full_digest for shard in facts.reserved_content} - {""}
 
     def __contains__(self, shard: Shard) -> bool:
-        return shard.name in self._names or shard.content in self._contents
+        is_copy = shard.content in self._contents or shard.full_digest in self._digests
+        return is_copy or shard.name in self._names
 
 
 def _problems_among_read(settings: TokenSettings, problems: Mapping[str, str]) -> dict[str, str]:

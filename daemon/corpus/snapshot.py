@@ -1,13 +1,19 @@
 """A corpus as it is stored, and what else the daemon knows about its shards."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
+from typing import NamedTuple
 
 import msgpack
 
+from shardfeed.daemon.corpus.index_file import INDEX_KIND
+from shardfeed.protocol.errors import NotReadyError
 from shardfeed.protocol.records import pack
 from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.tokens.shard import Shard
+
+_FIELDS_OF_FORMAT_1 = 6
 
 
 @dataclass(frozen=True)
@@ -21,8 +27,12 @@ class CorpusFacts:
     """The separator that the configuration gives."""
     other_position: frozenset[str] = frozenset()
     """The shards whose header or index puts the separator at the other end of each document."""
-    unseparated: frozenset[str] = frozenset()
-    """The shards in which only an index shows where documents end."""
+    masked: frozenset[str] = frozenset()
+    """The shards with a loss mask that leaves something out."""
+    corpus: str = ""
+    """The version of the newest corpus, if there is one."""
+    validation: str = ""
+    """The version of val.bin that is in service, if there is one."""
     has_validation: bool = False
     """Whether a shard gives documents to val.bin."""
     reserved: frozenset[str] = frozenset()
@@ -41,12 +51,44 @@ class CorpusFacts:
     """A warning for each shard that has one."""
     landing: frozenset[str] = frozenset()
     """The files that are still being written."""
+    is_index_on: bool = False
+    unindexed: tuple[Shard, ...] = ()
+    """The readable shards that lack an index of their files as they are now. If the corpus lists one of
+    these, then that entry is of an earlier state of the file."""
+    coming: frozenset[str] = frozenset()
+    """Those of them that are being indexed, or wait their turn."""
+    indexing: NotReadyError | None = None
+    """The error that tells a trainer how far that work is, if there is any."""
 
 
-def pack_corpus(shards: Iterable[Shard]) -> bytes:
-    """Return the bytes of a corpus snapshot, which lists the shards in the order of their names."""
-    return pack(sorted(shards))
+class Corpus(NamedTuple):
+    """The shards that token streams may read, in the order of their names.
+
+    Format 1 is a list of each shard's first six fields. It is still written if `shards.index` is false.
+    Format 2 is a map, with the shards whole.
+    """
+
+    shards: Sequence[Shard]
+    reserved: Sequence[str] = ()
+    """The versions of the indexes of the shards that are in `val.reserved`."""
+    is_indexed: bool = False
+
+    def dump(self) -> bytes:
+        shards = sorted(self.shards)
+        if not self.is_indexed:
+            return pack([shard[:_FIELDS_OF_FORMAT_1] for shard in shards])
+        return pack({"format": 2, "shards": shards, "reserved": sorted(set(self.reserved))})
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Corpus":
+        plain = msgpack.unpackb(data, unicode_errors="surrogateescape")
+        if isinstance(plain, list):
+            return cls(tuple(starmap(Shard, plain)))
+        return cls(tuple(map(Shard._make, plain["shards"])), tuple(plain["reserved"]), True)
 
 
-def unpack_corpus(data: bytes) -> list[Shard]:
-    return list(map(Shard._make, msgpack.unpackb(data, unicode_errors="surrogateescape")))
+def indexes_of(data: bytes) -> list[str]:
+    """Return the keys of the indexes that a stored corpus refers to."""
+    corpus = Corpus.parse(data)
+    versions = [*corpus.reserved, *(shard.index_version for shard in corpus.shards)]
+    return [f"{INDEX_KIND}/{version}" for version in versions if version]

@@ -23,23 +23,43 @@ class Result(Generic[T]):
 
     value: T
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
+    def __init__(self, key: Hashable) -> None:
+        self.key, self.lock = key, threading.Lock()
 
 
 class WeakCache:
     def __init__(self) -> None:
         self._results: WeakValueDictionary[Hashable, Result[Any]] = WeakValueDictionary()
         self._lock = threading.Lock()
+        self._kept_until: dict[Result[Any], float] = {}
+
+    def keep(self, result: Result[Any], seconds: float) -> None:
+        """Hold a result for this long from now, for a trainer that has been told to ask again."""
+        with self._lock:
+            self._kept_until[result] = time.monotonic() + seconds
+            self._drop_expired()
+
+    def withdraw(self, result: Result[Any]) -> None:
+        """Give a result to no later caller, even though something, such as a traceback, still holds it."""
+        with self._lock:
+            self._kept_until.pop(result, None)
+            if self._results.get(result.key) is result:
+                del self._results[result.key]
 
     def result(self, key: Hashable, make: Callable[[], T]) -> Result[T]:
         """Return the key's result, which is made if need be. If `make` raises, the next caller tries."""
         with self._lock:
-            result = self._results.setdefault(key, Result())
+            self._drop_expired()
+            result = self._results.setdefault(key, Result(key))
         with result.lock:
             if not hasattr(result, "value"):
                 result.value = make()
         return result
+
+    def _drop_expired(self) -> None:
+        if self._kept_until:
+            now = time.monotonic()
+            self._kept_until = {one: at for one, at in self._kept_until.items() if at > now}
 
 
 class RecentCache:

@@ -1,7 +1,9 @@
 """The `Host` that a feeder gives to each stream's `Segments`. Each call may wait for the supervisor."""
 
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from shardfeed.daemon.feeder.cache import RecentAnswers, Result, WeakCache
@@ -11,6 +13,7 @@ from shardfeed.daemon.feeder.control import (
     Objects,
     SupervisorService,
 )
+from shardfeed.daemon.feeder.resumable import SLICE_SECONDS, Resumable, Work
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.pins import Pin
 from shardfeed.protocol.objects import StoredObject, version_of
@@ -19,6 +22,8 @@ from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.streams.settings import Settings
 
 T = TypeVar("T")
+_PAUSE_SECONDS = 10
+"""How long unfinished work is kept. A trainer that has not asked again by then has left."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,11 @@ class DaemonHost:
     """Whether pins may be made. A query must leave the run's pins as they are."""
     _held: list[Result[Any]] = field(default_factory=list)
     """The results of `cached`. They stay in the weak cache for as long as this host is in use."""
+    _asked_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def state_dir(self) -> Path:
+        return self.config.state_dir
 
     @property
     def store_dir(self) -> str:
@@ -51,6 +61,17 @@ class DaemonHost:
         self._held.append(result)
         return result.value
 
+    def resumable(self, key: Hashable, begin: Callable[[], Work[T]]) -> T:
+        result = self._result(key, lambda: Resumable(begin))
+        try:
+            # The time counts from the request, so that a rank that has had to queue is answered at once.
+            return result.value.run(until=self._asked_at + SLICE_SECONDS)
+        finally:
+            if result.value.is_paused:
+                self.work.keep(result, _PAUSE_SECONDS)
+            else:
+                self.work.withdraw(result)
+
     def newest(self, kind: str | None = None) -> str:
         return self.supervisor.newest(self._objects(kind))
 
@@ -63,8 +84,8 @@ class DaemonHost:
     def follow_config(self) -> None:
         self.supervisor.follow_config()
 
-    def facts(self) -> Any:
-        return self.supervisor.facts(self._objects())
+    def facts(self, kind: str | None = None) -> Any:
+        return self.supervisor.facts(self._objects(kind))
 
     def look_up(self, keys: list[str]) -> dict[str, str]:
         return self.supervisor.look_up(self._objects(), keys)
@@ -123,7 +144,8 @@ class DaemonHost:
 
     def single_flight(self, key: Hashable, make: Callable[[], T]) -> T:
         """Do as `cached` does, but share the result only among callers who ask at the same time."""
-        return self._result(key, make).value
+        self.work.withdraw(result := self._result(key, make))
+        return result.value
 
     def recent_answer(self, key: Hashable, world_size: int, ask: Callable[[], T]) -> T:
         """Return what `ask` gives, or what it gave to another of this job's ranks in the same second."""

@@ -32,6 +32,7 @@ from shardfeed.protocol.errors import NotReadyError, ProtocolError, ShardfeedErr
 from shardfeed.protocol.objects import DamagedObjectError
 from shardfeed.protocol.records import count, read_record, texts
 from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.tokens.tables import TableLostError
 from shardfeed.protocol.wire.messages import MAX_REQUEST_BYTES, Header, decode, encode, error_body
 from shardfeed.protocol.wire.requests import TrainerReport
 
@@ -223,6 +224,9 @@ class Feeder:
         except ShardfeedError as failure:
             if isinstance(failure, DamagedObjectError):
                 self._link.send(DamageFound())
+            elif isinstance(failure, TableLostError):
+                with suppress(OSError):
+                    os.unlink(failure.path)
             error = failure
         except (OSError, MemoryError) as failure:
             error = NotReadyError(f"The daemon cannot read its store: {failure!r}. Check its host.")

@@ -75,8 +75,8 @@ class Peer:
         )
 
     def take_report(self, report: TrainerReport, needs: list[str]) -> None:
-        reads = KINDS[report.kind].reads if report.kind in KINDS else None
-        self.needs = [f"{reads}/{version}" for version in needs] if reads else []
+        kind = KINDS.get(report.kind or "")
+        self.needs = [key for version in needs for key in kind.keys_needed(version)] if kind else []
         now = time.monotonic()
         self._report_gap = now - self._reported_at if self._report else 0.0
         self._report, self._reported_at = report, now

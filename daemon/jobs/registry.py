@@ -5,6 +5,7 @@ from shardfeed.daemon.jobs.bpe.job import BpeJob
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.daemon.jobs.encoder.job import EncoderJob
 from shardfeed.daemon.jobs.retention import RetentionJob
+from shardfeed.daemon.jobs.shards.index.job import IndexJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 
-JOBS: list[type[Job]] = [RetentionJob, ShardsJob, BpeJob, EncoderJob, CalibrationJob]
+JOBS: list[type[Job]] = [RetentionJob, IndexJob, ShardsJob, BpeJob, EncoderJob, CalibrationJob]

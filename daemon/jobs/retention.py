@@ -1,6 +1,7 @@
 """The job that looks after the store. It drops damaged objects, and then removes expired ones.
 
-An object has expired if no job and no trainer has needed it for `server.retention_days`.
+An object has expired if no job and no trainer has needed it for `server.retention_days`. So has a
+file in the store's cache, which feeders mark as used once a day.
 """
 
 import logging
@@ -17,12 +18,14 @@ from shardfeed.daemon.store.objects import ObjectKind, Store
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.files import Stamp, stamp_at
 from shardfeed.protocol.objects import DamagedObjectError, kind_of
+from shardfeed.protocol.streams.tokens.tables import CACHE_FOLDER
 
 log = logging.getLogger(__name__)
 _AUDIT_CORE_FRACTION = 0.003
 """The audits of a large store are spaced out so that they take at most this fraction of a core."""
 _GRACE_SECONDS = 8
 """Nothing expires this soon after a start, so that trainers can come back and say what they read."""
+_SWEEP_SECONDS, _LEAST_CACHE_SECONDS = 3600, 2 * 86_400
 
 
 class RetentionJob(Job):
@@ -31,7 +34,7 @@ class RetentionJob(Job):
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
-        self._started = context.clock()
+        self._started = self._sweep_due = context.clock()
         self._must_audit = True
         """Whether there has been no audit yet, or an object changed during the last."""
         self._distrust = False
@@ -125,6 +128,7 @@ class RetentionJob(Job):
         if context.clock() - self._started < grace or not all_know_their_needs:
             return
         horizon = context.wall_clock() - max(grace, context.config.server.retention_days * 86_400)
+        self._sweep_cache(min(horizon, context.wall_clock() - _LEAST_CACHE_SECONDS))
         referring = [kind for job in context.jobs for kind in job.stores if kind.refers_to]
         for key in self._expired(horizon):
             if all(kind.refers_to != kind_of(key) for kind in referring):
@@ -142,6 +146,14 @@ class RetentionJob(Job):
                 inventory.touch([key])
             else:
                 inventory.remove(key)
+
+    def _sweep_cache(self, horizon: float) -> None:
+        if (now := self.context.clock()) < self._sweep_due:
+            return
+        self._sweep_due, store = now + _SWEEP_SECONDS, self.context.inventory.store
+        for key, stamp in store.scan([CACHE_FOLDER]).items():
+            if stamp.mtime_ns < horizon * 1e9:
+                store.remove(key)
 
     def _expired(self, horizon: float) -> list[str]:
         entries = self.context.inventory.entries

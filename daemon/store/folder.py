@@ -18,8 +18,9 @@ from shardfeed.daemon.problems import ProblemError
 from shardfeed.daemon.store.lock import Lock
 from shardfeed.protocol.files import written_whole
 
-STATE_FORMAT = 2
-"""The format that is written. Format 1 differs only in the catalog, which `format_1.py` converts."""
+STATE_FORMAT = 3
+"""The format that is written. Format 2 lacks the indexes, and the formats of corpus and piece that came
+with them. Format 1 also differs in the catalog, which `format_1.py` converts."""
 _DATA_FOLDERS = "store", "tmp", "pins", "outputs"
 _DATA_FILES = "catalog.sqlite*", "daemon.log*"
 FOLDER_MODE, FILE_MODE = 0o770, 0o660

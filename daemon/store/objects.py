@@ -90,12 +90,23 @@ class Store:
         finally:
             shutil.rmtree(path, ignore_errors=True)
 
-    def adopt(self, key: str, synced: Path, advance: Callable[[int], None]) -> None:
-        """Move a synced scratch file into the store. A sound copy stays, since it may be in use."""
+    def adopt(
+        self,
+        key: str,
+        scratch: Path,
+        advance: Callable[[int], None] | None = None,
+        *,
+        durable: bool = True,
+    ) -> None:
+        """Move a scratch file into the store. A sound copy stays, since it may be in use.
+
+        For a `durable` object, the file must have been synced.
+        """
         if not self.is_sound(key, advance):
             path = self._prepare_path(key)
-            os.replace(synced, path)
-            sync_folder(path.parent)
+            os.replace(scratch, path)
+            if durable:
+                sync_folder(path.parent)
 
     def remove(self, key: str) -> None:
         with suppress(FileNotFoundError):

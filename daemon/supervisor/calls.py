@@ -2,7 +2,8 @@
 
 A trainer may ask just after its files have landed, before the watcher has reported them. So a refusal
 is held back until the files have been scanned again, and the call is then made once more. A method
-that is a generator is answered when it ends.
+that is a generator is answered when it ends. While it waits, it may yield an error that says how far
+the work is.
 """
 
 import time
@@ -23,8 +24,11 @@ from shardfeed.protocol.errors import (
 
 _REFUSALS = UnknownNameError, RejectedInputError, SnapshotGoneError
 _LONGEST_HOLD_SECONDS = 5
+_PROGRESS_HOLD_SECONDS = 0.25
+"""How long a wait is held if there is progress to tell of. A trainer's timeout runs meanwhile."""
 _PAUSE_SECONDS = 5
 """How long a paused wait is kept. A trainer that has not asked again by then has left."""
+_Wait = Iterator[NotReadyError | None]
 
 
 class _HeldCall(NamedTuple):
@@ -39,7 +43,7 @@ class Calls:
     ) -> None:
         self._service, self._context, self._rescan = service, context, rescan
         self._held: list[_HeldCall] = []
-        self._paused: dict[Hashable, tuple[Iterator[None], float]] = {}
+        self._paused: dict[Hashable, tuple[_Wait, float]] = {}
         """The waits whose trainers were told to ask again, and when they were told."""
 
     def take(self, call: Call, send: Callable[[Answer], None]) -> None:
@@ -84,7 +88,7 @@ class Calls:
                 yield None
         yield self._run(call)
 
-    def _after_wait(self, call: Call, new_wait: Iterator[None]) -> Iterator[Answer | None]:
+    def _after_wait(self, call: Call, new_wait: _Wait) -> Iterator[Answer | None]:
         """Answer when the wait ends. If it is long, have the trainer ask again, and go on with it then."""
         asked_at, key, failure = time.monotonic(), (call.method, call.arguments), None
         self._paused = {
@@ -94,10 +98,13 @@ class Calls:
         }
         wait, _ = self._paused.pop(key, (new_wait, asked_at))
         try:
-            for _waiting in wait:
-                if (now := time.monotonic()) - asked_at > _LONGEST_HOLD_SECONDS:
+            for progress in wait:
+                longest = _PROGRESS_HOLD_SECONDS if progress else _LONGEST_HOLD_SECONDS
+                if (now := time.monotonic()) - asked_at > longest:
                     self._paused[key] = wait, now
-                    raise NotReadyError("The daemon is still reading its files as they are now.")
+                    raise progress or NotReadyError(
+                        "The daemon is still reading its files as they are now."
+                    )
                 yield None
         except ShardfeedError as error:
             failure = error

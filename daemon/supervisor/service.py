@@ -70,7 +70,7 @@ class Service(SupervisorService):
             )
         if not all(key in self._inventory for key in keys):
             job = self._jobs[objects.kind]
-            raise self._missing_snapshot_error(
+            raise self._products[objects.kind].explain_wait() or self._missing_snapshot_error(
                 snapshot, may_come=any(map(job.may_build, objects.names))
             )
         self._inventory.touch(keys)
@@ -111,13 +111,14 @@ class Service(SupervisorService):
 
     def catch_up(
         self, objects: Objects, stream: Hashable, refuses_bad_config: bool
-    ) -> Iterator[None]:
+    ) -> Iterator[NotReadyError | None]:
         asked_at, job = time.monotonic(), self._jobs[objects.kind]
         yield from self.follow_config()
         if refuses_bad_config and self._config_watch and (problem := self._config_watch.problem):
             raise RejectedInputError(f"No new stream starts under this configuration. {problem}")
         self._rescan([job.name])
         yield from _catch_up_with_files(job, objects.names, asked_at)
+        yield from self._products[objects.kind].until_complete()
 
     def follow_config(self) -> Iterator[None]:
         if watch := self._config_watch:
@@ -182,7 +183,7 @@ class Service(SupervisorService):
         for run, settings, segment in in_use:
             with suppress(OSError):
                 for snapshot in self._pins.of(run, settings.pin_key()).snapshots(since=segment):
-                    yield from keys_in(snapshot, KINDS[settings.kind].reads)
+                    yield from KINDS[settings.kind].keys_needed(snapshot)
 
     def _outputs(self) -> dict[str, tuple[Job, Output]]:
         config, jobs = self._context.config, self._context.jobs

@@ -12,7 +12,7 @@ from shardfeed.daemon.build.scheduler import Scheduler
 from shardfeed.daemon.feeder.control import Activity, PinsInUse
 from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.workers.pool import Pool
-from shardfeed.protocol.objects import digest_of, keys_in
+from shardfeed.protocol.objects import digest_of
 from shardfeed.protocol.release import RELEASE
 from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.text import printable
@@ -51,7 +51,7 @@ class Traffic:
             key
             for trainer in self.trainers()
             if trainer.snapshot and trainer.kind in KINDS
-            for key in keys_in(trainer.snapshot, KINDS[trainer.kind].reads)
+            for key in KINDS[trainer.kind].keys_needed(trainer.snapshot)
         ]
         return [*read, *(key for activity in self._by_feeder.values() for key in activity.needs)]
 
@@ -113,7 +113,7 @@ def _job_row(runner: JobRunner, health: Health) -> dict[str, Any]:
     elif health.count("error", job.name):
         state = "failing"
     else:
-        state = "ready" if list(job.versions()) else "waiting"
+        state = "ready" if job.has_results else "waiting"
     row: dict[str, Any] = {
         "state": state,
         "builds": runner.builds,

@@ -58,6 +58,15 @@ class Cursor(NamedTuple):
         return Cursor(epoch=self.epoch + 1, ledger=ledger)
 
 
+class StepTotals(NamedTuple):
+    """What all ranks together have in one step."""
+
+    rows: int
+    """The rows, without those that only fill up the step."""
+    targets: int
+    """The targets that count."""
+
+
 class Step(NamedTuple):
     """One rank's batch, and where the job stands after it."""
 
@@ -71,6 +80,8 @@ class Step(NamedTuple):
     skipped: int = 0
     """The number of steps that were passed over, if there are no arrays."""
     warnings: Sequence[str] = ()
+    totals: StepTotals | None = None
+    """These are given with packed rows for training, where no other field tells them."""
 
     @property
     def steps(self) -> int:

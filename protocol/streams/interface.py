@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+from shardfeed.protocol.objects import keys_in
 from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from shardfeed.protocol.streams.settings import Settings
@@ -70,6 +71,8 @@ class StreamKind(Generic[S]):
     open_reader: Callable[[S, Cursor, Location, Cache], SegmentReader]
     """Opens a segment, in a feeder or in a trainer that takes the shortcut. A feeder's cache has a
     limited size, and measures each result by its `nbytes`."""
+    also_reads: tuple[str, ...] = ()
+    """The other kinds of object whose versions may be in a snapshot's name."""
 
     # Only clients use the fields below.
 
@@ -83,3 +86,7 @@ class StreamKind(Generic[S]):
     """Whether the daemon can end a segment early if its data is gone."""
     may_refuse_snapshot: bool = False
     """Whether the daemon must be asked before a new stream reads a snapshot that the user chose."""
+
+    def keys_needed(self, snapshot: str) -> list[str]:
+        """Return the keys that a snapshot may stand for. The store must keep those that it has."""
+        return [key for kind in (self.reads, *self.also_reads) for key in keys_in(snapshot, kind)]

@@ -119,10 +119,20 @@ class WindowSettings(Settings):
     batch_size: int = within(1, MAX_STEP_WINDOWS)
     _: KW_ONLY
     documents: bool = flag(default=False)
+    pack: bool = flag(default=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if (
+            self.pack
+        ):  # packed rows have `position_ids` either way, so the setting makes no difference
+            object.__setattr__(self, "documents", False)
         whole_number("batch_size * seq_len", self.batch_size * self.seq_len, 1, MAX_BATCH_TOKENS)
+
+    @property
+    def has_positions(self) -> bool:
+        """Whether the batches have `position_ids`."""
+        return self.documents or self.pack
 
     def check_world_size(self, world_size: int) -> None:
         whole_number("batch_size * world_size", self.batch_size * world_size, 1, MAX_STEP_WINDOWS)

@@ -8,12 +8,13 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from shardfeed.protocol.errors import (
+    NotReadyError,
     ProtocolError,
     ShardfeedError,
     VersionMismatchError,
     error_from_code,
 )
-from shardfeed.protocol.records import pack, required, unpack
+from shardfeed.protocol.records import optional, pack, required, unpack
 from shardfeed.protocol.release import RELEASE
 from shardfeed.protocol.streams.cursor import Arrays
 
@@ -81,8 +82,14 @@ def described_arrays(header: Header) -> list[tuple[str, str, list[int], int, byt
 
 
 def error_body(error: ShardfeedError) -> Header:
-    return {"code": error.code, "message": str(error)}
+    body: Header = {"code": error.code, "message": str(error)}
+    if isinstance(error, NotReadyError) and error.progress is not None:
+        body["progress"] = error.progress
+    return body
 
 
 def error_in(header: Header) -> ShardfeedError:
-    return error_from_code(required(header, "code", str), required(header, "message", str))
+    error = error_from_code(required(header, "code", str), required(header, "message", str))
+    if isinstance(error, NotReadyError):
+        error.progress = optional(header, "progress", int)
+    return error

@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple, TypeVar
 from shardfeed.protocol.checks import MAX_NAME_LENGTH, short_name
 from shardfeed.protocol.errors import ProtocolError
 from shardfeed.protocol.records import count, optional, read_record, required, texts
-from shardfeed.protocol.streams.cursor import Arrays, Cursor, SnapshotName, Step
+from shardfeed.protocol.streams.cursor import Arrays, Cursor, SnapshotName, Step, StepTotals
 from shardfeed.protocol.streams.interface import Location
 from shardfeed.protocol.streams.kinds import settings_from_plain
 from shardfeed.protocol.streams.paged_ledger import Page
@@ -182,6 +182,8 @@ def write_step(step: Step, left_out: Container[str] | None = None) -> Header:
         header["skipped"] = step.skipped
     if step.warnings:
         header["warnings"] = step.warnings
+    if step.totals:
+        header["totals"] = step.totals._asdict()
     if step.following:
         header["next"] = write_cursor(step.following, left_out)
     return header
@@ -197,4 +199,5 @@ def read_step(header: Header, arrays: Arrays, known: Mapping[str, Page]) -> Step
         None if following is None else read_cursor(following, known),
         count(header, "skipped") if "skipped" in header else 0,
         texts(header, "warnings") if "warnings" in header else (),
+        read_record(StepTotals, header["totals"]) if "totals" in header else None,
     )

@@ -167,3 +167,20 @@ def test_a_rank_keeps_off_its_lost_replica_for_a_minute(clock):
     assert "127.0.0.1:2" in failover.failed(LOST).warning
     assert (next_segment(59), next_segment(2)) == (0, 1)
     assert failover.failed(LOST).warning is None
+
+
+def test_the_timeout_starts_over_at_each_progress_and_the_trainer_hears_of_it(clock):
+    failover, warnings = new_failover(clock), []
+    for done in range(200):
+        warnings.append(
+            failover.failed(errors.NotReadyError(f"{done} done.", progress=done)).warning
+        )
+        clock.advance(1)
+    assert [text.rpartition(": ")[2] for text in warnings if text][:3] == [
+        f"{done} done." for done in (1, 31, 61)
+    ]
+    clock.advance(58)
+    failover.failed(stuck := errors.NotReadyError("199 done.", progress=199))
+    clock.advance(1)
+    with pytest.raises(errors.NotReadyError, match=r"Gave up after 60 s.*199 done"):
+        failover.failed(stuck)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from shardfeed import Client, UsageError, cu_seqlens
-from shardfeed.protocol.streams.documents import Separator, position_ids
-from tests.support import shards
+from shardfeed.protocol.streams.documents import Separator, beginnings_by_separator, position_ids
 from tests.support.batches import digests, window_starts
 from tests.support.daemon import until
 from tests.support.root import SEP, documents
@@ -99,7 +98,7 @@ def test_documents_adds_positions_and_changes_no_row(client, kind):
 def test_positions_reach_the_end_of_any_row(seq_len):
     tokens = np.ones((2, seq_len + 1), np.uint16)
     tokens[1, 0] = 4
-    positions = position_ids(tokens, Separator(4, is_before=False))
+    positions = position_ids(beginnings_by_separator(tokens, Separator(4, is_before=False)))
     assert positions.tolist() == [[*range(seq_len)], [0, *range(seq_len - 1)]]
 
 
@@ -131,19 +130,6 @@ def test_a_stream_and_its_runs_late_ranks_keep_the_separator_over_a_reload(root,
 
 
 @pytest.mark.slow
-def test_a_shard_with_an_index_and_no_separators_gets_a_warning(root, serve, caplog):
-    root.configure(val={"docs_per_source": 1})
-    shards.put(root, shards.megatron(documents(1, 30), ending=()))
-    shards.put(root, shards.datatrove(documents(2, 30), name="b.ds"))
-    client = serve(root).client
-    for options in ({}, {"documents": True, "mix": {"b.ds": 1}}):
-        list(client.tokens(8, 2, **options))
-    assert "separator" not in caplog.text
-    list(client.tokens(8, 2, documents=True, refresh_windows=8))
-    assert caplog.text.count("a.bin has an index but no shards.separator") == 1
-
-
-@pytest.mark.slow
 def test_a_new_epoch_takes_a_shard_at_its_new_size_and_repeats_nothing_early(root, serve):
     root.configure(shards={"dtype": "uint32"}, val={"sources": []})
     root.numbered_shard("a.bin", 0, 8 * 10 + 1)
@@ -157,6 +143,7 @@ def test_a_new_epoch_takes_a_shard_at_its_new_size_and_repeats_nothing_early(roo
     until(lambda: daemon.corpus()["tokens"] == 8 * 26 + 2)
     second = window_starts(islice(stream, 28))
     assert Counter(shard for shard, _ in first) == {0: 14, 1: 14}
-    assert sorted([at for shard, at in second if shard == 0][:12]) == list(range(0, 96, 8))
+    second_pass = [at for shard, at in first + second if shard == 0][10:22]
+    assert sorted(second_pass) == list(range(0, 96, 8))
     assert sorted(at for shard, at in second if shard == 1) == list(range(0, 112, 8))
     assert [source["tokens"] for source in stream.progress().values()] == [28 * 8] * 2

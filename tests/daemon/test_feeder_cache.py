@@ -1,12 +1,16 @@
 """A feeder does once what many ranks need, and keeps no more of it than they use."""
 
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from shardfeed.daemon.feeder.cache import RecentCache, WeakCache
+from shardfeed import NotReadyError
+from shardfeed.daemon.feeder.cache import RecentAnswers, RecentCache, WeakCache
+from shardfeed.daemon.feeder.host import DaemonHost
 
 
 def test_ranks_that_ask_together_wait_for_the_first():
@@ -48,3 +52,17 @@ def test_past_its_bytes_the_result_that_was_used_longest_ago_goes():
     for key in "abacab":
         recent(key, lambda key=key: made.append(key) or np.empty(2 << 20, np.uint8))
     assert made == list("abcb")
+
+
+def test_finished_work_is_not_reused_while_a_traceback_holds_it():
+    host = DaemonHost(None, None, WeakCache(), RecentAnswers(), "settings", None)
+    snapshots = iter(["first", "second"])
+
+    def choose():
+        yield "It is half done."
+        return next(snapshots)
+
+    with pytest.raises(NotReadyError) as held:
+        replace(host, _asked_at=-math.inf).resumable("choose", choose)
+    assert [host.resumable("choose", choose) for _ in range(2)] == ["first", "second"]
+    assert str(held.value) == "It is half done."

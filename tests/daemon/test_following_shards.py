@@ -45,9 +45,10 @@ def test_it_keeps_its_count_however_many_others_come_and_go(
         shard_module, "sampled_digest", lambda *at: digests.append(at) or digest(*at)
     )
     second = feeder.read_round(settings, first.following)
-    assert (second.shards, second.following.epoch) == ({"zz.bin"}, 1)
-    assert len(rows_of(first) | rows_of(second)) == len(first.steps) + len(second.steps) == 39
     assert (len(digests) < 10 * MANY) == daemon_remembers
+    rounds = first, second, feeder.read_round(settings, second.following)
+    assert (second.shards, rounds[-1].following.epoch) == ({"zz.bin"}, 1)
+    assert len(set().union(*map(rows_of, rounds))) == sum(len(one.steps) for one in rounds) == 49
 
 
 def test_a_pinned_round_does_not_need_the_shards_that_it_does_not_read(root, jobs):

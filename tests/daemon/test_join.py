@@ -39,11 +39,11 @@ class GrowthByDigest:
 GROWTH = GrowthByDigest()
 
 
-def joined(ledger, *shards, epoch=0):
+def joined(ledger, *shards):
     """Return the new ledger, passed through JSON as a checkpoint is, and the warnings."""
-    after, changes = join(ledger, sorted(shards), GROWTH)
+    after, changes = join(SETTINGS, ledger, sorted(shards), GROWTH)
     paged = PagedLedger.of(json.loads(json.dumps(dict(after.paged()))))
-    return read_ledger(SETTINGS, Cursor(ledger=paged)), " ".join(changes.warnings(epoch))
+    return read_ledger(SETTINGS, Cursor(ledger=paged)), " ".join(changes.warnings())
 
 
 def holdouts(ledger):
@@ -77,8 +77,10 @@ def test_a_shard_that_is_away_for_a_round_and_comes_back_renamed_and_grown():
     ledger, warned = joined(ledger, shard("z", 2))
     assert "gone or changed" in warned
     ledger, warned = joined(ledger, shard("b", 1, 200), shard("z", 2))
-    assert (ledger.shards[0], ledger.taken, ledger.live) == (shard("b", 1), [5, 3], [True, True])
-    assert "from epoch 1 on" in warned
+    assert list(ledger.shards) == [shard("b", 1, 200), shard("z", 2), shard("b", 1, 200)]
+    assert (ledger.taken, ledger.live, warned) == ([5, 3, 0], [True] * 3, "")
+    # The 22 windows that it had end at token 98, and the added ones go on from there.
+    assert [span[:3] for span in ledger.table.spans.values()] == [(10, 100, 22), (98, 200, 25)]
 
 
 def test_a_copy_is_not_taken_for_its_original():

@@ -109,7 +109,7 @@ def test_ids_that_were_saved_as_floats_are_an_error(root):
 
 def test_masks_are_known_by_their_names_whatever_they_hold(root):
     masks = ["labels_mask_part_0000.npy", "chat_messages_label_document.bin"]
-    for name in (*masks, "token_ids_part_0000.npy"):
+    for name in (*masks, "a.bin"):
         root.shard(name, DOCS)
     with Jobs(root) as jobs:
         jobs.run()
@@ -176,9 +176,9 @@ def test_a_shard_that_is_cut_while_it_is_read_has_changed(root):
 def test_a_shard_that_is_larger_than_the_address_space_is_read(root):
     with open(root / "tokenized/a.bin", "wb") as file:
         file.write(val_of(DOCS))
-        file.seek(64 << 30)
+        file.seek(3 << 30)
         file.write(val_of(DOCS))
     root.configure(val={"docs_per_source": 5})
-    limit = functools.partial(resource.setrlimit, resource.RLIMIT_AS, (16 << 30, 16 << 30))
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_AS, (2 << 30, 2 << 30))
     assert shardfeed("build", root, preexec_fn=limit).returncode == 0
     assert root.val == val_of(DOCS[:5])

@@ -6,7 +6,7 @@ from shardfeed import NotReadyError, RejectedInputError, UsageError
 from shardfeed.daemon import file_io
 from shardfeed.daemon.feeder import subscription as subscription_module
 from shardfeed.daemon.feeder.control import Objects
-from shardfeed.daemon.feeder.segments.tokens import join
+from shardfeed.daemon.feeder.segments.tokens import round_ledger
 from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.daemon.jobs.retention import RetentionJob
 from shardfeed.daemon.jobs.shards import survey_stage
@@ -77,7 +77,7 @@ def stocked(root, start_jobs):
 @pytest.mark.parametrize(
     ("settings", "owner", "work", "times"),
     [
-        (TOKENS, join, "join", 1),
+        (TOKENS, round_ledger, "join", 1),
         (TOKENS, RoundPlan, "__init__", 2),  # once to see that the snapshot can serve, once to read
         (TOKENS, RoundPlan, "_block", 1),
         (CALIBRATION, EpochPlan, "_window", 1),

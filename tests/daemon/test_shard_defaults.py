@@ -29,6 +29,14 @@ def as_raw(tokens, name="a.bin"):
     return {name: np.array(tokens, "<u2").tobytes()}
 
 
+def readable(jobs):
+    return [shard for shard, _ in surveys(jobs).readable()]
+
+
+def separators_before(jobs):
+    return {shard.name: survey.is_before for shard, survey in surveys(jobs).readable()}
+
+
 def surveys(jobs):
     return jobs[ShardsJob].surveys
 
@@ -41,7 +49,7 @@ def test_the_default_separator_is_refused_and_the_same_value_set_is_obeyed(root,
     with Jobs(root) as jobs:
         words = "a.bin", "likely separator is 50256", "Set shards.separator", "`shardfeed init`"
         assert mentions(jobs.run() or jobs.problems, *words)
-        assert (root.val, surveys(jobs).readable_shards()) == (None, [])
+        assert (root.val, readable(jobs)) == (None, [])
         root.configure(shards={"separator": SEP})
         jobs.reload().run()
         assert root.manifest["separator"] == SEP
@@ -70,7 +78,7 @@ def test_a_shard_that_val_does_not_match_is_not_judged(root):
     root.configure(val={"exclude": "a.bin"}).land("tokenized/a.bin", GPT_2)
     with Jobs(root) as jobs:
         jobs.run()
-        assert (jobs.problems, len(surveys(jobs).readable_shards())) == ("", 1)
+        assert (jobs.problems, len(readable(jobs))) == ("", 1)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +99,7 @@ def test_a_stated_position_is_followed(root, files, head, before):
     with Jobs(root) as jobs:
         jobs.run()
         assert (root.val, jobs.problems) == (val_of(head), "")
-        assert surveys(jobs).separators_before() == {"a.bin": before}
+        assert separators_before(jobs) == {"a.bin": before}
 
 
 def test_a_position_that_is_set_is_obeyed_against_the_header(root):
@@ -122,7 +130,7 @@ def test_such_a_shard_by_itself_gives_what_the_original_script_gives(root):
     with Jobs(root) as jobs:
         jobs.run()
         assert (root.val, jobs.problems) == (val_of(DOCS[:-1]), "")
-        assert surveys(jobs).separators_before() == {"web_0.bin": True}
+        assert separators_before(jobs) == {"web_0.bin": True}
 
 
 def test_init_looks_at_the_first_shard_of_each_series(root):
@@ -151,7 +159,7 @@ def test_labels_of_16_bits_are_no_shard(root):
     shards.put(root, {"labels.bin": np.array(labels).astype("<i2").tobytes()})
     with Jobs(root) as jobs:
         jobs.run()
-        assert (root.val, surveys(jobs).readable_shards()) == (None, [])
+        assert (root.val, readable(jobs)) == (None, [])
         assert "a loss mask" in jobs.problems
 
 
@@ -161,7 +169,7 @@ def test_a_later_shard_may_be_cut_just_before_a_separator(root):
     with Jobs(root) as jobs:
         jobs.run()
         assert jobs.problems == ""
-        assert surveys(jobs).separators_before() == {"web_9.bin": False, "web_10.bin": False}
+        assert separators_before(jobs) == {"web_9.bin": False, "web_10.bin": False}
 
 
 def test_series_go_by_all_but_their_numbers():
@@ -173,11 +181,11 @@ def test_a_reload_that_loses_the_setting_leaves_the_corpus_in_service(root):
     root.configure(shards={"separator": 50256}).land("tokenized/a.bin", GPT_2)
     with Jobs(root) as jobs:
         jobs.run()
-        good = root.val, surveys(jobs).readable_shards()
+        good = root.val, readable(jobs)
         (root / "shardfeed.toml").unlink()
         jobs.reload().run()
         assert mentions(jobs.problems, "likely separator is 50256")
-        assert (root.val, surveys(jobs).readable_shards()) == good
+        assert (root.val, readable(jobs)) == good
         assert not surveys(jobs).is_val_refuted
 
 
@@ -192,7 +200,7 @@ def test_what_was_built_under_a_warning_does_not_outlive_the_rejection(root, has
         with Jobs(root) as jobs:
             jobs.run()
             job = surveys(jobs)
-            assert [*job.heads()] == [*job.separators_before()] == ["b.bin"] * len(others)
+            assert [*job.heads()] == [*separators_before(jobs)] == ["b.bin"] * len(others)
             assert root.val == (val_of(*others) or None)
             assert ("val.bin" in jobs.versions) == has_another
     root.configure(shards={"separator": 50256}, val={"sources": "a.bin"})

@@ -18,7 +18,7 @@ def jobs(start_jobs):
 
 
 def readable(jobs):
-    return sorted(shard.name for shard in jobs[ShardsJob].surveys.readable_shards())
+    return sorted(shard.name for shard, _ in jobs[ShardsJob].surveys.readable())
 
 
 def test_a_shard_is_not_read_while_it_is_being_written(root, jobs):

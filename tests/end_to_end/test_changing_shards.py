@@ -64,14 +64,14 @@ def test_no_window_repeats_or_meets_validation_across_landings_and_resumes(daemo
     assert sorted(seen + window_starts(last)) == expected
 
 
-def test_a_grown_shard_keeps_its_size_until_the_next_epoch(daemon):
+def test_what_is_added_to_a_shard_joins_the_running_epoch(daemon):
     stream = tokens(daemon, epochs=2)
     batches = list(islice(stream, 5))
     land(daemon, "1.bin", 1, 2000)
     batches += stream
-    for epoch, size in enumerate([900, 2000]):
+    for epoch in range(2):
         own = [batch for batch in batches if batch.info.epoch == epoch]
-        assert sorted(window_starts(own)) == windows(0) + windows(1, size)
+        assert sorted(window_starts(own)) == windows(0) + windows(1, 2000)
 
 
 def test_a_shard_changed_between_rounds_rejoins_in_the_next_epoch(daemon, caplog):
@@ -142,7 +142,8 @@ def test_an_id_past_int32_is_never_wrapped(daemon):
 
 
 def test_many_huge_shards_within_the_usual_limit_on_files(root, serve):
-    root.configure(shards={"separator": 4}, val={"sources": "0.bin", "docs_per_source": 1})
+    root.configure(shards={"separator": 4, "index": False})
+    root.configure(val={"sources": "0.bin", "docs_per_source": 1})
     ends = np.array([300, 301, 4, *range(400, 500)], "<u2").tobytes()
     for number in range(1500):
         with open(root / "tokenized" / f"{number}.bin", "wb") as file:

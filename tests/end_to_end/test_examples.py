@@ -68,8 +68,11 @@ def test_a_run_resumes_to_the_same_weights(shared, run, tmp_path, framework, suf
 
 def test_the_language_model_meets_the_shard_that_lands(shared, tmp_path):
     pytest.importorskip("torch")
-    shared.root.configure(val={"docs_per_source": 3}).shard("up.bin", [range(20, 90)] * 100)
-    (tmp_path / "down.bin").write_bytes(val_of([range(190, 120, -1)] * 100))
+    ends = [divmod(number, 10) for number in range(100)]  # no document is a copy of another
+    shared.root.configure(val={"docs_per_source": 3})
+    shared.root.shard("up.bin", [range(20 + first, 90 + last) for first, last in ends])
+    down = [range(190 - first, 120 - last, -1) for first, last in ends]
+    (tmp_path / "down.bin").write_bytes(val_of(down))
     shared.serve()
     command = [
         sys.executable,

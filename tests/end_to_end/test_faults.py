@@ -295,5 +295,5 @@ def test_build_notices_damage(root):
 
 
 def test_a_newer_state_folder_is_left_alone(root):
-    root.land(".shardfeed/format", b"3\n")
-    assert mentions(build(root, status=1), "format 3", "Upgrade")
+    root.land(".shardfeed/format", b"99\n")
+    assert mentions(build(root, status=1), "format 99", "Upgrade")

@@ -77,7 +77,7 @@ def test_a_val_bin_that_stays_in_service_stays_held_out(daemon):
 
 
 @pytest.mark.parametrize("epochs", [1, 2])
-def test_a_raise_or_a_growth_in_the_last_round_warns(daemon, caplog, epochs, run):
+def test_a_raise_in_the_last_round_warns_once(daemon, caplog, epochs, run):
     stream = tokens(daemon, epochs=epochs, run=run)
     next(stream)
     daemon.root.numbered_shard("1.bin", 1, 1500)
@@ -85,7 +85,6 @@ def test_a_raise_or_a_growth_in_the_last_round_warns(daemon, caplog, epochs, run
     until(lambda: daemon.corpus()["tokens"] == 2400)
     list(stream)
     assert caplog.text.count("may train on") == 1
-    assert caplog.text.count("1.bin. That epoch reads them at their old size") == 1
 
 
 def test_a_replay_warns_of_what_val_has_become(daemon, caplog, run):

@@ -70,14 +70,17 @@ def test_a_rank_hears_of_a_change_that_came_just_after_another_asked(root, serve
     root.numbered_shard("a.bin", 0, 1000)
     daemon = serve(root)
     # Answers are shared for a second at most, so a single try may miss a stale one.
-    for size in range(1100, 1600, 100):
+    for number in range(1, 6):
         first, second = (
-            Client(root).tokens(8, 2, rank=rank, world_size=2, run=f"job-{size}") for rank in (0, 1)
+            Client(root).tokens(8, 2, rank=rank, world_size=2, run=f"job-{number}")
+            for rank in (0, 1)
         )
         with first, second:
             next(first)
-            root.numbered_shard("a.bin", 0, size)
-            until(lambda size=size: daemon.corpus()["tokens"] == size)
+            root.numbered_shard("val.bin", number, 1000)
+            until(lambda: daemon.corpus()["shards"] == 2)
             caplog.clear()
             next(second)
-        assert "grew after they joined" in caplog.text
+        assert "val.bin may be meant for validation" in caplog.text
+        (root / "tokenized/val.bin").unlink()
+        until(lambda: daemon.corpus()["shards"] == 1)

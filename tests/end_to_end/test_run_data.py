@@ -1,6 +1,5 @@
 """A run's data never changes under it, its ranks never part, and each error's remedy works."""
 
-import os
 import shutil
 from itertools import islice
 
@@ -178,23 +177,6 @@ def test_a_shard_renamed_within_a_round_is_followed_after_the_remedy(shared, run
     resumed = daemon.client.tokens(10, 1, refresh_windows=20, run=f"{run}-another")
     resumed.load_state_dict(stream.state_dict())
     assert sorted(window_starts(seen + take([resumed]))) == windows(0, 1)
-
-
-def test_an_edit_that_no_sample_shows_stands_until_it_is_dismissed(root, serve):
-    path = root / "tokenized/big.bin"
-    root.configure(**SHARDS).numbered_shard("big.bin", 0, 99_000)
-    daemon = serve(root)
-    for dismiss in (daemon.reload, lambda: path.rename(path.with_name("new.bin"))):
-        with open(path, "r+b") as file:
-            os.pwrite(file.fileno(), b"\7\7", 8000)
-        until(lambda: mentions(daemon.problems(), "big.bin was modified in place", "new name"))
-        daemon.stop()
-        assert "modified in place" in daemon.start().problems()
-        dismiss()
-        until(lambda: daemon.problems() == "")
-    path.with_name("new.bin").chmod(0o600)
-    daemon.stop()
-    assert daemon.start().problems() == ""
 
 
 @pytest.mark.parametrize("wrong", [{"separator": 5}, {"dtype": "uint16"}, {"dir": "typo"}])

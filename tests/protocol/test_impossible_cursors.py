@@ -4,13 +4,13 @@ import pytest
 
 from shardfeed import ProtocolError, StateError
 from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.interface import uncached
 from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from shardfeed.protocol.streams.tokens.ledger import Ledger, read_ledger
-from shardfeed.protocol.streams.tokens.reader import TokenReader
+from shardfeed.protocol.streams.tokens.reader import TokenReader, location_of
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
-from shardfeed.protocol.streams.tokens.shard import Shard, ShardFolder
+from shardfeed.protocol.streams.tokens.shard import Shard
 from shardfeed.protocol.streams.validation.plan import PassPlan
-from shardfeed.protocol.streams.validation.settings import ValidationSettings
 from shardfeed.protocol.streams.world import World
 from shardfeed.protocol.wire.pages import write_cursor
 
@@ -40,7 +40,8 @@ def test_a_carried_window_that_no_shard_has(carried):
 
 
 def test_an_offset_past_a_token_round(tmp_path):
-    reader = TokenReader(TokenSettings(SEQ_LEN, 1, 0, 100), ShardFolder(str(tmp_path)), ledger())
+    location = location_of(str(tmp_path), str(tmp_path))
+    reader = TokenReader(TokenSettings(SEQ_LEN, 1, 0, 100), location, ledger(), uncached)
     assert next(reader.steps(Cursor(step=10, offset=10), World())).following._replace(
         ledger=None
     ) == Cursor(epoch=1)
@@ -49,8 +50,8 @@ def test_an_offset_past_a_token_round(tmp_path):
 
 
 def test_an_offset_past_the_validation_pass():
-    plan = PassPlan(ValidationSettings(SEQ_LEN, 1), [TEN_WINDOWS.tokens])
-    assert next(plan.deal(9, World())).last
+    plan = PassPlan(1, [10])
+    assert next(plan.deal(9, World())).is_last
     with pytest.raises(StateError, match=r"past the end of val\.bin"):
         next(plan.deal(10, World()))
 

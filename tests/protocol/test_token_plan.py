@@ -26,10 +26,10 @@ def shard(name, tokens, held_out=0, digest=None):
     return Shard(str(name), "<u2", 0, tokens, digest or str(name), held_out)
 
 
-def joined(ledger, shards, grown=False):
-    growth = SimpleNamespace(has_grown=lambda *_: grown, candidates=lambda _, new: [()] * len(new))
-    after, changes = join(ledger, shards, growth)
-    return after, changes.warnings(epoch=0)
+def joined(ledger, shards):
+    growth = SimpleNamespace(has_grown=lambda *_: False, candidates=lambda _, new: [()] * len(new))
+    after, changes = join(TokenSettings(SEQ_LEN, 1, 0, 1), ledger, shards, growth)
+    return after, changes.warnings()
 
 
 def plan_of(ledger, refresh, round_=0, seed=0):
@@ -100,18 +100,17 @@ def test_a_trillion_tokens_need_no_table():
 
 
 @pytest.mark.parametrize(
-    ("now", "grown", "live", "warning"),
+    ("now", "live", "warning"),
     [
-        ([shard("a", 100, 10)], False, True, None),
-        ([shard("a", 200, 10, "other")], True, True, "from epoch 1 on"),
-        ([shard("a", 100, 30)], False, True, "may train on"),
-        ([shard("a", 100, 10, "other")], False, False, "gone or changed"),
-        ([], False, False, "gone or changed"),
+        ([shard("a", 100, 10)], True, None),
+        ([shard("a", 100, 30)], True, "may train on"),
+        ([shard("a", 100, 10, "other")], False, "gone or changed"),
+        ([], False, "gone or changed"),
     ],
 )
-def test_a_shard_keeps_its_entry_for_the_epoch(now, grown, live, warning):
+def test_a_shard_keeps_its_entry_for_the_epoch(now, live, warning):
     before = replace(joined(Ledger(), [shard("a", 100, 10)])[0], taken=[3], carry=[(0, 1)])
-    after, warnings = joined(before, now, grown)
+    after, warnings = joined(before, now)
     assert (after.shards, after.taken, after.live) == (before.shards, [3], [live])
     assert len(after.carry) == live
     assert [warning in text for text in warnings] == ([True] if warning else [])

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.stored.archives import FIRST_RELEASE, unpack
-from tests.stored.checks import assert_as_recorded
-from tests.stored.results import batches, open_stream
+from tests.stored.checks import assert_as_recorded, assert_same_batches
+from tests.stored.results import open_stream
 from tests.support.batches import digests, window_starts
 from tests.support.daemon import serving
 
@@ -30,7 +30,7 @@ def test_a_round_that_reads_an_index_cache_is_not_stopped(tmp_path, serve):
     root, expected = unpack(FIRST_RELEASE, "index_cache", tmp_path)
     daemon = serve(root)
     assert daemon.corpus()["shards"] == 1
-    assert batches(daemon.client, expected["streams"]) == expected["batches"]
+    assert_same_batches(root, expected["streams"], expected["batches"])
 
 
 def test_a_validation_pin_with_no_corpus_is_held_out_or_warned_of(tmp_path, serve, caplog):

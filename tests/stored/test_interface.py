@@ -12,6 +12,9 @@ RECORDED = json.loads((RELEASES / "4330472/interface.json").read_text())
 
 CHANGES = {
     "shardfeed": {
+        "Client.tokens": RECORDED["shardfeed"]["Client.tokens"][:-1] + ", pack=False)",
+        "Client.validation": RECORDED["shardfeed"]["Client.validation"][:-1] + ", pack=False)",
+        "NotReadyError.__init__": "(self, *arguments, progress=None)",
         "Stream.step_rows": "(self, batch)",
         "Batch.place": None,  # the manual never showed it
         "Batch.position": "attribute",
@@ -28,6 +31,7 @@ CHANGES = {
     },
     "configuration": {
         "server.curve_on_loopback": None,
+        "shards.index": "default true, takes [false, true]",
         "bpe.special_tokens": 'default [], takes ["text", ["text"]]',
         "bpe.source": 'default "tokenizer", takes [false, "text"]',
     },

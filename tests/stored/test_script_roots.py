@@ -3,8 +3,8 @@
 import pytest
 
 from tests.stored.archives import releases_with, unpack
-from tests.stored.checks import assert_same_batches
-from tests.stored.results import encoder_tables, in_service, outputs
+from tests.stored.checks import assert_same_batches, assert_same_versions
+from tests.stored.results import encoder_tables, outputs
 from tests.stored.script_roots import example_configuration
 
 pytestmark = pytest.mark.slow
@@ -13,7 +13,7 @@ CONFIGURED, UNCONFIGURED = "scripts_with_the_example_configuration", "scripts_wi
 
 
 def assert_same_results(daemon, expected):
-    assert in_service(daemon) == expected["in_service"]
+    assert_same_versions(daemon, expected)
     ignored = {"tokenizer.enc.bin": None}  # its bytes name the version of tokenizers, too
     assert outputs(daemon.root) | ignored == expected["outputs"] | ignored
     assert_same_batches(daemon.root, expected["streams"], expected["batches"])

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from shardfeed.daemon.build.scheduler import Scheduler
 from shardfeed.daemon.jobs.registry import JOBS
+from shardfeed.daemon.jobs.shards.index.job import IndexJob
+from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.shards.val import assembly
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.supervisor.configuration import read_config
@@ -65,6 +67,8 @@ class Jobs:
         self.crashes_on = set()
         """The inputs that kill the builder that reads them."""
         assembly._cached.clear()  # as in a new builder
+        if ShardsJob in kinds:
+            kinds = [kind for kind in JOBS if kind in (*kinds, IndexJob)]
         config = read_config(root.path)
         self.scheduler = Scheduler(
             kinds,
@@ -122,7 +126,7 @@ class Jobs:
     def run(self, until=None):
         """Do all that is due, except for the task named `until`. Return the builder that has it, if any."""
         runners = self.scheduler.runners.values()
-        for _ in range(200):
+        for _ in range(20_000):
             self.scheduler.advance()
             busy = [runner.slot for runner in runners if runner.busy]
             if others := [builder for builder in busy if builder.task_name != until]:

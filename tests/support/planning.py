@@ -1,15 +1,18 @@
 """A token stream with no daemon and no shard files: the real planners, on lists of shards."""
 
 import json
+import math
 from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-from shardfeed.daemon.corpus.snapshot import pack_corpus
-from shardfeed.daemon.feeder.segments.tokens import join
+from shardfeed.daemon.corpus.snapshot import Corpus, CorpusFacts
+from shardfeed.daemon.feeder.resumable import Resumable
+from shardfeed.daemon.feeder.segments.tokens import round_ledger
 from shardfeed.daemon.feeder.segments.tokens.rounds import TokenSegments
 from shardfeed.protocol.objects import StoredObject, digest_of
 from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.state import StateWriter, resume
 from shardfeed.protocol.streams.tokens.kind import KIND
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -39,6 +42,12 @@ class _Host:
 
     def cached(self, key, make):
         return make()
+
+    def resumable(self, key, begin):
+        return Resumable(begin).run(until=math.inf)
+
+    def facts(self):
+        return CorpusFacts(Separator(4, is_before=False))
 
 
 class _NoGrowth:
@@ -111,8 +120,8 @@ class PlannedJob:
                 )
                 for name, windows in self.windows.items()
             ]
-            snapshot = self.cursor.snapshot or self._host.store(pack_corpus(shards))
-            with mock.patch.object(join, "FileGrowth", _NoGrowth):
+            snapshot = self.cursor.snapshot or self._host.store(Corpus(shards).dump())
+            with mock.patch.object(round_ledger, "FileGrowth", _NoGrowth):
                 segment = TokenSegments(self.settings, self._host).start(self.cursor, snapshot)
             self.cursor, location, warnings, _ = segment
             self.warnings += warnings

@@ -1,7 +1,9 @@
 """Writers of each shard format. Each returns the files of one shard, by name."""
 
+import gzip
 import io
 import struct
+from itertools import pairwise
 
 import numpy as np
 
@@ -66,6 +68,27 @@ def datatrove(docs, dtype="<u2", metadata="gpt2|{width}\n1000\n1.0 kT", name="a.
     if metadata:
         files[f"{name}.metadata"] = metadata.format(width=np.dtype(dtype).itemsize).encode()
     return files
+
+
+def olmo(docs, dtype="<u2", mask=None):
+    ends = np.cumsum([len(doc) + 1 for doc in docs]).tolist()
+    rows = "".join(f"{start},{end}\n" for start, end in pairwise([0, *ends]))
+    files = raw(docs, dtype, "token_ids_part_0000.npy")
+    files["token_ids_part_0000.csv.gz"] = gzip.compress(rows.encode())
+    return files if mask is None else files | {"labels_mask_part_0000.npy": mask.tobytes()}
+
+
+def neox(docs, mask, label_dtype="<i4"):
+    """A dataset of GPT-NeoX, and the second one that holds its labels."""
+    ends = np.cumsum([len(doc) + 1 for doc in docs])
+    labels = np.split(np.where(mask, flat(docs), -100), ends[:-1])
+    datasets = {
+        "chat_document": megatron(docs),
+        "chat_label_document": megatron(labels, label_dtype, ()),
+    }
+    return {
+        stem + name[1:]: data for stem, files in datasets.items() for name, data in files.items()
+    }
 
 
 def put(root, files):

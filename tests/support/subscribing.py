@@ -11,6 +11,7 @@ from shardfeed.daemon.feeder.subscription import Subscription
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.interface import uncached
 from shardfeed.protocol.streams.tokens.kind import open_reader
+from shardfeed.protocol.streams.tokens.reader import location_of
 from shardfeed.protocol.streams.world import World
 from shardfeed.protocol.wire.messages import decode
 from shardfeed.protocol.wire.requests import ResolveRequest, SubscribeRequest, read_opened
@@ -73,8 +74,8 @@ class Subscriptions:
         subscription = self.open(settings, run=run, cursor=cursor, compact=False)
         (reply,) = subscription.take_turn(MAX_TURN_BYTES)
         opened = read_opened(decode(reply.frames[0]), {})
-        folder = {"folder": str(self._config.shards_dir)}
-        reader = open_reader(settings, opened.cursor, folder, uncached)
+        location = location_of(str(self._config.shards_dir), f"{self._config.state_dir}/store")
+        reader = open_reader(settings, opened.cursor, location, uncached)
         steps, cursors = list(reader.steps(opened.cursor, ALONE)), [opened.cursor]
         cursors += [opened.cursor._replace(offset=step.offset) for step in steps[:-1]]
         names = {name for at in cursors for name, _ in reader.origins(at, ALONE)}

@@ -10,7 +10,7 @@ from shardfeed.daemon.jobs.shards.survey_task import SurveyRequest, SurveySettin
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.watching.scan import scan
 from shardfeed.daemon.workers.heartbeat import Progress
-from shardfeed.protocol.streams.validation.format import tokens_in
+from shardfeed.protocol.streams.validation.piece import Piece
 from tests.support import shards
 from tests.support.real_text import SEPARATORS
 from tests.support.root import SEP
@@ -35,4 +35,4 @@ def survey(root, files=None, **changes):
     ((result, failure),) = survey_shards(Progress(), folder, store, requests)
     if failure:
         raise failure
-    return result, result.head and tokens_in(store.read(result.head.piece))
+    return result, result.head and Piece.parse(store.read(result.head.piece)).tokens

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from shardfeed.daemon.feeder.resumable import Work
 from shardfeed.daemon.store.pins import Pin
 from shardfeed.protocol.objects import StoredObject
 from shardfeed.protocol.streams.cursor import Cursor
@@ -21,6 +23,9 @@ class Host(Protocol):
     """
 
     @property
+    def state_dir(self) -> Path: ...
+
+    @property
     def store_dir(self) -> str: ...
 
     @property
@@ -31,6 +36,12 @@ class Host(Protocol):
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return what `make` gives, computed once for all streams with these settings and this run."""
+
+    def resumable(self, key: Hashable, begin: Callable[[], Work[T]]) -> T:
+        """Return the work's result, or have the trainer ask again if it takes long.
+
+        Those who ask with an equal key share the work. Its result is not kept.
+        """
 
     def newest(self, kind: str | None = None) -> str:
         """Return the name of the newest snapshot."""
@@ -44,7 +55,7 @@ class Host(Protocol):
     def follow_config(self) -> None:
         """Wait until a daemon that follows its configuration file has read it as it is now."""
 
-    def facts(self) -> Any:
+    def facts(self, kind: str | None = None) -> Any:
         """Return what the job behind the stream's objects knows today, and no snapshot holds."""
 
     def look_up(self, keys: list[str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Starting a validation stream, whose one segment is the whole of one version of val.bin."""
 
+from shardfeed.daemon.corpus.snapshot import Corpus, CorpusFacts
 from shardfeed.daemon.feeder.segments.interface import Host, Segment, Segments, SnapshotWanted
 from shardfeed.daemon.store.pins import Pin
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError
@@ -25,12 +26,18 @@ def newest_version(host: Host) -> Pin:
     run's token streams keep holding that version out, whatever `[val]` becomes.
     """
     corpus, version = _newest_corpus(host), host.newest("val")
-    if corpus != _newest_corpus(host):
-        raise NotReadyError("The shards are changing.")
+    facts: CorpusFacts = host.facts("corpus")
     if corpus is None:
         return Pin(version)
+    if (corpus, version) != (facts.corpus, facts.validation):
+        raise NotReadyError("The shards are changing.")
     (stored,) = host.locate(corpus, "corpus")
-    return Pin(version, read_object(host.store_dir, stored.key))
+    attachment = read_object(host.store_dir, stored.key)
+    if facts.unindexed:  # val.bin does not wait for the index, so it may have documents of these
+        published = Corpus.parse(attachment)
+        shards = {shard.name: shard for shard in (*published.shards, *facts.unindexed)}
+        attachment = published._replace(shards=list(shards.values())).dump()
+    return Pin(version, attachment)
 
 
 def _newest_corpus(host: Host) -> str | None:

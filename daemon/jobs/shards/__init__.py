@@ -6,6 +6,8 @@ The job has three stages, and each works from the results of those before it:
 2. `val` has a builder join the shards' heads into val.bin. It reads no shard.
 3. `corpus` stores the list of shards that token streams may read, each with its hold-out.
 
+Between the last two, a job of its own indexes each shard (`index`). val.bin does not wait for that.
+
 These terms are used throughout the package:
 
 - A **survey** is what was learned from opening one shard: where its tokens lie, their digest, its
@@ -17,7 +19,7 @@ These terms are used throughout the package:
 - A **source** is one part of val.bin: a shard, or all the shards that `val.group_by` puts together.
 - A **series** is a set of shards whose names differ only in their numbers, such as `web_0.bin` and
   `web_1.bin`. Writers cut a series by size, so only its first shard surely begins with a document.
-- A **companion** is a file that describes the shard beside it, such as Megatron's `.idx`.
+- A **companion** is a file that describes the shard beside it, such as Megatron's `.idx`, or a mask.
 
 The modules, in the order in which a shard meets them:
 
@@ -27,10 +29,12 @@ The modules, in the order in which a shard meets them:
     survey_stage  stage 1: decides which shards to survey, and keeps the results
     survey_task   the survey of one shard, which runs in a builder
     formats/      one module for each file format; its opening says how to add one
-    contents/     what a shard's bytes show: documents, separator, token width
+    contents/     what a shard's bytes show: documents, separator, token width, loss mask
     history       what a new survey takes over from earlier ones
     prefixes      digests by which a shard is recognised after it has grown and been renamed
     val/          stage 2: val.bin and val.json
+    index/        the job that reads each shard through
     corpus        stage 3: the list of shards for token streams
+    facts         what feeders are told about the shards besides that list
     repeats       reports a problem that many shards share only once
 """

@@ -1,9 +1,9 @@
-"""The shards job's last stage: store the list of the readable shards whenever it changes."""
+"""The shards job's last stage: store the list of the indexed shards whenever it changes."""
 
-import glob
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.build.builds import SOLE, Builds
@@ -14,19 +14,23 @@ from shardfeed.daemon.build.task import Outcome
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.corpus import holdouts
 from shardfeed.daemon.corpus.objections import objections_to_settings
-from shardfeed.daemon.corpus.snapshot import CorpusFacts, pack_corpus, unpack_corpus
+from shardfeed.daemon.corpus.snapshot import Corpus, CorpusFacts
+from shardfeed.daemon.jobs.shards.facts import gather_facts
+from shardfeed.daemon.jobs.shards.index.job import IndexJob
+from shardfeed.daemon.jobs.shards.index.task import IndexRequest
 from shardfeed.daemon.jobs.shards.survey_stage import SurveyStage, shards_folder, shards_spec
 from shardfeed.daemon.jobs.shards.val.stage import ValStage
 from shardfeed.daemon.jobs.shards.val_sources import (
     ValSelection,
-    looks_like_validation,
     select_sources,
     source_names,
 )
 from shardfeed.daemon.problems import Problem, hung_volume, warning
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError, ShardfeedError
-from shardfeed.protocol.objects import DamagedObjectError, version_of
+from shardfeed.protocol.files import written_whole
+from shardfeed.protocol.objects import DamagedObjectError, snapshot_name, version_of
 from shardfeed.protocol.streams.documents import Separator
+from shardfeed.protocol.streams.tokens.reader import EDITS_FILE
 from shardfeed.protocol.streams.tokens.shard import Shard
 from shardfeed.protocol.text import listed
 
@@ -40,6 +44,7 @@ class StoredCorpus:
     tokens: int
     folder: str = ""
     """The `shards.dir` that the shards lie in."""
+    is_indexed: bool = False
 
 
 class CorpusStage(Product):
@@ -48,12 +53,22 @@ class CorpusStage(Product):
     serves_while_starting = False  # a list of shards from before a restart may be unreadable now
 
     def __init__(
-        self, context: JobContext, builds: Builds, surveys: SurveyStage, val: ValStage
+        self,
+        context: JobContext,
+        builds: Builds,
+        surveys: SurveyStage,
+        val: ValStage,
+        index: IndexJob,
     ) -> None:
         self.context, self.builds, self._surveys, self._val = context, builds, surveys, val
         self._corpus = self.builds.targets("corpus", StoredCorpus, lambda corpus: (corpus.key,))
-        self._shards: list[Shard] | None = None
-        """The list that the last `update` made, or None before the first."""
+        self._index = index
+        self._readable: Sequence[Shard] | None = None
+        """The readable shards as of the last `update`, indexed or not, or None before the first."""
+        self._published: Corpus | None = None
+        self._validation = val.current(None)
+        """The version of val.bin that `status` names with the corpus. It waits for the shards' indexes,
+        so that the name changes only once for a landing."""
         self._holdout_warnings: list[Problem] = []
         self._unmatched_reserved: list[Problem] = []
         self._facts: CorpusFacts | None = None
@@ -73,19 +88,24 @@ class CorpusStage(Product):
         self._folder_is_checked = True
         if not surveys.found or surveys.is_past_limit:
             return
-        shards, folder = self._apply_holdouts(), self.context.config.shards.dir
-        if not shards and self._is_of_another_folder():
+        readable, folder = self._apply_holdouts(), self.context.config.shards.dir
+        if not readable and self._is_of_another_folder():
             return
-        if shards != self._shards:
-            self._shards = shards
+        self._readable, last = readable, self._last_corpus()
+        corpus = self._corpus_of(readable, last)
+        if corpus != last or not self._index.has_work:
+            self._validation = self._val.current(None)
+        if corpus != self._published:
+            self._announce_edits(last, corpus)
+            self._published = corpus
             self._corpus.invalidate(SOLE)
         fingerprint = Fingerprint(settings=folder)
-        if not shards:
+        if not readable:
             self.context.inventory.touch(self.builds.objects())
             self._corpus.forget(SOLE)
         elif self._corpus.needs_build(SOLE, fingerprint):
             state_dir = self.context.config.state_dir
-            self.builds.record(self._corpus, SOLE, fingerprint, self._store(shards), state_dir)
+            self.builds.record(self._corpus, SOLE, fingerprint, self._store(corpus), state_dir)
         self._set_served_folder()
 
     def current(self, name: str | None) -> str | None:
@@ -108,6 +128,15 @@ class CorpusStage(Product):
             return NotReadyError(f"{cause} {why}".strip())
         return None
 
+    def explain_wait(self) -> NotReadyError | None:
+        is_behind = self._index.has_work or self._known_facts().coming
+        return self._index.explain_wait() if is_behind else None
+
+    def until_complete(self) -> Iterator[NotReadyError]:
+        for name in self._known_facts().coming:
+            while name in self._known_facts().coming:
+                yield self._index.explain_wait()
+
     def problems(self) -> Iterator[Problem]:
         yield from self._holdout_warnings
         yield from self._unmatched_reserved
@@ -121,21 +150,21 @@ class CorpusStage(Product):
 
     def status_sections(self) -> dict[str, Any]:
         corpus = self._corpus.last_good(SOLE) or StoredCorpus("", 0, 0)
-        snapshot = version_of(corpus.key) or None
+        keys = [corpus.key, self._validation if corpus.is_indexed else None]
+        snapshot = snapshot_name(map(version_of, filter(None, keys))) if corpus.shards else None
         if self._source_rows_key != (rows_key := (corpus.key, self.context.config.val.group_by)):
             self._source_rows_key = rows_key
-            self._source_rows = _status_rows(self._last_shards() if corpus.key else [], rows_key[1])
+            self._source_rows = _status_rows(
+                self._last_corpus().shards if corpus.key else [], rows_key[1]
+            )
         return {
             "corpus": {"snapshot": snapshot, "shards": corpus.shards, "tokens": corpus.tokens},
             "corpus_sources": self._source_rows,
         }
 
     def facts(self) -> CorpusFacts:
-        if self._facts is None:
-            self._facts = _gather_facts(
-                self._surveys, self._val, self._last_shards(), self._reserved()
-            )
-        return self._facts
+        corpus = version_of(self.current(None) or "")
+        return replace(self._known_facts(), corpus=corpus, indexing=self.explain_wait())
 
     def look_up(self, keys: Iterable[str]) -> dict[str, str]:
         """Return the digests of the prefixes of the shards that have these digests."""
@@ -146,6 +175,7 @@ class CorpusStage(Product):
         config, surveys = self.context.config, self._surveys
         whole = {str(config.file), str(shards_folder(config))}
         yield from self.builds.problems()
+        yield from surveys.orphaned_masks()
         yield from (problem for problem in self.problems() if problem not in self._holdout_warnings)
         of_listing = problems_of_listing(surveys.listing, shards_spec(config))
         of_surveys = (*of_listing, *surveys.builds.problems(), *surveys.problems())
@@ -163,14 +193,66 @@ class CorpusStage(Product):
         config, corpus = self.context.config, self._corpus.last_good(SOLE)
         self.context.shards_dir = config.resolve((corpus and corpus.folder) or config.shards.dir)
 
+    def _known_facts(self) -> CorpusFacts:
+        if self._facts is None:
+            self._facts = gather_facts(
+                self._surveys, self._val, self._index, self._last_readable(), self._reserved()
+            )
+        return self._facts
+
+    def _with_indexes(self) -> list[Shard]:
+        """Tell the index job of the readable shards, and return them, each with its index if it has one."""
+        readable, default = self._surveys.readable(), self.context.config.shards.separator
+        self._index.follow(
+            IndexRequest(
+                shard,
+                survey.files,
+                Separator(
+                    default if survey.separator is None else survey.separator, survey.is_before
+                ),
+            )
+            for shard, survey in readable
+        )
+        if self._index.is_off:
+            return [shard for shard, _ in readable]
+        results = ((shard, self._index.result(shard.name)) for shard, _ in readable)
+        return [shard.indexed_as(result.shard) if result else shard for shard, result in results]
+
+    def _corpus_of(self, readable: list[Shard], last: Corpus) -> Corpus:
+        """Return the corpus to publish. A shard that is being indexed again keeps its last entry."""
+        if self._index.is_off:
+            return Corpus(tuple(sorted(readable)))
+        facts = self._known_facts()
+        again = {shard.name for shard in facts.unindexed} - facts.rejected.keys()
+        kept = [shard for shard in last.shards if shard.name in again] if again else []
+        shards = sorted([shard for shard in (*readable, *kept) if shard.index_version])
+        reserved = {shard.index_version for shard in shards if shard.name in facts.reserved}
+        return Corpus(tuple(shards), tuple(sorted(reserved)), is_indexed=True)
+
+    def _announce_edits(self, last: Corpus, now: Corpus) -> None:
+        """Tell the readers if a shard has changed in a way that its sampled blocks may not show."""
+        known = {shard.name: shard for shard in last.shards if shard.full_digest}
+        for shard in now.shards:
+            before = known.get(shard.name, shard)
+            if before.full_digest == shard.full_digest or not (
+                result := self._index.result(shard.name)
+            ):
+                continue
+            may_be_longer = before.tokens < shard.tokens and result.grown_from != before.full_digest
+            if may_be_longer or before.content == shard.content:
+                path = Path(self.context.inventory.store.path(EDITS_FILE))
+                with written_whole(path, durable=False) as file:
+                    file.write(shard.full_digest.encode())
+                return
+
     def _apply_holdouts(self) -> list[Shard]:
         """Return the readable shards with their hold-outs, and renew the facts and warnings about them."""
-        config, surveyed = self.context.config, self._surveys.readable_shards()
+        config, surveyed = self.context.config, self._with_indexes()
         reserved = self._reserved()
         # While an earlier val.bin stays in service, so must the hold-outs that it was cut under.
-        floor = self._last_shards() if self._val.is_behind else []
+        floor = self._last_readable() if self._val.is_behind else []
         shards = holdouts.for_corpus(surveyed, reserved.shards, floor)
-        self._facts = _gather_facts(self._surveys, self._val, shards, reserved)
+        self._facts = gather_facts(self._surveys, self._val, self._index, shards, reserved)
         self._holdout_warnings = list(_holdout_warnings(config, surveyed, shards, self._facts))
         self._unmatched_reserved = [
             warning(
@@ -190,54 +272,26 @@ class CorpusStage(Product):
         if not entries:
             return select_sources((), ())
         return select_sources(
-            surveys.names or {shard.name for shard in self._last_shards()}, entries, [], None
+            surveys.names or {shard.name for shard in self._last_readable()}, entries, [], None
         )
 
-    def _last_shards(self) -> list[Shard]:
-        if self._shards is None and (key := self.current(None)):
-            with suppress(DamagedObjectError):  # the audit reports that
-                return unpack_corpus(self.context.inventory.store.read(key))
-        return self._shards or []
+    def _last_readable(self) -> Sequence[Shard]:
+        return self._last_corpus().shards if self._readable is None else self._readable
 
-    def _store(self, shards: list[Shard]) -> Outcome:
+    def _last_corpus(self) -> Corpus:
+        if self._published is None and (key := self.current(None)):
+            with suppress(DamagedObjectError):  # the audit reports that
+                return Corpus.parse(self.context.inventory.store.read(key))
+        return self._published or Corpus(())
+
+    def _store(self, corpus: Corpus) -> Outcome:
         """Store the list from this process, since sending it to a builder would cost more than that."""
         try:
-            key = self.context.inventory.store.put("corpus", pack_corpus(shards))
+            key = self.context.inventory.store.put("corpus", corpus.dump())
         except OSError as failure:
             return Outcome(None, failure)
-        tokens = sum([shard.tokens for shard in shards])
-        return Outcome(StoredCorpus(key, len(shards), tokens, self.context.config.shards.dir))
-
-
-def _gather_facts(
-    surveys: SurveyStage, val_stage: ValStage, corpus: Sequence[Shard], reserved: ValSelection
-) -> CorpusFacts:
-    """Collect what feeders need to know, besides the corpus, to refuse a stream or to warn it."""
-    context = surveys.context
-    shards, val = context.config.shards, context.config.val
-    problems: dict[str, dict[str, str]] = {"error": {}, "warning": {}}
-    for name, problem in surveys.problems_by_shard():
-        # No stream reads a reserved shard, but its fault may be that of a setting which all share.
-        level = "warning" if name in reserved.shards else problem.level
-        problems[level].setdefault(name, str(context.shortened(problem)))
-    trained = (shard.name for shard in corpus if not shard.is_held_out_whole)
-    is_before, positions = shards.separator_position == "before", surveys.separators_before()
-    return CorpusFacts(
-        separator=Separator(shards.separator, is_before),
-        other_position=frozenset(name for name in positions if positions[name] != is_before),
-        unseparated=frozenset(surveys.unseparated()),
-        has_validation=val_stage.has_sources,
-        reserved=reserved.shards,
-        reserved_content=tuple(shard for shard in corpus if shard.name in reserved.shards),
-        missing_reserved=tuple(entry for entry in reserved.missing if not glob.has_magic(entry)),
-        named_as_validation=frozenset(
-            () if val.is_set("reserved") else filter(looks_like_validation, trained)
-        ),
-        default_documents=None if val.is_set("docs_per_source") else val.docs_per_source,
-        rejected=problems["error"],
-        doubted=problems["warning"],
-        landing=frozenset(surveys.landing()),
-    )
+        tokens, folder = sum([one.tokens for one in corpus.shards]), self.context.config.shards.dir
+        return Outcome(StoredCorpus(key, len(corpus.shards), tokens, folder, corpus.is_indexed))
 
 
 def _holdout_warnings(

@@ -13,13 +13,14 @@ A file must pass three tests, in this order:
 
 import functools
 import re
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardfeed.daemon.config.schema import Config, Shards
 from shardfeed.daemon.jobs.calibration.names import is_set_file
 from shardfeed.daemon.jobs.shards.contents.lookalikes import LOSS_MASK
+from shardfeed.daemon.jobs.shards.contents.masks import is_mask_name, mask_names
 from shardfeed.daemon.jobs.shards.formats import known_formats
 from shardfeed.daemon.jobs.shards.formats.datatrove import possibly_temporary
 from shardfeed.daemon.jobs.shards.formats.raw import SHARD_SUFFIXES
@@ -58,11 +59,6 @@ _INDEX_CACHE_NAME = re.compile(
         |   _indexmap_[^/]*                                           # GPT-NeoX, early Megatron
         |   (^|/)[0-9a-f]{32}_((doc|sample|shuffle)_idx|(sample_)?index)  # Megatron of 2023
         )\.npy$""",
-    re.VERBOSE,
-)
-_LOSS_MASK_NAME = re.compile(
-    r"""(^|/)labels_mask_[^/]*$    # OLMo-core, open-instruct
-        | _label_document\.bin$    # GPT-NeoX""",
     re.VERBOSE,
 )
 
@@ -168,6 +164,8 @@ class ClassifiedFiles:
     shards: dict[str, ShardFiles]
     refused: dict[str, str]
     """The files that would be shards but for a rule or a setting, each with the reason."""
+    orphaned_masks: frozenset[str] = frozenset()
+    """The loss masks that have no shard, and that `shards.exclude` does not name."""
 
 
 def classify_files(files: dict[str, Stamp], settings: Shards) -> ClassifiedFiles:
@@ -183,24 +181,44 @@ def classify_files(files: dict[str, Stamp], settings: Shards) -> ClassifiedFiles
         elif not is_shard_name(name):
             # The watcher took an entry of `shards.include` for a glob, but it is another file's name.
             refused[name] = _why_name_is_refused(name)
-    refused |= dict.fromkeys(matcher.match_any(settings.exclude) & shards.keys(), _EXCLUDED)
+    excluded = matcher.match_any(settings.exclude)
+    refused |= dict.fromkeys(excluded & shards.keys(), _EXCLUDED)
+    orphans = set(filter(_is_mask, files)) - (included & shards.keys())
+    if orphans:
+        claimed = orphans & {name for one in shards.values() for name, _ in one[1:]}
+        orphans -= claimed | excluded
+        for name in claimed & refused.keys():
+            del shards[name], refused[name]
     for name in refused:
         del shards[name]
-    return ClassifiedFiles(shards, refused)
+    return ClassifiedFiles(shards, refused, frozenset(orphans))
+
+
+@functools.lru_cache(maxsize=1 << 18)
+def _is_mask(name: str) -> bool:
+    """Return whether the file is named like a loss mask, and not like the index of one."""
+    return is_mask_name(name) and (name.endswith(".loss") or not is_companion(name))
 
 
 def identify_by_name(name: str) -> str | None:
     """Return what the file is, if it has a shard's ending but is named as another tool's cache or mask."""
     if name.endswith(".npy") and _INDEX_CACHE_NAME.search(name):
         return _INDEX_CACHE
-    return LOSS_MASK if _LOSS_MASK_NAME.search(name) else None
+    return LOSS_MASK if is_mask_name(name) else None
 
 
 @functools.lru_cache(maxsize=1 << 18)
 def shard_files(name: str) -> tuple[str, ...]:
     """Return a shard's name, followed by the names that its companions would have in any format."""
     others = (other for known in known_formats() for other in known.companions(name))
-    return name, *(other for other in others if other != name)
+    return name, *(other for other in others if other != name), *mask_names(name)
+
+
+def owners_of(changed: Set[str], names: Iterable[str]) -> set[str]:
+    """Return the changed files, and those of `names` whose companions are among them."""
+    if not any(is_companion(name) or is_mask_name(name) for name in changed):
+        return set(changed)
+    return {*changed, *(name for name in names if not changed.isdisjoint(shard_files(name)))}
 
 
 def _candidates(files: dict[str, Stamp], included: Set[str]) -> dict[str, ShardFiles]:
@@ -302,12 +320,13 @@ def _leftovers(files: dict[str, Stamp], classified: ClassifiedFiles) -> dict[str
     if not (rest := files.keys() - names):
         return {}
     rest -= {companion for name in names for companion in shard_files(name)}
+    rest -= {index for mask in filter(_is_mask, files) for index in shard_files(mask)}
     return {name: _why_left_over(name) for name in rest}
 
 
 def _why_left_over(name: str) -> str:
-    if name_rules.is_in_system_folder(name):
-        return _OTHER_KIND
+    if name_rules.is_in_system_folder(name) or name.endswith(".gz"):
+        return _why_name_is_refused(name)
     return "an index or metadata with no shard beside it" if is_companion(name) else "empty"
 
 

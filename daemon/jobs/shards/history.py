@@ -1,14 +1,11 @@
 """What a shard's last good survey still means once the shard has been surveyed again. There is no I/O."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from shardfeed.daemon.build.target import Record
 from shardfeed.daemon.jobs.shards.folder import ShardFiles
 from shardfeed.daemon.jobs.shards.survey_task import Survey, SurveySettings
-from shardfeed.daemon.problems import Problem, warning
-from shardfeed.protocol.streams.tokens.shard import TOKEN_BYTES, WHOLLY_SAMPLED_BYTES, Shard
-from shardfeed.protocol.text import listed
+from shardfeed.protocol.streams.tokens.shard import Shard
 
 
 def merge_with_last_survey(last: Survey | None, survey: Survey, files: ShardFiles) -> Survey:
@@ -25,7 +22,6 @@ def merge_with_last_survey(last: Survey | None, survey: Survey, files: ShardFile
         survey,
         head=head,
         files=files,
-        was_edited=_was_edited(last, survey, files),
         is_refuted=bool(survey.not_a_shard) and was_taken_for_tokens,
     )
 
@@ -56,23 +52,3 @@ def readable_shard(record: Record[Survey]) -> Shard | None:
     ):
         return None
     return record.result.shard
-
-
-def edited_warning(folder: Path, names: list[str]) -> Problem:
-    return warning(
-        folder,
-        f"{listed(sorted(names))} was modified in place, but its size and sampled blocks are the "
-        "same, so any edit is served under the old snapshot's name",
-        "Give it a new name if its tokens changed; if not, reload the daemon to dismiss this",
-    )
-
-
-def _was_edited(last: Survey, survey: Survey, files: ShardFiles) -> bool:
-    """Return whether the file was written to in place, in a way that its sampled digest does not show."""
-    shard = survey.shard
-    if not (shard and last.shard and last.files and shard.reads_like(last.shard)):
-        return False
-    if shard.tokens * TOKEN_BYTES[shard.dtype] <= WHOLLY_SAMPLED_BYTES:
-        return False  # an edit would have changed its digest
-    (_, then), (_, now) = last.files[0], files[0]
-    return last.was_edited or (now.inode == then.inode and now.mtime_ns != then.mtime_ns)

@@ -8,7 +8,10 @@ from shardfeed.daemon.build.job import JobContext
 from shardfeed.daemon.build.outputs import OutputJob
 from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.config.schema import Config
+from shardfeed.daemon.corpus.index_file import INDEX_KIND
+from shardfeed.daemon.corpus.snapshot import indexes_of
 from shardfeed.daemon.jobs.shards.corpus import CorpusStage
+from shardfeed.daemon.jobs.shards.index.job import IndexJob
 from shardfeed.daemon.jobs.shards.survey_stage import (
     SurveyStage,
     other_inputs_of,
@@ -29,14 +32,21 @@ class ShardsJob(OutputJob):
     stores = (
         ObjectKind("piece", "head of a shard"),
         ObjectKind("val", "val.bin", refers_to="piece", references=pieces_of),
-        ObjectKind("corpus", "shard that token streams can read"),
+        ObjectKind(
+            "corpus",
+            "shard that token streams can read",
+            refers_to=INDEX_KIND,
+            references=indexes_of,
+        ),
     )
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
         self.surveys = SurveyStage(self, self.add_builds())
         self.val = ValStage(self, self.surveys)
-        self.corpus = CorpusStage(context, self.add_builds(), self.surveys, self.val)
+        self.index = context.job(IndexJob)
+        self.index.on_change = self.wake
+        self.corpus = CorpusStage(context, self.add_builds(), self.surveys, self.val, self.index)
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec:
@@ -61,6 +71,8 @@ class ShardsJob(OutputJob):
         if may_write:
             yield from self.make_outputs()
         self.corpus.update()
+        if (yield from self.index.index_if_quick()):
+            self.corpus.update()
         if may_write:
             yield from self.widen_audience()
 
@@ -82,10 +94,10 @@ class ShardsJob(OutputJob):
 
     def observe(self, listing: Listing) -> None:
         super().observe(self.surveys.observe(listing))
+        self.index.observe_shards(listing)
 
     def reloaded(self) -> None:
         super().reloaded()
-        self.surveys.reloaded()
         self.corpus.reloaded()
 
     def versions(self) -> Iterable[Version]:

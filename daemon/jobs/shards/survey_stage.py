@@ -25,6 +25,7 @@ from shardfeed.daemon.jobs.shards.folder import (
     classify_files,
     is_excluded,
     no_shard_warning,
+    owners_of,
     passed_over_status,
     shard_files,
     tally_passed_over,
@@ -32,7 +33,6 @@ from shardfeed.daemon.jobs.shards.folder import (
     watch_spec,
 )
 from shardfeed.daemon.jobs.shards.history import (
-    edited_warning,
     keep_after_contradiction,
     merge_with_last_survey,
     readable_shard,
@@ -52,7 +52,7 @@ from shardfeed.daemon.jobs.shards.val_sources import ValSelection, select_source
 from shardfeed.daemon.problems import Problem, error, missing_folder, warning
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.streams.tokens.ledger import MAX_NAMES_BYTES, MAX_SHARDS
-from shardfeed.protocol.streams.tokens.names import ending_of, is_companion, is_shard_name
+from shardfeed.protocol.streams.tokens.names import ending_of, is_shard_name
 from shardfeed.protocol.streams.tokens.shard import Shard
 
 _SHARDS_PER_TASK = 512
@@ -122,14 +122,13 @@ class SurveyStage:
             if head.dtype == shards.dtype and head.separator == shards.separator
         }
 
-    def readable_shards(self) -> list[Shard]:
-        """Return the shards that token streams can read now."""
-        return list(filter(None, map(readable_shard, self._targets.records.values())))
-
-    def unseparated(self) -> set[str]:
-        """Return the shards that hold no separator, so that only an index shows their documents."""
-        records = self._targets.records.items()
-        return {name for name, one in records if one.result and one.result.is_unseparated}
+    def readable(self) -> list[tuple[Shard, Survey]]:
+        """Return the shards whose tokens can be read now, each with its survey."""
+        return [
+            (shard, record.result)
+            for record in self._targets.records.values()
+            if record.result and (shard := readable_shard(record))
+        ]
 
     def problems_by_shard(self) -> Iterator[tuple[str, Problem]]:
         """Yield the name and the problem of each file that has settled. A folder's name ends in a slash."""
@@ -148,8 +147,6 @@ class SurveyStage:
                 found = [retry.problem]
             elif record and record.rejection:
                 found = [record.rejection]
-            elif record and record.result and record.result.was_edited:
-                found = [edited_warning(folder, [name])]
             else:
                 found = list(record.result.warnings) if record and record.result else []
             if found and self.listing.unsettled.isdisjoint(shard_files(name)):
@@ -160,28 +157,10 @@ class SurveyStage:
         unsettled = self.listing.unsettled if self.listing else frozenset()
         return {*self._unfinished(), *(unsettled & self._files.shards.keys())}
 
-    def separators_before(self) -> dict[str, bool]:
-        """Return, for each readable shard, whether its separators come before its documents."""
-        return {
-            name: record.result.is_before
-            for name, record in self._targets.records.items()
-            if record.result and readable_shard(record)
-        }
-
-    def reloaded(self) -> None:
-        """Dismiss the warnings about shards that were modified in place."""
-        for name, record in self._targets.records.items():
-            if record.result and record.result.was_edited:
-                self._targets.amend(name, replace(record.result, was_edited=False))
-
     def observe(self, listing: Listing) -> Listing:
         """Take in a new listing, and return it without the problems of the files that are excluded."""
-        for name in listing.rewritten:
+        for name in owners_of(listing.rewritten, listing.files):
             self._targets.invalidate(name)
-        if companions := set(filter(is_companion, listing.rewritten)):
-            for name in listing.files:
-                if not companions.isdisjoint(shard_files(name)):
-                    self._targets.invalidate(name)
         settings = self.context.config.shards
         self._unreadable = listing.unreadable
         unreadable = {
@@ -239,9 +218,7 @@ class SurveyStage:
             )
             yield error(folder, cause, "Shorten them, merge some shards, or use two roots")
         yield from self._problems_of_settings()
-        records = self._targets.records.items()
-        if edited := [name for name, one in records if one.result and one.result.was_edited]:
-            yield edited_warning(folder, edited)
+        yield from self.orphaned_masks()
         if (
             self.found is not None
             and not self._may_hold_a_shard()
@@ -249,6 +226,16 @@ class SurveyStage:
         ):
             yield no_shard_warning(folder, found)
         yield from without_repeats(self._problems_of_surveys())
+
+    def orphaned_masks(self) -> Iterator[Problem]:
+        """Yield an error for each loss mask that has settled with no shard beside it."""
+        for name in sorted(self._files.orphaned_masks - self._updated_from.unsettled):
+            yield error(
+                shards_folder(self.context.config) / name,
+                "it is a loss mask with no shard beside it, so it masks nothing",
+                "Land its shard, give it the name that docs/formats.md has for that shard's mask, or "
+                "list it in shards.exclude",
+            )
 
     def status_sections(self) -> dict[str, Any]:
         return passed_over_status(self._passed_over())

@@ -21,6 +21,7 @@ from shardfeed.daemon.jobs.shards.contents.head import (
     first_documents,
     held_out_tokens,
     join_documents,
+    joined_mask,
     no_document_error,
 )
 from shardfeed.daemon.jobs.shards.contents.layout import (
@@ -30,6 +31,7 @@ from shardfeed.daemon.jobs.shards.contents.layout import (
     ShardLayout,
     open_shard,
 )
+from shardfeed.daemon.jobs.shards.contents.masks import find_mask
 from shardfeed.daemon.jobs.shards.contents.separator_position import (
     SeparatorPosition,
     shown_position,
@@ -43,7 +45,7 @@ from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.errors import NotReadyError
 from shardfeed.protocol.files import Stamp
 from shardfeed.protocol.streams.tokens.shard import Shard, ShardFolder, prefix_bytes, sampled_digest
-from shardfeed.protocol.streams.validation.format import pack_piece
+from shardfeed.protocol.streams.validation.piece import Piece
 
 JUDGED_KEYS = "dtype", "separator", "separator_position"
 """The keys of `[shards]` whose defaults are checked: a shard that contradicts a default is rejected."""
@@ -69,7 +71,7 @@ class SurveySettings:
     """Whether the shard is the first of its series, in which `[val]` takes some shard."""
     is_followed: bool = False
     """Whether the shard is the first of its series, and `[val]` takes a later shard of that series."""
-    checks: int = 4
+    checks: int = 5
     """The version of the survey itself. Raise it to have every shard surveyed once more."""
 
 
@@ -94,7 +96,7 @@ class StoredHead:
 class Survey:
     """What was learned from one shard.
 
-    The builder leaves out `files`, `was_edited` and `is_refuted`. `merge_with_last_survey` fills them in.
+    The builder leaves out `files` and `is_refuted`. `merge_with_last_survey` fills them in.
     """
 
     shard: Shard | None = None
@@ -107,10 +109,10 @@ class Survey:
     """What the file is, such as "a loss mask", if it proved not to be a shard."""
     files: ShardFiles = ()
     """The files that were surveyed, with the stamps that they had."""
-    was_edited: bool = False
-    """Whether the shard was written to in place, with no change to its size or its sampled blocks."""
-    is_unseparated: bool = False
-    """Whether only an index shows where the shard's documents end."""
+    is_masked: bool = False
+    """Whether samples of the shard's loss mask leave something out. Only the index can be sure."""
+    separator: int | None = None
+    """The separator that the shard was surveyed with."""
     is_before: bool = False
     """Whether the shard is read with its separators before its documents."""
     prefix: str = ""
@@ -179,14 +181,13 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
             file.descriptor, layout.start, layout.tokens * layout.dtype.itemsize
         )
         shard = Shard(request.name, layout.dtype.str, layout.start, layout.tokens, digest, held_out)
-        is_unseparated = bool(layout.documents) and not _has_separator(
-            file, layout, settings.separator
-        )
+        mask = find_mask(file, layout)
         return Survey(
             shard,
             head,
             warnings,
-            is_unseparated=is_unseparated,
+            is_masked=mask is not None and mask.is_seen_to_mask(),
+            separator=settings.separator,
             is_before=settings.before,
             prefix=sampled_digest(file.descriptor, layout.start, prefix_bytes(shard.nbytes)),
         )
@@ -203,12 +204,6 @@ def _mentioning_init(unset: tuple[str, ...]) -> Iterator[None]:
             raise
         remedy += f". For a root with no {CONFIG_NAME}, `shardfeed init` writes one from the shards"
         raise type(failure)(file, cause, remedy, place) from None
-
-
-def _has_separator(file: ShardFile, layout: ShardLayout, separator: int) -> bool:
-    """Return whether the separator occurs at the shard's end or near its start, cheapest look first."""
-    spans = (layout.tokens - 1, layout.tokens), (0, 1 << 14), (0, 1 << 20)
-    return any(separator in file.read(layout, *span) for span in spans)
 
 
 def _head_documents(
@@ -234,7 +229,8 @@ def _store_head(
     if not documents:
         return None
     tokens, ends = join_documents(file, layout, documents, settings.separator, settings.dtype)
-    piece = store.put("piece", pack_piece(tokens.tobytes(), ends))
+    mask = joined_mask(find_mask(file, layout), documents)
+    piece = store.put("piece", Piece(tokens.tobytes(), ends, mask).dump())
     return StoredHead(piece, len(documents), settings.dtype, settings.separator)
 
 

@@ -13,14 +13,12 @@ from shardfeed.protocol.streams.tokens.mixture import Mixture
 from shardfeed.protocol.streams.tokens.plan import plan_round
 from shardfeed.protocol.streams.tokens.reader import TokenReader
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
-from shardfeed.protocol.streams.tokens.shard import folder_at
 
 
 def open_reader(
     settings: TokenSettings, cursor: Cursor, location: Location, cache: Cache
 ) -> TokenReader:
-    ledger = read_ledger(settings, cursor)
-    return TokenReader(settings, folder_at(location["folder"]), ledger, cache)
+    return TokenReader(settings, location, read_ledger(settings, cursor), cache)
 
 
 def ledger_after_epoch(settings: TokenSettings, cursor: Cursor) -> PagedLedger | None:
@@ -51,6 +49,8 @@ def cursor_after_change(before: TokenSettings, now: TokenSettings, cursor: Curso
         ledger = ledger.for_next_epoch()
     else:
         ledger = _for_no_mix(before, ledger)
+    # The stream may read other sources now, so the next round's start checks all the entries again.
+    ledger = replace(ledger, by_content=ledger.by_content._replace(checked="", pausing=()))
     return Cursor(cursor.epoch, round_, cursor.step, ledger=ledger.paged())
 
 
@@ -94,6 +94,7 @@ KIND = StreamKind(
     TokenSettings,
     "corpus",
     open_reader,
+    also_reads=("val",),
     ledger_after_epoch=ledger_after_epoch,
     cursor_after_change=cursor_after_change,
     can_end_early=True,

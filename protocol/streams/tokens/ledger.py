@@ -7,6 +7,7 @@ A stored ledger may lack fields, because it is from an older release or because 
 begun. `read_ledger` fills those in, so the rest of the code sees only one shape.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,7 @@ MAX_SHARDS = 200_000
 MAX_NAMES_BYTES = 48 << 20
 """The limit on all of a root's shard names together. It leaves a ledger room to rename each one."""
 _HISTORY_NAMES, _HISTORY_ROWS = "history_name", "history_rows"
+_HASHES = re.compile(r"(?:[0-9a-f]{16})*+")
 
 
 def _signed_column(plain: Mapping[str, Any], name: str) -> list[int]:
@@ -63,6 +65,24 @@ class MixtureRecord(NamedTuple):
     def empty(cls, sources: int) -> "MixtureRecord":
         zeros = [0] * sources
         return cls((), zeros, zeros, NO_STAGE, [False] * sources, zeros)
+
+
+class ContentRecord(NamedTuple):
+    """How the entries leave out copies of held-out documents. The names are stored, after `content_`."""
+
+    validation: str = ""
+    """The validation version that the last round held out."""
+    copies: str = ""
+    """The hash of each held-out document that has a copy in some span, as 16 hex digits.
+
+    A span's files can be made again from these and its shard, so a state needs nothing else in the store.
+    """
+    checked: str = ""
+    """An id of the held-out documents that all entries were last found to leave out."""
+    uncut: _Counts = ()
+    """The entries that have yet to be cut into rows, because the stream has not read their sources."""
+    pausing: _Counts = ()
+    """The sources of a mixture that must be cut again when their current passes end."""
 
 
 class History:
@@ -102,7 +122,7 @@ class History:
 
 @dataclass(frozen=True)
 class Ledger:
-    """`taken`, `live` and `passes` have one entry for each of `shards`."""
+    """`taken`, `live` and `passes` have one value for each of `shards`, which are the ledger's entries."""
 
     shards: Sequence[Shard] = ()
     taken: Sequence[int] = ()
@@ -123,10 +143,11 @@ class Ledger:
     first_epoch: int = 0
     """The epoch that gives the order of each shard's pass 0. A mixture keeps it across epochs."""
     separator: Separator | None = None
-    """The separator of a stream with `documents`, which is fixed when the stream begins."""
+    """The separator of a stream with `documents` or `pack`, which is fixed when the stream begins."""
     mixture: MixtureRecord | None = None
     """Present exactly if the stream has a `mix`."""
     history: History = field(default_factory=History)
+    by_content: ContentRecord = field(default_factory=ContentRecord)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shards", self.table)
@@ -174,6 +195,7 @@ class Ledger:
             plain["passes"] = list(self.passes)
         if self.mixture:
             plain |= {f"mix_{name}": value for name, value in self.mixture._asdict().items()}
+        plain |= {f"content_{name}": one for name, one in self.by_content._asdict().items() if one}
         return self.table.columns() | self.history.paged | PagedLedger.of(plain)
 
 
@@ -212,10 +234,21 @@ def read_ledger(settings: TokenSettings, cursor: Cursor) -> Ledger:
         count(plain, "first_epoch") if "first_epoch" in plain else cursor.epoch,
         None if separator is None else read_record(Separator, separator),
         history=History(plain),
+        by_content=_read_content_record(plain, len(shards)),
     )
+    if settings.pack and cursor.snapshot and ledger.separator is None:
+        raise ProtocolError("The ledger is not of a packed stream.")
     if not settings.mix:
         return ledger
     return replace(ledger, mixture=_read_mixture_record(settings, plain, ledger))
+
+
+def _read_content_record(plain: PagedLedger, entries: int) -> ContentRecord:
+    stored = {name: plain.get(f"content_{name}") for name in ContentRecord._fields}
+    record = read_record(ContentRecord, stored)
+    if max(record.uncut, default=-1) >= entries or not _HASHES.fullmatch(record.copies):
+        raise ProtocolError("The ledger's record of what it holds out by content is impossible.")
+    return record
 
 
 def _read_mixture_record(

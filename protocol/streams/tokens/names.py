@@ -48,7 +48,7 @@ def is_in_system_folder(name: str) -> bool:
 
 def is_companion(name: str) -> bool:
     """Return whether `name` is an index or the like, which describes a shard beside it."""
-    return name.rpartition(".")[2].lower() in _COMPANIONS
+    return name.rpartition(".")[2].lower() in _COMPANIONS or name.endswith(".csv.gz")
 
 
 @functools.lru_cache(maxsize=1 << 18)

@@ -96,9 +96,12 @@ class RoundPlan:
         served = len(carry)
         first, skip = cache(("seek", offset), lambda: self._seek(offset))
         for block in range(first, self._blocks):
-            slots = self._cached_block(block, cache)[skip:]
-            yield self._with_windows(self._own(slots, served, world))
-            served, skip = served + len(slots), 0
+            slots = self._cached_block(block, cache)
+            if world.size == 1:  # every rank of a packed stream asks for the slots of all ranks
+                yield cache(("windows", block), partial(self._with_windows, slots))[skip:]
+            else:
+                yield self._with_windows(self._own(slots[skip:], served, world))
+            served, skip = served + len(slots) - skip, 0
 
     def shards_still_read(self, offset: int) -> list[int]:
         """Return the indexes of the shards that the round reads from `offset` on."""
@@ -198,7 +201,9 @@ class MixturePlan(RoundPlan):
     def _choose_quotas(self) -> tuple[Ints, int, bool]:
         self._mixture = mixture = Mixture(self._settings, self._ledger)
         most_rows = min(self._settings.refresh_windows, _MOST_ROUND_ROWS)
-        self._by_source = by_source = round_quotas(self._settings, mixture.counts, most_rows)
+        self._by_source = by_source = round_quotas(
+            self._settings, mixture.counts, most_rows, self._ledger.by_content.pausing
+        )
         quotas, key = np.zeros_like(self._taken), self._key("quotas")
         may_repeat = self._settings.exhausted == "repeat"
         for source, rows in enumerate(by_source.quotas):

@@ -6,7 +6,7 @@ number of ranks.
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -66,8 +66,13 @@ def weights_at(settings: TokenSettings, rows: int) -> tuple[int, list[int]]:
     return stage, whole_weights([weights.get(key, 0) for key in settings.sources])
 
 
-def round_quotas(settings: TokenSettings, counts: SourceCounts, most_rows: int) -> RoundQuotas:
-    """Return the rows that each source gives to the next round, which has at most `most_rows`."""
+def round_quotas(
+    settings: TokenSettings, counts: SourceCounts, most_rows: int, pausing: Collection[int] = ()
+) -> RoundQuotas:
+    """Return the rows that each source gives to the next round, which has at most `most_rows`.
+
+    The round ends no later than the current pass of any source in `pausing`.
+    """
     assert settings.mix is not None
     stage, weights = weights_at(settings, counts.rows)
     usable = counts.left if settings.exhausted == "drop" else counts.sizes
@@ -78,12 +83,15 @@ def round_quotas(settings: TokenSettings, counts: SourceCounts, most_rows: int) 
         most_rows = min(most_rows, next_stage - counts.rows)
     if settings.exhausted != "repeat":
         return _without_repeats(start, weights, most_rows, stops=settings.exhausted == "stop")
+    wanted = [left if source in pausing else 0 for source, left in enumerate(start.left)]
+    pauses = rows_until(weights, start.drawn, wanted)
+    most_rows, most = min([most_rows, *pauses.values()]), {one: wanted[one] for one in pauses}
     if not is_last:
-        return RoundQuotas(start, quotas(weights, start.drawn, most_rows, {}), ends_epoch=False)
+        return RoundQuotas(start, quotas(weights, start.drawn, most_rows, most), ends_epoch=False)
     if stage != counts.stage and not any(_unread(start)):
         # The epoch would end before the last stage had a row. So the current passes are finished.
         start = start._replace(repeats=[0 if left else -1 for left in start.left])
-    return _until_read_through(start, weights, most_rows)
+    return _until_read_through(start, weights, most_rows, most)
 
 
 def rows_to_end(settings: TokenSettings, counts: SourceCounts) -> Iterator[int]:
@@ -114,12 +122,14 @@ def _unread(counts: SourceCounts) -> list[int]:
     ]
 
 
-def _until_read_through(start: SourceCounts, weights: list[int], most_rows: int) -> RoundQuotas:
+def _until_read_through(
+    start: SourceCounts, weights: list[int], most_rows: int, most: dict[int, int]
+) -> RoundQuotas:
     unread = _unread(start)
     due = rows_until(weights, start.drawn, unread)
     end = max(due.values(), default=0)
     # The sources that end the epoch repeat nothing.
-    most = {source: unread[source] for source in due if due[source] == end}
+    most = {source: unread[source] for source in due if due[source] == end} | most
     drawn = quotas(weights, start.drawn, min(most_rows, end), most)
     return RoundQuotas(start, drawn, all(drawn[source] >= unread[source] for source in due))
 

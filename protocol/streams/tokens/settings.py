@@ -60,6 +60,24 @@ class TokenSettings(WindowSettings):
         """The keys of `mix`, in the order in which they first appear."""
         return keys_of(self.mix or ())
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether a source can be read more than once in an epoch."""
+        return self.mix is not None and self.exhausted == "repeat"
+
+    @property
+    def fills_last_step(self) -> bool:
+        """Whether an epoch's last rows get a step of their own, however few they are."""
+        return self.pack and not self.may_repeat
+
+    def steps_in(self, slots: int, stride: int) -> int:
+        """Return the number of steps that an epoch's last `slots` rows make."""
+        return -(-slots // stride) if self.fills_last_step else slots // stride
+
+    def has_rows(self, shard: Shard) -> bool:
+        """Return whether enough of the shard lies past its hold-out to make a row."""
+        return not shard.is_held_out_whole if self.pack else shard.windows(self.seq_len) > 0
+
 
 def checked_mix(mix: Any) -> tuple[Stage, ...]:
     """Return the stages of a `mix` that was given as a dict of weights, or as a list of stages."""

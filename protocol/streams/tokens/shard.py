@@ -32,7 +32,7 @@ _REMEMBERED = 200_000
 
 
 class Shard(NamedTuple):
-    """One entry of a corpus. Stored snapshots hold these fields in this order, so they cannot change."""
+    """One entry of a corpus. Stored snapshots hold these fields in this order, so only add to them."""
 
     name: str
     dtype: str
@@ -40,12 +40,17 @@ class Shard(NamedTuple):
     """The byte at which the tokens begin."""
     tokens: int
     digest: str
+    """A digest of sampled blocks, which is all that a reader can afford to check."""
     held_out: int
     """How many tokens at the head are not trained on."""
+    full_digest: str = ""
+    """A digest of all the tokens and the loss mask, in any format. It is empty if there is no index."""
+    index_version: str = ""
+    """The version of the shard's index in the store, if it has one."""
 
     @property
     def content(self) -> tuple[str, int, str]:
-        """A key that is equal for shards with the same tokens, whatever their names and headers."""
+        """A key that is equal for shards of one dtype whose sizes and sampled blocks are the same."""
         return self.dtype, self.tokens, self.digest
 
     @property
@@ -58,8 +63,13 @@ class Shard(NamedTuple):
         return self.held_out >= self.tokens
 
     def reads_like(self, other: "Shard") -> bool:
-        """Return whether both shards have the same tokens at the same offset in their files."""
+        """Return whether both shards have the same tokens, by their indexes if both have one."""
+        if self.full_digest and other.full_digest:
+            return self.full_digest == other.full_digest
         return self.start == other.start and self.content == other.content
+
+    def indexed_as(self, other: "Shard") -> "Shard":
+        return self._replace(full_digest=other.full_digest, index_version=other.index_version)
 
     def windows(self, seq_len: int) -> int:
         return max(0, self.tokens - self.held_out - 1) // seq_len
@@ -101,14 +111,25 @@ class ShardFolder:
         self._digests: dict[tuple[Shard, tuple[int, ...]], list[str]] = {}
         """A cache for `digests`, since each round asks again about its run's validation shards."""
 
-    def read(self, shard: Shard, reads: Iterable[tuple[int, list[memoryview]]] = ()) -> list[int]:
-        """Fill a buffer from each offset, and return how many bytes each one got.
+    def read(
+        self,
+        shard: Shard,
+        into: memoryview,
+        starts: list[int],
+        lengths: list[int],
+        places: list[int],
+    ) -> None:
+        """Copy ranges of the file to their places in a buffer. All three lists count bytes.
 
         The file is checked to be `shard` both before and after the reads.
         """
-        return self._from_file(
-            shard, lambda file: [os.preadv(file, into, at) for at, into in reads]
-        )
+
+        def read(file: int) -> int:
+            reads = zip(starts, lengths, places, strict=True)
+            return sum([os.preadv(file, (into[to : to + size],), at) for at, size, to in reads])
+
+        if self._from_file(shard, read) < sum(lengths):
+            raise shard_lost(shard, "is shorter than it was")
 
     def digests(self, shard: Shard, lengths: list[int]) -> list[str]:
         """Return the digests that the shard would have if it were cut to each of these lengths."""
@@ -130,21 +151,22 @@ class ShardFolder:
         finally:
             os.close(descriptor)
 
-    def will_read(self, shard: Shard, offsets: Iterable[int], length: int) -> None:
-        """Have the kernel fetch all that a `read` of `length` bytes at each offset needs."""
+    def will_read(self, shard: Shard, ranges: Iterable[tuple[int, int]]) -> None:
+        """Have the kernel fetch all that a `read` of these ranges needs. Each is an offset and a length."""
         with suppress(OSError):
             descriptor = self._open(shard)
             try:
                 if shard not in self._verified:
                     will_read(descriptor, *_sampled_blocks(shard.start, shard.nbytes))
-                will_read(descriptor, offsets, length)
+                for offset, length in ranges:
+                    will_read(descriptor, [offset], length)
             finally:
                 os.close(descriptor)
 
     def holds(self, shard: Shard) -> bool:
         """Return whether the shard's file is there, with the content that `shard` describes."""
         try:
-            self.read(shard)
+            self._from_file(shard, lambda _: None)
         except ShardChangedError:
             return False
         return True

@@ -1,10 +1,7 @@
-"""How a version of val.bin is stored: a manifest, and one piece for each source.
+"""How a version of val.bin is stored: a manifest, and one piece for each source (`piece.py`).
 
 The manifest is JSON, and becomes val.json once its version is added on top. Its layout cannot change,
 because its digest is the version, which stored states and pins name.
-
-A piece holds some documents' tokens as val.bin has them, then the end of each document, and last
-the number of documents. Those numbers are little-endian uint64.
 """
 
 import json
@@ -14,6 +11,7 @@ from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardfeed.protocol import llmc
 
@@ -36,6 +34,9 @@ class Encoding(NamedTuple):
     @property
     def width(self) -> int:
         return np.dtype(self.dtype).itemsize
+
+    def read(self, tokens: bytes) -> NDArray[np.unsignedinteger]:
+        return np.frombuffer(tokens, np.dtype(self.dtype).newbyteorder("<"))
 
     def header(self, tokens: int) -> bytes:
         return llmc.header(self.dtype, tokens) if self.layout == "llmc" else b""
@@ -83,22 +84,3 @@ class Manifest:
 
 def val_json(version: str, dumped: bytes) -> bytes:
     return b'{\n  "version": "%s",' % version.encode() + dumped[1:]
-
-
-def pack_piece(tokens: bytes, ends: list[int]) -> bytes:
-    return tokens + np.array([*ends, len(ends)], "<u8").tobytes()
-
-
-def tokens_in(piece: bytes) -> bytes:
-    return piece[: -8 * (1 + int.from_bytes(piece[-8:], "little"))]
-
-
-def join_pieces(parts: list[tuple[bytes, int]], width: int) -> bytes:
-    """Return one piece made of the first documents of several. Each part gives a piece and a count."""
-    tokens, ends = [], [0]
-    for piece, documents in parts:
-        own_ends = np.frombuffer(piece, "<u8", documents, len(tokens_in(piece))).tolist()
-        tokens.append(piece[: own_ends[-1] * width])
-        first = ends[-1]
-        ends += [first + end for end in own_ends]
-    return pack_piece(b"".join(tokens), ends[1:])

@@ -1,39 +1,40 @@
 """Which rows of val.bin make up each step, and which rank takes them. There is no I/O here.
 
-Every target comes once, in a fixed order, and no row spans two sources. A cursor's `offset` counts
-the rows that were served.
+Every row comes once, in a fixed order, and no row spans two sources. A cursor's `offset` counts the rows
+that were served.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from shardfeed.protocol.errors import StateError
-from shardfeed.protocol.streams.validation.settings import ValidationSettings
+from shardfeed.protocol.streams.shuffle import Ints
 from shardfeed.protocol.streams.world import World
 
 
-class Row(NamedTuple):
-    source: int
-    start: int
-    """The offset of the row's first token in its source."""
-    targets: int
+class PlannedStep(NamedTuple):
+    """The rows that all ranks take in one step."""
 
-
-class PlannedRows(NamedTuple):
-    rows: list[Row]
-    """The rank's rows. A rank with none of its own gets another's row, with no targets."""
-    weight: float
+    sources: Ints
+    rows: Ints
+    """The number of each row within its source."""
+    own: range
+    """Which of them are this rank's. A short last step may leave a rank none."""
     offset: int
-    last: bool
+    is_last: bool
+
+    def filled(self, batch_size: int) -> Ints:
+        """Return which rows make up the rank's batch: its own, and then a real one as often as needed."""
+        own = self.own or range(1)
+        return np.minimum(own.start + np.arange(batch_size), own[-1])
 
 
 class PassPlan:
-    def __init__(self, settings: ValidationSettings, source_tokens: Sequence[int]) -> None:
-        self._settings = settings
-        self._targets = np.array(source_tokens) - 1
-        self._first_row = np.concatenate([[0], np.cumsum(-(-self._targets // settings.seq_len))])
+    def __init__(self, batch_size: int, rows_by_source: Ints) -> None:
+        self._batch_size = batch_size
+        self._first_row = np.concatenate([[0], np.cumsum(rows_by_source)])
 
     def rows_left(self, offset: int) -> int:
         if offset >= self._first_row[-1]:
@@ -48,21 +49,14 @@ class PassPlan:
         dealt = passes * sizes + np.clip(offset - self._first_row[:-1], 0, sizes)
         return list(zip(dealt.tolist(), sizes.tolist(), strict=True))
 
-    def deal(self, offset: int, world: World) -> Iterator[PlannedRows]:
-        """Yield one rank's part of every step from `offset` to the end."""
-        total = offset + self.rows_left(offset)
-        seq_len, stride = self._settings.seq_len, self._settings.batch_size * world.size
+    def deal(self, offset: int, world: World) -> Iterator[PlannedStep]:
+        """Yield every step from `offset` to the end."""
+        total, stride = offset + self.rows_left(offset), self._batch_size * world.size
         for first in range(offset, total, stride):
             stop = min(first + stride, total)
             numbers = np.arange(first, stop)
             sources = np.searchsorted(self._first_row, numbers, side="right") - 1
-            starts = (numbers - self._first_row[sources]) * seq_len
-            targets = np.minimum(self._targets[sources] - starts, seq_len)
             # The rows are split evenly, so that a short last step leaves few ranks without one.
-            low, high = (
-                -(-len(numbers) * rank // world.size) for rank in (world.rank, world.rank + 1)
-            )
-            columns = (column[low:high].tolist() for column in (sources, starts, targets))
-            rows = list(map(Row, *columns)) or [Row(sources.item(0), starts.item(0), 0)]
-            weight = sum([row.targets for row in rows]) * world.size / int(targets.sum())
-            yield PlannedRows(rows, weight, stop, stop == total)
+            own = (-(-len(numbers) * rank // world.size) for rank in (world.rank, world.rank + 1))
+            rows = numbers - self._first_row[sources]
+            yield PlannedStep(sources, rows, range(*own), stop, stop == total)

@@ -6,21 +6,21 @@ all false.
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
-from typing import Any
+from itertools import islice, pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardfeed.protocol.objects import read_object
 from shardfeed.protocol.streams.cursor import Arrays, Cursor, Step
-from shardfeed.protocol.streams.documents import Separator, position_ids
 from shardfeed.protocol.streams.interface import Cache, SourceProgress, progress_of
 from shardfeed.protocol.streams.read_ahead import is_cold, one_ahead, will_read
-from shardfeed.protocol.streams.validation.format import Manifest, tokens_in
-from shardfeed.protocol.streams.validation.plan import PassPlan, PlannedRows, Row
+from shardfeed.protocol.streams.shuffle import Ints
+from shardfeed.protocol.streams.validation.format import Manifest
+from shardfeed.protocol.streams.validation.piece import Piece
+from shardfeed.protocol.streams.validation.plan import PassPlan, PlannedStep
+from shardfeed.protocol.streams.validation.rows import SourceRows, count_windows, rows_of
 from shardfeed.protocol.streams.validation.settings import ValidationSettings
 from shardfeed.protocol.streams.world import World
 
@@ -33,19 +33,28 @@ class ValidationReader:
     ) -> None:
         self._settings, self._store_dir, self._manifest = settings, store_dir, manifest
         self._cache = cache
-        self._plan = PassPlan(settings, [source.end - source.start for source in manifest.sources])
         self.sources = tuple(source.name for source in manifest.sources)
         self.is_quick = False  # a piece is read whole, and may be large
+        if settings.pack:
+            rows = np.array([len(self._rows_of(one).starts) for one in range(len(self.sources))])
+        else:
+            tokens = np.array([source.end - source.start for source in manifest.sources])
+            rows = count_windows(tokens, settings.seq_len)
+        self._plan = PassPlan(settings.batch_size, rows)
 
     def steps(self, cursor: Cursor, world: World) -> Iterator[Step]:
         dealt = self._plan.deal(cursor.offset, world)
         groups = iter(lambda: list(islice(dealt, _GROUP_STEPS)), [])
         announced: set[int] = set()
-        tokens_of = functools.lru_cache(1)(self._tokens_of)
+        held: dict[int, SourceRows] = {}
         for group in one_ahead(groups, functools.partial(self._announce, announced)):
-            for rows, weight, offset, last in group:
-                following = cursor.next_epoch() if last else None
-                yield Step(self._batch(rows, tokens_of), weight, 0, offset, following)
+            for step in group:
+                parts = list(_by_source(step.sources, step.rows))
+                held = {source: held.get(source) or self._rows_of(source) for source, _ in parts}
+                targets = np.concatenate([held[source].targets[rows] for source, rows in parts])
+                weight = int(targets[step.own].sum()) * world.size / max(1, int(targets.sum()))
+                following = cursor.next_epoch() if step.is_last else None
+                yield Step(self._batch(step, held), weight, 0, step.offset, following)
 
     def skip(self, cursor: Cursor, world_size: int, steps: int) -> Step:
         left, stride = self._plan.rows_left(cursor.offset), self._settings.batch_size * world_size
@@ -54,8 +63,13 @@ class ValidationReader:
         return Step({}, 0.0, 0, cursor.offset + rows, following, skipped=-(-rows // stride))
 
     def origins(self, cursor: Cursor, world: World) -> list[tuple[str, int]]:
-        rows = self._filled(next(self._plan.deal(cursor.offset, world)).rows)
-        return [(self.sources[row.source], row.start) for row in rows]
+        step = next(self._plan.deal(cursor.offset, world))
+        own = step.filled(self._settings.batch_size)
+        return [
+            (self.sources[source], start)
+            for source, rows in _by_source(step.sources[own], step.rows[own])
+            for start in self._rows_of(source).starts[rows].tolist()
+        ]
 
     def progress(self, cursor: Cursor) -> SourceProgress:
         counts: dict[str, tuple[int, int]] = {}
@@ -65,11 +79,8 @@ class ValidationReader:
             counts[name] = before[0] + dealt, before[1] + size
         return progress_of(counts, "tokens", self._settings.seq_len)
 
-    def _filled(self, rows: list[Row]) -> list[Row]:
-        return rows + [rows[-1]._replace(targets=0)] * (self._settings.batch_size - len(rows))
-
-    def _announce(self, announced: set[int], group: list[PlannedRows]) -> None:
-        new = sorted({row.source for one in group for row in one.rows} - announced)
+    def _announce(self, announced: set[int], group: list[PlannedStep]) -> None:
+        new = sorted(set(range(group[0].sources[0], group[-1].sources[-1] + 1)) - announced)
         announced.update(new)
         paths = [f"{self._store_dir}/{self._manifest.sources[source].piece}" for source in new]
         if is_cold(_touch, paths[:1]):
@@ -77,31 +88,31 @@ class ValidationReader:
                 with suppress(OSError), open(path, "rb", buffering=0) as file:
                     will_read(file.fileno(), [0], os.fstat(file.fileno()).st_size)
 
-    def _batch(self, rows: list[Row], tokens_of: Callable[[int], NDArray[Any]]) -> Arrays:
-        size, seq_len = self._settings.batch_size, self._settings.seq_len
-        rows, separator = self._filled(rows), self._manifest.encoding.separator
-        tokens = np.full((size, seq_len + 1), separator, np.int32)
-        for index, row in enumerate(rows):
-            window = tokens_of(row.source)[row.start : row.start + seq_len + 1]
-            tokens[index, : len(window)] = window
-        targets = np.array([row.targets for row in rows])
+    def _batch(self, step: PlannedStep, by_source: Mapping[int, SourceRows]) -> Arrays:
+        own = step.filled(self._settings.batch_size)
+        sources = step.sources[own]
+        parts = [by_source[one].arrays(rows) for one, rows in _by_source(sources, step.rows[own])]
         arrays = {
-            "tokens": tokens,
-            "mask": np.arange(seq_len) < targets[:, None],
-            "source": np.array([row.source for row in rows], np.int32),
+            name: np.concatenate([part[name] for part in parts], dtype=dtype)
+            for name, dtype in (("tokens", np.int32), ("mask", bool), ("position_ids", np.int32))
+            if name in parts[0]
         }
-        if self._settings.documents:  # in val.bin a separator always closes its document
-            positions = position_ids(tokens, Separator(separator, is_before=False))
-            arrays["position_ids"] = positions.astype(np.int32)
-        return arrays
+        arrays["mask"][len(step.own) :] = False
+        return arrays | {"source": sources.astype(np.int32)}
 
-    def _tokens_of(self, source: int) -> NDArray[Any]:
-        def read() -> NDArray[Any]:
-            piece = read_object(self._store_dir, self._manifest.sources[source].piece)
-            dtype = np.dtype(self._manifest.encoding.dtype).newbyteorder("<")
-            return np.frombuffer(tokens_in(piece), dtype)
+    def _rows_of(self, source: int) -> SourceRows:
+        def read() -> SourceRows:
+            piece = Piece.parse(read_object(self._store_dir, self._manifest.sources[source].piece))
+            return rows_of(self._settings, self._manifest.encoding, piece)
 
         return self._cache(source, read)
+
+
+def _by_source(sources: Ints, rows: Ints) -> Iterator[tuple[int, Ints]]:
+    """Yield each of the sorted `sources` with its rows."""
+    firsts = np.flatnonzero(np.diff(sources, prepend=-1)).tolist()
+    for first, stop in pairwise([*firsts, len(sources)]):
+        yield sources.item(first), rows[first:stop]
 
 
 def _touch(path: str) -> None:

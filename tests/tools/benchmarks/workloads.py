@@ -54,8 +54,9 @@ def sparse_root(path, shards):
     """Shards of 100 million tokens each, which are holes but for some documents at either end.
 
     The head is as long as the survey's first look. Zeros there would make it doubt the separator.
+    They are not indexed, since reading terabytes of holes would take the better part of an hour.
     """
-    root = Root(path).configure(val=SPARSE_VAL)
+    root = Root(path).configure(val=SPARSE_VAL, shards={"index": False})
     for number in range(shards):
         with open(root / "tokenized" / f"part{number % 10}__{number:05}.bin", "wb") as file:
             file.write(shard_bytes(number, 200, mean_length=100))

@@ -6,7 +6,7 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 
 from shardfeed import UnreachableError
-from shardfeed.daemon.corpus.snapshot import unpack_corpus
+from shardfeed.daemon.corpus.snapshot import Corpus
 from tests.support.daemon import Daemon, until
 from tests.support.root import Root
 from tests.tools.model.files import Files, Past, Span, sample_set, tokens_of
@@ -78,7 +78,7 @@ class Host:
         """Return each shard's digest by its name, or None if this host does not have that corpus."""
         with suppress(FileNotFoundError):
             data = (self.root / f".shardfeed/store/corpus/{snapshot}").read_bytes()
-            return {shard.name: shard.digest for shard in unpack_corpus(data)}
+            return {shard.name: shard.digest for shard in Corpus.parse(data).shards}
 
     @contextmanager
     def with_wrong_settings(self, wrong):

@@ -5,7 +5,7 @@ from itertools import compress
 
 from shardfeed.daemon.corpus import holdouts
 from shardfeed.protocol.streams.tokens.ledger import Ledger
-from shardfeed.protocol.streams.tokens.settings import TokenSettings, names_read, sources_of
+from shardfeed.protocol.streams.tokens.settings import TokenSettings, names_read
 from shardfeed.protocol.streams.tokens.shard import Shard
 from shardfeed.protocol.text import listed
 
@@ -19,15 +19,17 @@ class Changes:
     """The shards of which validation now takes more than the stream held out."""
     copies: list[str] = field(default_factory=list)
     """The shards that joined while they were half copied."""
-    grown_in_epoch: list[str] = field(default_factory=list)
-    grown_before_epoch: list[str] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)
+    """The shards that still give copies of documents that have come to be held out."""
 
-    def note(self, before: Shard, now: Shard, *, in_this_epoch: bool) -> None:
+    def note(self, before: Shard, now: Shard) -> None:
         """Record how a shard has changed since it joined this epoch, or an earlier one."""
         if holdouts.is_exposed(before, now):
             self.exposed.append(now.name)
-        if now.tokens > before.tokens and not now.is_held_out_whole:
-            (self.grown_in_epoch if in_this_epoch else self.grown_before_epoch).append(now.name)
+
+    def each_once(self) -> "Changes":
+        """Return the changes without the repeats that a shard with several entries gives."""
+        return Changes(*(list(dict.fromkeys(names)) for names in vars(self).values()))
 
     def of_concern(self, settings: TokenSettings, ledger: Ledger) -> "Changes":
         """Return the changes to the shards that the stream reads.
@@ -49,7 +51,7 @@ class Changes:
         )
         return replace(told, exposed=exposed, copies=copies)
 
-    def warnings(self, epoch: int, *, is_mixture: bool = False) -> list[str]:
+    def warnings(self, *, is_mixture: bool = False) -> tuple[str, ...]:
         warnings = []
         if self.lost:
             warnings.append(
@@ -70,33 +72,10 @@ class Changes:
                 "stream may have trained on those, and leaves it out until the next epoch. To be sure, "
                 "go back to a checkpoint from before it landed, under a new run name."
             )
-        for names, first in ((self.grown_before_epoch, epoch), (self.grown_in_epoch, epoch + 1)):
-            if names:
-                warnings.append(
-                    f"These shards grew after they joined an epoch, as one does that is still being "
-                    f"copied: {listed(names)}. That epoch reads them at their old size, and the rest "
-                    f"is read from epoch {first} on. Land shards under a temporary name to avoid this."
-                )
-        return warnings
-
-
-def unseparated_warnings(
-    settings: TokenSettings, ledger: Ledger, unseparated: frozenset[str]
-) -> tuple[str, ...]:
-    """Warn a stream with `documents` of the shards in which only an index shows where documents end."""
-    names = ledger.table.names
-    indexes = [
-        index
-        for index, name in enumerate(names)
-        if name in unseparated and not ledger.shards[index].is_held_out_whole
-    ]
-    if settings.mix:
-        sources = sources_of(names, settings.sources)
-        indexes = [index for index in indexes if sources[index] < len(settings.sources)]
-    if not indexes:
-        return ()
-    return (
-        f"documents=True goes by separators, and {listed([names[index] for index in indexes])} has an "
-        "index but no shards.separator. So its documents are not kept apart. Check that key, or "
-        "tokenize again with a separator after each document (Megatron's --append-eod).",
-    )
+        if self.stale:
+            warnings.append(
+                f"There are copies in {listed(self.stale)} of documents that were not held out when this "
+                "stream began to read there. They leave with "
+                + ("their source's next pass." if is_mixture else "the next epoch.")
+            )
+        return tuple(warnings)

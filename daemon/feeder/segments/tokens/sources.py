@@ -73,9 +73,7 @@ def _never_had_a_shard(settings: TokenSettings, mixture: Mixture, keys: list[str
     if not keys:
         return []
     ledger = mixture.ledger
-    known = (
-        shard for shard in (*ledger.shards, *ledger.earlier) if shard.windows(settings.seq_len)
-    )
+    known = (shard for shard in (*ledger.shards, *ledger.earlier) if settings.has_rows(shard))
     had = set(sources_of(tuple(shard.name for shard in known), settings.sources).tolist())
     had.update(source for source, rows in enumerate(mixture.rows_served()) if rows)
     return [key for key in keys if settings.sources.index(key) not in had]
@@ -85,8 +83,8 @@ def _no_shard(key: str, names: Sequence[str]) -> str:
     if matched := NameMatcher(set(names)).match(key).names:
         return (
             f"The source {key!r} of mix has nothing to read. It matches {listed(matched)}, but each "
-            "of those belongs to an earlier key, is held out, or is shorter than a row. Put the "
-            "narrower key first, or give this one the weight 0."
+            "of those belongs to an earlier key, is a copy of an earlier key's shard, is held out, or "
+            "is shorter than a row. Put the narrower key first, or give this one the weight 0."
         )
     return (
         f"The key {key!r} of mix matches no shard. The names are {listed(sorted(names), 20)}. "

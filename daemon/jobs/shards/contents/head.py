@@ -7,8 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed.daemon.jobs.shards.contents.layout import Documents, ShardFile, ShardLayout, Tokens
+from shardfeed.daemon.jobs.shards.contents.masks import LossMask
 from shardfeed.daemon.jobs.shards.contents.separators import likely_separator
 from shardfeed.daemon.problems import InputError
+from shardfeed.protocol.streams.documents import Flags
+from shardfeed.protocol.streams.shuffle import Ints
 
 MAX_DOCUMENT_TOKENS = 1 << 24
 """The longest document. A shard is searched no further than this for its next separator."""
@@ -25,6 +28,12 @@ class Document(NamedTuple):
     """The end of the separator that closes the document, if one does."""
 
 
+def listed_documents(file: ShardFile, layout: ShardLayout, separator: int) -> Documents | None:
+    """Return the documents of the shard's own index, or None if its separators must be followed."""
+    has_separators = layout.is_chunked and (file.read(layout, 0, 1 << 20) == separator).any()
+    return None if has_separators else layout.documents
+
+
 def first_documents(
     file: ShardFile, layout: ShardLayout, separator: int, before: bool, wanted: int
 ) -> list[Document]:
@@ -32,9 +41,8 @@ def first_documents(
 
     `before` says that separators come before their documents.
     """
-    has_separators = layout.is_chunked and (file.read(layout, 0, 1 << 20) == separator).any()
-    if layout.documents and not has_separators:
-        found = _documents_by_index(file, layout, layout.documents, separator, before)
+    if listed := listed_documents(file, layout, separator):
+        found = _documents_by_index(file, layout, listed, separator, before)
     else:
         found = _documents_by_separator(file, layout, separator, before)
     documents = []
@@ -63,13 +71,13 @@ def held_out_tokens(layout: ShardLayout, documents: list[Document], wanted: int)
 
 def join_documents(
     file: ShardFile, layout: ShardLayout, documents: list[Document], separator: int, dtype: str
-) -> tuple[Tokens, list[int]]:
+) -> tuple[Tokens, Ints]:
     """Return the documents in val.bin's dtype, each followed by one separator, and where each ends."""
-    ends = np.cumsum([stop - start + 1 for start, stop, _ in documents]).tolist()
+    ends = np.cumsum([stop - start + 1 for start, stop, _ in documents])
     result = np.empty(ends[-1], np.dtype(dtype).newbyteorder("<"))
     highest = min(np.iinfo(result.dtype).max, (1 << 31) - 1)
     may_not_fit = layout.dtype.kind == "i" or np.iinfo(layout.dtype).max > highest
-    for (start, stop, _), end in zip(documents, ends, strict=True):
+    for (start, stop, _), end in zip(documents, ends.tolist(), strict=True):
         tokens = file.read(layout, start, stop)
         if may_not_fit and not 0 <= int(tokens.min()) <= int(tokens.max()) <= highest:
             at = int(tokens.argmin() if tokens.min() < 0 else tokens.argmax())
@@ -81,8 +89,21 @@ def join_documents(
                 f"token {start + at:,}",
             )
         result[end - 1 - len(tokens) : end - 1] = tokens
-    result[np.array(ends) - 1] = separator
+    result[ends - 1] = separator
     return result, ends
+
+
+def joined_mask(mask: LossMask | None, documents: list[Document]) -> Flags | None:
+    """Return the loss mask of what `join_documents` gives, or None if it would leave nothing out.
+
+    A separator that val.bin adds is not trained on.
+    """
+    if mask is None or (flags := mask.read(0, documents[-1].end)).all():
+        return None
+    parts = [
+        np.append(flags[start:stop], stop < end and flags[stop]) for start, stop, end in documents
+    ]
+    return np.concatenate(parts)
 
 
 def no_document_error(

@@ -140,14 +140,19 @@ class ShardFile:
 
 @contextmanager
 def open_shard(
-    path: Path, dtype: str, tick: Callable[[], None] = lambda: None
+    path: Path,
+    dtype: str,
+    tick: Callable[[], None] = lambda: None,
+    *,
+    is_read_through: bool = False,
 ) -> Iterator[ShardFile]:
     with open(path, "rb", buffering=0) as file:
         if not (size := os.fstat(file.fileno()).st_size):
             raise InputChangedError  # the file has been emptied since it was listed
         # Reading ahead would be most of a survey's time. macOS has no such call.
         with suppress(AttributeError, OSError):
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            advice = os.POSIX_FADV_SEQUENTIAL if is_read_through else os.POSIX_FADV_RANDOM
+            os.posix_fadvise(file.fileno(), 0, 0, advice)
         yield ShardFile(path, file.fileno(), size, dtype, tick)
 
 

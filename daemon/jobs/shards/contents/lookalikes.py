@@ -14,7 +14,7 @@ from shardfeed.daemon.problems import InputError
 
 LOSS_MASK = "a loss mask"
 FLOATS = "an array of floats"
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 """What torch and GPT-NeoX write in place of a token that is not trained on."""
 _BLOCKS, _BLOCK_BYTES, _WIDEST_ITEM = 4, 1 << 13, 16
 _FEWEST_VALUES, _FEWEST_HALF_FLOATS = 32, 512
@@ -30,7 +30,7 @@ def check_headerless(file: ShardFile) -> None:
     data = _sample(file, 0, file.size)
     if (
         _are_flags(_view(data, "u1"))
-        or _IGNORED_LABEL in _view(data, "<i4")
+        or IGNORED_LABEL in _view(data, "<i4")
         or _has_narrow_labels(data)
     ):
         raise NotAShardError(LOSS_MASK)
@@ -47,7 +47,7 @@ def check_integers(file: ShardFile, layout: ShardLayout) -> None:
     values = _view(data, layout.dtype)
     if (
         _are_flags(values)
-        or (layout.dtype.kind == "i" and _IGNORED_LABEL in values)
+        or (layout.dtype.kind == "i" and IGNORED_LABEL in values)
         or _has_narrow_labels(data)
     ):
         raise NotAShardError(LOSS_MASK)
@@ -88,7 +88,7 @@ def _has_narrow_labels(data: bytes) -> bool:
 
     In 16 bits, -100 is also the id 65436. But no text is full of runs of one rare id.
     """
-    is_ignored = _view(data, "<i2") == _IGNORED_LABEL
+    is_ignored = _view(data, "<i2") == IGNORED_LABEL
     in_runs = np.count_nonzero(is_ignored[1:] & is_ignored[:-1])
     return bool(in_runs > max(_FEWEST_VALUES, len(is_ignored) // 100))
 

@@ -17,10 +17,9 @@ from shardfeed.protocol.streams.validation.format import (
     Encoding,
     Manifest,
     Source,
-    join_pieces,
-    tokens_in,
     val_json,
 )
+from shardfeed.protocol.streams.validation.piece import Piece, joined
 
 MAX_VAL_TOKENS = 1 << 30
 _CACHE_BYTES = 128 << 20
@@ -91,15 +90,15 @@ def assemble(
     """
     val_bin, json_output = outputs
     progress.begin(val_bin.name, len(plan))
-    width, end, joined, rows, body = encoding.width, 0, [], [], []
+    width, end, made, rows, body = encoding.width, 0, [], [], []
     contents: dict[str, bytes] = {}
     for name, parts in plan:
         piece, documents, taken = parts[0]
         if len(parts) > 1 or taken < documents:
             piece, taken = _join(store, parts, width), documents_in(parts)
-            joined.append(piece)
+            made.append(piece)
         if (tokens := _cached.get(piece)) is None:
-            tokens = tokens_in(store.read(piece))
+            tokens = Piece.parse(store.read(piece)).tokens
             progress.tick()
         contents[piece] = tokens
         body.append(tokens)
@@ -127,7 +126,7 @@ def assemble(
     if published:
         published.append(json_output.publish([val_json(version_of(key), dumped)]))
     documents = sum([source.documents for source in sources])
-    return Assembled(ValVersion(key, tuple(joined), len(sources), documents, end), published)
+    return Assembled(ValVersion(key, tuple(made), len(sources), documents, end), published)
 
 
 def restore(progress: Progress, store: Store, outputs: list[Output], key: str) -> list[Published]:
@@ -149,5 +148,5 @@ def pieces_of(manifest: bytes) -> list[str]:
 
 
 def _join(store: Store, parts: tuple[Part, ...], width: int) -> str:
-    pieces = [(store.read(piece), taken) for piece, _, taken in parts]
-    return store.put("piece", join_pieces(pieces, width))
+    pieces = [(Piece.parse(store.read(piece)), taken) for piece, _, taken in parts]
+    return store.put("piece", joined(pieces, width).dump())

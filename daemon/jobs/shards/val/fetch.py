@@ -5,7 +5,8 @@ import functools
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.outputs import CHUNK_BYTES, Chunk, chunk_of
 from shardfeed.protocol.objects import version_of
-from shardfeed.protocol.streams.validation.format import Manifest, tokens_in, val_json
+from shardfeed.protocol.streams.validation.format import Manifest, val_json
+from shardfeed.protocol.streams.validation.piece import Piece
 
 
 def read_val_json_chunk(store: Store, key: str, offset: int) -> Chunk:
@@ -24,7 +25,7 @@ def read_val_bin_chunk(store: Store, key: str, offset: int) -> Chunk:
     for source in manifest.sources:
         start, end = len(header) + source.start * width, len(header) + source.end * width
         if offset <= start < stop:
-            parts.append(tokens_in(store.read(source.piece))[: stop - start])
+            parts.append(Piece.parse(store.read(source.piece)).tokens[: stop - start])
         elif start < offset < end:  # the piece was verified when its first chunk was read
             with open(store.path(source.piece), "rb") as file:
                 file.seek(offset - start)

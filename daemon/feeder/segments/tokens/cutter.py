@@ -1,0 +1,135 @@
+"""Finding the copies in a ledger's spans and cutting them, with the results remembered between rounds."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shardfeed.daemon.corpus.hashes import Hashes
+from shardfeed.daemon.corpus.index_file import IndexFile
+from shardfeed.daemon.feeder.resumable import Work
+from shardfeed.daemon.feeder.segments.interface import Host
+from shardfeed.daemon.feeder.segments.tokens.spans import Chunked, RowShape, cut, find_copies
+from shardfeed.daemon.store.objects import Store
+from shardfeed.protocol.objects import DamagedObjectError
+from shardfeed.protocol.streams.tokens.ledger import MAX_SHARDS, Ledger
+from shardfeed.protocol.streams.tokens.settings import TokenSettings
+from shardfeed.protocol.streams.tokens.shard import Shard, folder_at, shard_lost
+from shardfeed.protocol.streams.tokens.shard_table import Span
+from shardfeed.protocol.streams.tokens.tables import CACHE_FOLDER
+
+T = TypeVar("T")
+_MOST_REMEMBERED = 2 * MAX_SHARDS
+_remembered: dict[Hashable, Any] = {}
+"""What has been worked out from the indexes. With it, a later epoch need not read them again."""
+
+
+def hashes_in(text: str) -> Hashes:
+    """Return the hashes that a ledger lists, in its order."""
+    return np.frombuffer(bytes.fromhex(text), ">u8").astype(np.uint64)
+
+
+def as_text(hashes: Hashes) -> str:
+    return hashes.astype(">u8").tobytes().hex()
+
+
+class Cutter:
+    """Works on one stream's spans. `how_far` is what it yields, and its user keeps that up to date."""
+
+    def __init__(self, settings: TokenSettings, host: Host) -> None:
+        self._shape = RowShape(settings.seq_len, settings.pack, settings.documents)
+        self._host, self._store = host, Store(host.state_dir)
+        self.how_far = ""
+
+    def copies(self, shard: Shard, span: Span, held_out: Hashes, held_out_id: str) -> Work[str]:
+        """Return those of the `held_out` hashes that occur in the span, as a ledger lists them."""
+
+        def find(index: IndexFile) -> Chunked[str]:
+            return as_text((yield from find_copies(index, span, held_out)))
+
+        if not len(held_out):
+            return ""
+        return (yield from self._once(shard, (span[:2], held_out_id), find))
+
+    def cut(self, shard: Shard, span: Span, copies: str) -> Work[Span]:
+        """Return the span cut into rows that leave out these copies."""
+        if not (copies or self._shape.pack or self._shape.documents):
+            return Span.of_windows(span.first, span.stop, self._shape.seq_len)
+        key = span[:2], self._shape, copies
+        return (yield from self._once(shard, key, self._cutting(span, hashes_in(copies))))
+
+    def make_again(self, ledger: Ledger, entries: list[int]) -> Work[None]:
+        """Make the files of these entries' spans again, from what the ledger says they leave out."""
+        listed = hashes_in(ledger.by_content.copies)
+        sorted_start = functools.lru_cache(1)(lambda count: np.sort(listed[:count]))
+        for done, entry in enumerate(entries):
+            self.how_far = how_far(done, len(entries))
+            shard, span = ledger.shards[entry], ledger.table.spans[entry]
+            again = yield from self._on_index(shard, self._cutting(span, sorted_start(span.copies)))
+            if again._replace(copies=span.copies) != span:
+                raise shard_lost(shard, "has other documents than it had, or another separator")
+
+    def _cutting(self, span: Span, copies: Hashes) -> Callable[[IndexFile], Chunked[Span]]:
+        return lambda index: cut(self._store, index, span, self._shape, copies)
+
+    def _once(
+        self, shard: Shard, what: Hashable, work: Callable[[IndexFile], Chunked[T]]
+    ) -> Work[T]:
+        result: T | None = _remembered.get(key := (shard.index_version, what))
+        if result is None:
+            result = yield from self._on_index(shard, work)
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            _remembered[key] = result
+        return result
+
+    def _on_index(self, shard: Shard, work: Callable[[IndexFile], Chunked[T]]) -> Work[T]:
+        try:
+            chunks = work(IndexFile(self._host.store_dir, shard.index_version))
+        except DamagedObjectError:
+            if folder_at(self._host.shards_dir).holds(shard):
+                raise
+            raise shard_lost(shard, "is gone or changed") from None  # so no index is coming
+        while True:
+            try:
+                next(chunks)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            yield self.how_far
+
+
+def how_far(done: int, total: int) -> str:
+    return f"The daemon is cutting the shards into this stream's rows, and has done {done:,} of {total:,}."
+
+
+def entries_that_lack_files(ledger: Ledger, store_dir: str) -> list[int]:
+    """Return the live entries with a file that is not in the cache, and mark the rest as used."""
+    spans, folder = ledger.table.spans, f"{store_dir}/{CACHE_FOLDER}"
+    needed = [
+        (entry, name)
+        for entry, span in spans.items()
+        for name in (span.skips, span.table)
+        if name and ledger.live[entry]
+    ]
+    if not needed:
+        return []
+    present: set[str] = set()
+    with suppress(FileNotFoundError):
+        present.update(os.listdir(folder))
+    today = int(time.time() // 86_400)
+    for _, name in needed:
+        if name in present:
+            _mark_as_used(folder, name, today)
+    return sorted({entry for entry, name in needed if name not in present})
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _mark_as_used(folder: str, name: str, day: int) -> None:
+    """Put off a file's expiry. The cache makes this happen once a day."""
+    with suppress(OSError):
+        os.utime(f"{folder}/{name}")

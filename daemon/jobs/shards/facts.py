@@ -1,0 +1,56 @@
+"""What feeders need to know about the shards, besides the corpus, to refuse a stream or to warn it."""
+
+import glob
+from collections.abc import Sequence
+
+from shardfeed.daemon.corpus.snapshot import CorpusFacts
+from shardfeed.daemon.jobs.shards.index.job import IndexJob
+from shardfeed.daemon.jobs.shards.survey_stage import SurveyStage
+from shardfeed.daemon.jobs.shards.val.stage import ValStage
+from shardfeed.daemon.jobs.shards.val_sources import ValSelection, looks_like_validation
+from shardfeed.protocol.objects import version_of
+from shardfeed.protocol.streams.documents import Separator
+from shardfeed.protocol.streams.tokens.shard import Shard
+
+
+def gather_facts(
+    surveys: SurveyStage,
+    val_stage: ValStage,
+    index: IndexJob,
+    readable: Sequence[Shard],
+    reserved: ValSelection,
+) -> CorpusFacts:
+    """Return the facts about the `readable` shards, which have their hold-outs, indexed or not."""
+    context, surveyed = surveys.context, surveys.readable()
+    shards, val = context.config.shards, context.config.val
+    unindexed = (
+        tuple([shard for shard in readable if not shard.index_version]) if shards.index else ()
+    )
+    of_indexes = [(one.name, found) for one in unindexed if (found := index.problem_of(one.name))]
+    problems: dict[str, dict[str, str]] = {"error": {}, "warning": {}}
+    for name, problem in (*surveys.problems_by_shard(), *of_indexes):
+        # No stream reads a reserved shard, but its fault may be that of a setting which all share.
+        level = "warning" if name in reserved.shards else problem.level
+        problems[level].setdefault(name, str(context.shortened(problem)))
+    trained = (shard.name for shard in readable if not shard.is_held_out_whole)
+    is_before = shards.separator_position == "before"
+    return CorpusFacts(
+        separator=Separator(shards.separator, is_before),
+        other_position=frozenset(one.name for one, its in surveyed if its.is_before != is_before),
+        masked=frozenset(one.name for one, its in surveyed if its.is_masked) | index.masked(),
+        validation=version_of(val_stage.current(None) or ""),
+        has_validation=val_stage.has_sources,
+        reserved=reserved.shards,
+        reserved_content=tuple(shard for shard in readable if shard.name in reserved.shards),
+        missing_reserved=tuple(entry for entry in reserved.missing if not glob.has_magic(entry)),
+        named_as_validation=frozenset(
+            () if val.is_set("reserved") else filter(looks_like_validation, trained)
+        ),
+        default_documents=None if val.is_set("docs_per_source") else val.docs_per_source,
+        rejected=problems["error"],
+        doubted=problems["warning"],
+        landing=frozenset(surveys.landing()),
+        is_index_on=shards.index,
+        unindexed=unindexed,
+        coming=frozenset(shard.name for shard in unindexed if index.is_coming(shard)),
+    )
