@@ -34,6 +34,7 @@ FORMS = {
     "Megatron int64, two separators": shards.megatron(DOCS, "<i8", ending=(SEP, SEP)),
     "NeoX, merged": shards.megatron(DOCS, bounds=[0]),
     "fairseq": shards.fairseq(DOCS),
+    "OLMo": shards.olmo(DOCS),
     "fairseq uint32": shards.fairseq(DOCS, "<u4"),
     "datatrove, chunks": shards.datatrove(DOCS, name="00000_00000_chunk_shuffled.ds", chunk=16),
     "datatrove": shards.datatrove(DOCS),

@@ -26,11 +26,10 @@ class Contender(NamedTuple):
     """Each turn has a new one, so that no map or plan of the turn before is left."""
 
 
-def stream(function, way, files):
+def stream(function, way, files, **arguments):
     """A function of `loaders.ours`, read by one of the `ways`."""
-    return Contender(
-        "ours", function, {"target": way.target}, files, python=way.python, daemon=way.daemon
-    )
+    arguments["target"] = way.target
+    return Contender("ours", function, arguments, files, python=way.python, daemon=way.daemon)
 
 
 def warm(runs, contenders):

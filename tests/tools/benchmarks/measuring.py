@@ -1,13 +1,16 @@
 """Running contenders, and printing figures beside their targets."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 
+from tests.support.daemon import memory_of
 from tests.support.repository import REPOSITORY
 
 
@@ -53,6 +56,24 @@ def cpu_seconds(daemon):
     """Of all its processes, those that have ended included."""
     supervisor = psutil.Process(daemon.process.pid)
     return sum(sum(one.cpu_times()[:4]) for one in [supervisor, *supervisor.children()])
+
+
+def cost_of(command, **options):
+    """A command's seconds, its CPU seconds with its children's, and the peak memory of its largest child.
+
+    That memory is all that was resident, so it is no less than the private part ever was.
+    """
+    started, before, peak = time.perf_counter(), os.times(), 0
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, **quiet, **options) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError):
+                children = psutil.Process(process.pid).children(recursive=True)
+                peak = max([peak, *(memory_of(child.pid, "VmHWM") for child in children)])
+            time.sleep(0.05)
+    assert process.returncode == 0, command
+    cpu = sum(os.times()[2:4]) - sum(before[2:4])
+    return {"seconds": time.perf_counter() - started, "cpu": cpu, "memory": peak}
 
 
 def turns(runs, **measures):

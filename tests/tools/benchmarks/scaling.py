@@ -1,16 +1,12 @@
 """How the build, the plan, the rate and memory grow with the size of a set."""
 
 import shutil
-import subprocess
 import time
-from contextlib import suppress
-
-import psutil
 
 from shardfeed import Client
-from tests.support.daemon import COMMAND, Daemon, memory_of
+from tests.support.daemon import COMMAND, Daemon
 from tests.support.root import Root
-from tests.tools.benchmarks.measuring import consume, medians, show
+from tests.tools.benchmarks.measuring import consume, cost_of, medians, show
 from tests.tools.benchmarks.workloads import write_set
 
 
@@ -47,22 +43,8 @@ def _measure(path, samples, runs):
 
 def _build(root):
     shutil.rmtree(root / ".shardfeed", ignore_errors=True)
-    started, peak = time.perf_counter(), 0
-    with subprocess.Popen(
-        [*COMMAND, "build", root], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as build:
-        while build.poll() is None:
-            with suppress(psutil.Error, OSError):
-                # The high-water mark of all resident memory: no less than the private part ever was.
-                peak = max(
-                    [
-                        peak,
-                        *(memory_of(c.pid, "VmHWM") for c in psutil.Process(build.pid).children()),
-                    ]
-                )
-            time.sleep(0.05)
-    assert build.returncode == 0
-    return {"build time": time.perf_counter() - started, "builder's memory": peak}
+    cost = cost_of([*COMMAND, "build", root])
+    return {"build time": cost["seconds"], "builder's memory": cost["memory"]}
 
 
 def _plan(root):

@@ -44,7 +44,12 @@ def write_set(root, samples, width=768, seed=0):
 def shard_bytes(seed, documents, mean_length=1000):
     """Documents of 200 to 1,800 tokens by default, as web text and code have."""
     random = np.random.default_rng(seed)
-    ends = np.cumsum(random.integers(mean_length // 5, mean_length * 9 // 5, documents))
+    return shard_of(random.integers(mean_length // 5, mean_length * 9 // 5, documents), random)
+
+
+def shard_of(lengths, random):
+    """Documents of these lengths, each with its separator."""
+    ends = np.cumsum(lengths)
     tokens = random.integers(10, 50_000, ends[-1], np.uint16)
     tokens[ends - 1] = SEP
     return tokens.tobytes()
