@@ -96,8 +96,9 @@ class IndexWriter:
         self._blocks += earlier.block_digests[: blocks * _DIGEST_BYTES]
         self.add_documents(earlier.documents[:documents])
 
-    def add_block(self, ids: Ids) -> None:
-        self._blocks += block_digest(ids)
+    def add_blocks(self, ids: Ids) -> None:
+        for first in range(0, len(ids), BLOCK_TOKENS):
+            self._blocks += block_digest(ids[first : first + BLOCK_TOKENS])
 
     def add_documents(self, documents: Documents) -> None:
         self._file.write(documents.view(np.uint8).data)

@@ -21,7 +21,8 @@ _runs = itertools.count()
 
 def run(folder, options):
     large, small = _root(folder / "large", 20), _root(folder / "small", 2)
-    _show_indexing(large, options.runs)
+    _show_rate(small, large, options.runs)
+    _show_size_and_restart(large)
     _show_first_batch(small, large, options.runs)
     shutil.rmtree(large)
     _show_memory(Root(folder / "one shard"))
@@ -36,19 +37,28 @@ def _root(path, shards):
     return root
 
 
-def _show_indexing(root, runs):
-    shards = sorted(root.path.glob("tokenized/*"))
-    size = sum(path.stat().st_size for path in shards)
+def _shards_of(root):
+    return sorted(root.path.glob("tokenized/*"))
 
-    def build():
-        """The CPU seconds of the whole command count, with the start of its processes."""
+
+def _show_rate(small, large, runs):
+    """The rate is that of the shards which `large` has more. So starting processes does not count."""
+
+    def build(root):
         shutil.rmtree(root / ".shardfeed", ignore_errors=True)
-        make_warm(shards)
+        make_warm(_shards_of(root))
         return cost_of([*COMMAND, "build", root])["cpu"]
 
-    cpu = medians(runs, ours=build, bare=lambda: _bare_pass(shards))
+    more = _shards_of(large)[len(_shards_of(small)) :]
+    cpu = medians(runs, ours=lambda: build(large) - build(small), bare=lambda: _bare_pass(more))
+    size = sum(path.stat().st_size for path in more)
     detail = f"{size / cpu['ours'] / 1e9:.2f} against {size / cpu['bare'] / 1e9:.2f} GB"
     show("Indexed a CPU second / a bare pass", cpu["bare"] / cpu["ours"], detail, at_least=0.5)
+
+
+def _show_size_and_restart(root):
+    shards = _shards_of(root)
+    size = sum(path.stat().st_size for path in shards)
     stored = sum(path.stat().st_size for path in root.stored("index"))
     show("The index, % of the shards", 100 * stored / size, at_most=2)
     with Daemon(root) as daemon:

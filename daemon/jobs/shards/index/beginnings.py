@@ -33,7 +33,7 @@ class Beginnings:
     def in_block(self, marks: Ints, first: int, stop: int) -> Ints:
         """Return the beginnings from `first` to `stop`, other than the shard's own start.
 
-        `marks` has the offsets of the separators in that range, and in the two tokens before it.
+        `marks` has the offsets of the separators in that range, and in at least two tokens before it.
         """
         usual = _within(marks if self._separator.is_before else marks + 1, first, stop)
         if self._listed:

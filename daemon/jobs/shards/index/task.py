@@ -29,6 +29,8 @@ from shardfeed.protocol.streams.runs import mask_edges
 from shardfeed.protocol.streams.shuffle import Ints
 from shardfeed.protocol.streams.tokens.shard import Shard, sampled_digest
 
+_BLOCKS_AT_ONCE = 2
+
 
 class IndexRequest(NamedTuple):
     """A shard as it was surveyed, and all else that its index depends on."""
@@ -157,7 +159,7 @@ def _has_kept_its_tokens(file: ShardFile, earlier: Indexed, now: IndexRequest) -
 
 
 class _Reading:
-    """One pass over a shard's tokens, a block at a time, so that the memory it needs is small."""
+    """One pass over a shard's tokens, two blocks at a time, so that the memory it needs is small."""
 
     def __init__(
         self, file: ShardFile, layout: ShardLayout, separator: Separator, writer: IndexWriter
@@ -183,11 +185,14 @@ class _Reading:
         """Read the rest of the shard, and return its full digest."""
         layout, writer, is_trained = self._layout, self._writer, True
         progress.advance(self._first * layout.dtype.itemsize)
-        for first in range(self._first, layout.tokens, BLOCK_TOKENS):
+        step = _BLOCKS_AT_ONCE * BLOCK_TOKENS
+        for first in range(self._first, layout.tokens, step):
             origin = max(0, first - 2)  # a beginning depends on the two tokens before it
-            tokens = self._file.read(layout, origin, first + BLOCK_TOKENS)
+            if first - self._open_start <= BLOCK_TOKENS:
+                origin = min(origin, self._open_start)
+            tokens = self._file.read(layout, origin, first + step)
             ids, marks = tokens.astype(IDS, copy=False), np.flatnonzero(tokens == self._separator)
-            writer.add_block(ids[first - origin :])
+            writer.add_blocks(ids[first - origin :])
             self._add_documents(ids, marks, origin, first)
             if self._mask:
                 flags = self._mask.read(first, origin + len(ids))
@@ -198,14 +203,17 @@ class _Reading:
         return writer.finish(follows_separators=self._beginnings.follow_separators)
 
     def _add_documents(self, ids: Ids, marks: Ints, origin: int, first: int) -> None:
-        """Add the documents that end in the block at `first`. `ids` and `marks` count from `origin`."""
+        """Add the documents that end in the blocks from `first`. `ids` and `marks` count from `origin`."""
         stop = origin + len(ids)
         bounds = self._beginnings.in_block(origin + marks, first, stop)
         if stop == self._layout.tokens:
             bounds = np.append(bounds, stop)
         if not len(bounds):
             return
-        self._writer.add_documents(self._read_alone(self._open_start, bounds.item(0)))
+        if self._open_start < origin:
+            self._writer.add_documents(self._read_alone(self._open_start, bounds.item(0)))
+        else:
+            bounds = np.append(self._open_start, bounds)
         documents = describe(ids, marks, bounds[:-1] - origin, bounds[1:] - origin)
         self._writer.add_documents(_moved(documents, origin))
         self._open_start = bounds.item(-1)
@@ -217,7 +225,7 @@ class _Reading:
             )
 
     def _read_alone(self, start: int, stop: int) -> Documents:
-        """Return the record of a document that may have begun in an earlier block."""
+        """Return the record of a long document that began in an earlier block."""
         if stop - start > MAX_DOCUMENT_TOKENS + 2:  # val.bin cannot have it, so it needs no hash
             return np.array([(start, stop, 0, 0, 0)], DOCUMENT)
         tokens = self._file.read(self._layout, start, stop)
