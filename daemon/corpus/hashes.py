@@ -33,8 +33,9 @@ def describe(ids: Ids, marks: Ints, starts: Ints, stops: Ints) -> Documents:
     firsts, ends = _without_separators(marks, starts, stops)
     is_kept = firsts < ends
     starts, stops, firsts, ends = (one[is_kept] for one in (starts, stops, firsts, ends))
-    parts = map(ids.data.__getitem__, map(slice, firsts.tolist(), ends.tolist()))
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, parts), np.uint64, len(firsts))
+    data, digest = ids.data, xxhash.xxh3_64_intdigest
+    bounds = zip(firsts.tolist(), ends.tolist(), strict=True)
+    hashes = np.array([digest(data[first:end]) for first, end in bounds], np.uint64)
     documents = np.empty(len(starts), DOCUMENT)
     documents["start"], documents["stop"] = starts, stops
     documents["hash"] = hashes & ~np.uint64(1) | (ends - firsts >= FEWEST_TOKENS)
