@@ -257,6 +257,19 @@ def test_a_copy_takes_over_from_its_original_with_no_repeat_and_no_warning(root,
 
 
 @both_ways
+@pytest.mark.parametrize("mix", [None, {"copy*": 1}], ids=str)
+def test_a_copy_that_a_new_mix_first_matches_repeats_nothing(root, jobs, pack, mix):
+    root.shard("copy.bin", WIKI)
+    jobs.refresh()
+    stream = LocalJob(jobs, tokens(31, 1, pack=pack, mix={"wiki*": 1}, exhausted="drop"))
+    steps = stream.take(10)
+    stream.resume(tokens(31, 1, pack=pack, mix=mix, exhausted="drop"))
+    counts = targets_in(steps + stream.take())
+    assert set(counts.values()) == {1}
+    assert counts.total() >= 37 * 30
+
+
+@both_ways
 @pytest.mark.parametrize("sizes", [(400, 800), (415, 416), (20, 700)], ids=str)
 def test_what_is_added_to_a_shard_joins_the_epoch(root, jobs, pack, sizes):
     def run(sizes):

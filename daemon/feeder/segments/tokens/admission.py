@@ -7,32 +7,37 @@ from shardfeed.daemon.corpus.snapshot import CorpusFacts
 from shardfeed.daemon.feeder.segments.interface import Host
 from shardfeed.daemon.feeder.segments.tokens.files import read_corpus
 from shardfeed.protocol.streams.tokens.ledger import Ledger
-from shardfeed.protocol.streams.tokens.settings import TokenSettings, shards_read, sources_of
+from shardfeed.protocol.streams.tokens.settings import TokenSettings, names_read, sources_of
 from shardfeed.protocol.streams.tokens.shard import Shard
 
 
 def duplicates_among(settings: TokenSettings, shards: Sequence[Shard], ledger: Ledger) -> set[str]:
-    """Return the shards that the stream need not read, because it reads an equal one.
+    """Return the shards that stay out of the ledger, because an equal one stands for them.
 
-    Of equal shards it reads the one of the first source, and there one that it has been reading.
+    Of equal shards the stream reads the one of the first source, and there one that it has been reading.
+    A copy that it does not read stays out too. With an entry of its own, it would give its original's
+    rows again once the mix changed.
     """
     digests = [shard.full_digest for shard in shards if shard.full_digest]
     if len(set(digests)) == len(digests):
         return set()
-    read = [shard for shard in shards_read(settings, shards) if shard.full_digest]
-    names = tuple([shard.name for shard in read])
-    sources = sources_of(names, settings.sources).tolist() if settings.mix else [0] * len(read)
-    is_last = [key == "*" for key in settings.sources] or [False]
+    indexed = [shard for shard in shards if shard.full_digest]
+    names = tuple([shard.name for shard in indexed])
+    read = names_read(settings, names)
+    sources = sources_of(names, settings.sources).tolist() if settings.mix else [0] * len(names)
+    is_last = [*(key == "*" for key in settings.sources), False]
     joined = {shard.name: shard for shard in compress(ledger.shards, ledger.live)}
 
     def preference(pair: tuple[Shard, int]) -> tuple[object, ...]:
         shard, source = pair
         # A copy that joined half done must give way, or the rest of it would repeat the original's rows.
         was_partial = shard.name in joined and joined[shard.name].tokens != shard.tokens
-        return was_partial, is_last[source], source, shard.name not in joined, shard.name
+        if shard.name not in read:
+            return True, was_partial, shard.name not in joined, shard.name
+        return False, was_partial, is_last[source], source, shard.name not in joined, shard.name
 
     kept: dict[str, str] = {}
-    for shard, _ in sorted(zip(read, sources, strict=True), key=preference):
+    for shard, _ in sorted(zip(indexed, sources, strict=True), key=preference):
         kept.setdefault(shard.full_digest, shard.name)
     return set(names) - set(kept.values())
 
