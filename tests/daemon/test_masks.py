@@ -112,6 +112,16 @@ def test_windows_leave_out_a_masked_shard_that_lands_later_or_that_no_key_reads(
         assert min(ids_in(one.take(epochs=2))) > 5000
 
 
+def test_windows_leave_out_a_masked_shard_that_a_new_mix_first_matches_in_mid_epoch(root, jobs):
+    root.shard("plain.bin", PLAIN)
+    shards.put(root, LAYOUTS["OLMo"])
+    jobs.refresh()
+    stream = LocalJob(jobs, tokens(mix={"plain*": 1}))
+    stream.take(1)
+    stream.resume(tokens())
+    assert min(ids_in(stream.take())) > 5000
+
+
 def test_equal_tokens_under_other_masks_are_other_shards(root, jobs):
     for name, mask in (("a", MASK), ("b", ~MASK), ("c", MASK)):
         shards.put(

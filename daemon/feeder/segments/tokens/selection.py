@@ -86,10 +86,16 @@ class Selection:
         return others - {shard.name for shard in self._known()}
 
     def _not_begun(self, names: set[str]) -> set[str]:
-        """Return the shards that can be left out. One that the epoch has begun stays until its end."""
+        """Return the shards that can be left out. One that the epoch has begun stays until its end.
+
+        The ledger also lists the shards that no mix has read, but those are still uncut.
+        """
         if not (names and self._is_within_epoch):
             return names
-        return names - set(compress(self._before.table.names, self._before.live))
+        is_begun = list(self._before.live)
+        for entry in self._before.by_content.uncut:
+            is_begun[entry] = False
+        return names - set(compress(self._before.table.names, is_begun))
 
     def _known(self) -> list[Shard]:
         return [*self._before.shards, *self._before.earlier]
