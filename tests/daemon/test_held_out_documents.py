@@ -194,6 +194,26 @@ def test_files_that_are_lost_from_the_cache_are_made_again_also_after_growth(roo
     assert column(streams[1].take(), "tokens").tolist() == rest
 
 
+@both_ways
+def test_files_are_made_again_when_the_only_index_is_of_the_shard_as_it_has_grown(root, jobs, pack):
+    jobs.refresh()
+    others = set(root.stored("index"))
+    root.shard("web.bin", COPIED)
+    jobs.refresh()
+    (index,) = set(root.stored("index")) - others
+    streams = [LocalJob(jobs, tokens(8, pack=pack)) for _ in range(2)]
+    for stream in streams:
+        stream.take(5)
+    rest = column(streams[0].take(), "tokens").tolist()
+    with open(root / "tokenized/web.bin", "ab") as file:
+        file.write(np.array(flat(LATE), "<u2").tobytes())
+    jobs.refresh()
+    index.unlink()
+    shutil.rmtree(root / ".shardfeed/store/cache")
+    streams[1].resume()
+    assert column(streams[1].take(), "tokens").tolist() == rest
+
+
 def test_the_cache_keeps_only_what_is_used(root, jobs):
     jobs.refresh()
     LocalJob(jobs, tokens(pack=True)).take(1)

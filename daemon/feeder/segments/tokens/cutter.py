@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardfeed.daemon.corpus.hashes import Hashes
-from shardfeed.daemon.corpus.index_file import IndexFile
+from shardfeed.daemon.corpus.index_file import INDEX_KIND, IndexFile
 from shardfeed.daemon.feeder.resumable import Work
 from shardfeed.daemon.feeder.segments.interface import Host
+from shardfeed.daemon.feeder.segments.tokens.files import FileGrowth, read_corpus
 from shardfeed.daemon.feeder.segments.tokens.spans import Chunked, RowShape, cut, find_copies
 from shardfeed.daemon.store.objects import Store
 from shardfeed.protocol.objects import DamagedObjectError
@@ -43,6 +44,7 @@ class Cutter:
     def __init__(self, settings: TokenSettings, host: Host) -> None:
         self._shape = RowShape(settings.seq_len, settings.pack, settings.documents)
         self._host, self._store = host, Store(host.state_dir)
+        self._growth = FileGrowth(settings, host)
         self.how_far = ""
 
     def copies(self, shard: Shard, span: Span, held_out: Hashes, held_out_id: str) -> Work[str]:
@@ -68,10 +70,30 @@ class Cutter:
         sorted_start = functools.lru_cache(1)(lambda count: np.sort(listed[:count]))
         for done, entry in enumerate(entries):
             self.how_far = how_far(done, len(entries))
-            shard, span = ledger.shards[entry], ledger.table.spans[entry]
+            shard, span = self._with_stored_index(ledger.shards[entry]), ledger.table.spans[entry]
             again = yield from self._on_index(shard, self._cutting(span, sorted_start(span.copies)))
             if again._replace(copies=span.copies) != span:
                 raise shard_lost(shard, "has other documents than it had, or another separator")
+
+    def _with_stored_index(self, shard: Shard) -> Shard:
+        """Return the shard with today's index of its file, if the store lacks its own.
+
+        The daemon indexes a file only as it is now, so the index of one that has grown never comes back.
+        """
+        if os.path.exists(self._store.path(f"{INDEX_KIND}/{shard.index_version}")):
+            return shard
+        now = self._newest.get(shard.name)
+        if (
+            now
+            and now.index_version
+            and (shard.reads_like(now) or self._growth.has_grown(shard, now))
+        ):
+            return shard.indexed_as(now)
+        return shard
+
+    @functools.cached_property
+    def _newest(self) -> dict[str, Shard]:
+        return {one.name: one for one in read_corpus(self._host, self._host.newest()).shards}
 
     def _cutting(self, span: Span, copies: Hashes) -> Callable[[IndexFile], Chunked[Span]]:
         return lambda index: cut(self._store, index, span, self._shape, copies)
