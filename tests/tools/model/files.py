@@ -1,4 +1,4 @@
-"""What a root holds, as values. Every token says where it comes from."""
+"""What a root holds, as values."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
@@ -7,14 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.support.root import BOS, SEP, SampleSet
+from tests.support.root import BOS, SampleSet
+from tests.tools.model.contents import FIRST_ID, LONGEST, content_of, is_masked
 
-DOCUMENT = 10
-"""The tokens of each document, with its separator."""
-LONGEST = 200
-ORIGINS = 300
-"""So many shards of `LONGEST` tokens fit in uint16."""
-FIRST_ID = 100
+MASKED = "chat_*"
+"""The names of the shards that have a loss mask."""
 BASE = "base.bin"
 """It stays, so that there is always something to train on and to validate on."""
 SETS = ["a", "b"]
@@ -26,31 +23,6 @@ class Shard(NamedTuple):
     identity: int
     """A copy has its own. Renaming and growth keep it."""
     size: int
-
-
-class Span(NamedTuple):
-    origin: int
-    start: int
-    stop: int
-
-
-def tokens_of(span):
-    positions = np.arange(span.start, span.stop)
-    tokens = FIRST_ID + span.origin * LONGEST + positions
-    return np.where(positions % DOCUMENT == DOCUMENT - 1, SEP, tokens).astype("<u2")
-
-
-def span_of(row):
-    first = 1 if row[0] == SEP else 0
-    origin, start = divmod(int(row[first]) - first - FIRST_ID, LONGEST)
-    span = Span(origin, start, start + len(row))
-    assert np.array_equal(row, tokens_of(span)), f"the row {row} is in no shard"
-    return span
-
-
-def places_in(rows):
-    """The origin and position of each token that is not a separator."""
-    return [divmod(token - FIRST_ID, LONGEST) for token in rows.ravel().tolist() if token != SEP]
 
 
 class Sample(NamedTuple):
@@ -105,7 +77,9 @@ class Files:
     def validated(self):
         """By origin, how many tokens val.bin takes."""
         return {
-            shard.origin: min(shard.size, self.val.docs_per_source * DOCUMENT)
+            shard.origin: min(
+                shard.size, content_of(shard.origin).size_of(self.val.docs_per_source)
+            )
             for name, shard in self.shards.items()
             if _matches(name, self.val.sources) and not _matches(name, self.val.exclude)
         }
@@ -114,6 +88,17 @@ class Files:
         names = [name for name in self.shards if _matches(name, self.val.reserved)]
         return {self.shards[name].origin for name in names}
 
+    def validated_quotes(self):
+        return _quotes_within(self.validated())
+
+    def reserved_quotes(self):
+        sizes = {shard.origin: shard.size for shard in self.shards.values()}
+        return _quotes_within({origin: sizes[origin] for origin in self.reserved()})
+
+    def masked(self):
+        """The names of the shards that have a loss mask."""
+        return {name for name, shard in self.shards.items() if is_masked(shard.origin)}
+
 
 class Past:
     """What is true of each origin over all the files that any host has held."""
@@ -121,9 +106,12 @@ class Past:
     def __init__(self):
         self.names, self._identities = defaultdict(set), defaultdict(set)
         self._most_held_out = Counter()
+        self.held_out_quotes = set()
+        """No stream has a reason to hold out any other."""
 
     def add(self, files):
         self._most_held_out |= Counter(files.validated())
+        self.held_out_quotes |= files.validated_quotes() | files.reserved_quotes()
         for name, shard in files.shards.items():
             self.names[shard.origin].add(name)
             self._identities[shard.origin].add(shard.identity)
@@ -136,6 +124,10 @@ class Past:
     def most_held_out(self, origin):
         """No stream has a reason to hold out more."""
         return self._most_held_out[origin]
+
+
+def _quotes_within(sizes):
+    return {one for origin, size in sizes.items() for one in content_of(origin).quotes_within(size)}
 
 
 def _matches(name, globs):

@@ -4,12 +4,17 @@ import hashlib
 import shutil
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 
 from shardfeed import UnreachableError
 from shardfeed.daemon.corpus.snapshot import Corpus
+from shardfeed.protocol.objects import versions_in
+from shardfeed.protocol.streams.validation.format import Manifest
+from shardfeed.protocol.streams.validation.piece import Piece
 from tests.support.daemon import Daemon, until
 from tests.support.root import Root
-from tests.tools.model.files import Files, Past, Span, sample_set, tokens_of
+from tests.tools.model.contents import QUOTES, is_masked, mask_file, shard_file
+from tests.tools.model.files import Files, Past, sample_set
 
 RIGHT_SHARDS = {"dir": "tokenized", "dtype": "uint16", "separator": 4}
 # Nothing is asserted of this time. It only decides which host serves a stream that is slow to move.
@@ -25,8 +30,8 @@ class Host:
         self.files = Files()
         self.is_up = False
         self.corpora = {}
-        """The files behind each snapshot of the corpus that it has had."""
-        self.corpus = None
+        """The files behind each version of the corpus that it has had."""
+        self.snapshot = None
         self._write_settings(self.files)
 
     @property
@@ -74,11 +79,21 @@ class Host:
         if self.is_up:
             self._settle()
 
-    def digests_in(self, snapshot):
+    def digests_in(self, corpus):
         """Return each shard's digest by its name, or None if this host does not have that corpus."""
         with suppress(FileNotFoundError):
-            data = (self.root / f".shardfeed/store/corpus/{snapshot}").read_bytes()
-            return {shard.name: shard.digest for shard in Corpus.parse(data).shards}
+            shards = Corpus.parse(self._stored(f"corpus/{corpus}")).shards
+            return {shard.name: shard.digest for shard in shards}
+
+    def documents_in(self, version):
+        """Return the documents of a version of val.bin, or None if this host does not have it."""
+        with suppress(FileNotFoundError):
+            manifest, documents = Manifest.parse(self._stored(f"val/{version}")), set()
+            for source in manifest.sources:
+                piece = Piece.parse(self._stored(source.piece))
+                tokens = manifest.encoding.read(piece.tokens).tolist()
+                documents |= {tuple(tokens[start:stop]) for start, stop in piece.bounds.tolist()}
+            return documents
 
     @contextmanager
     def with_wrong_settings(self, wrong):
@@ -90,6 +105,9 @@ class Host:
             self.root.configure(shards=RIGHT_SHARDS)
             self._reload()
         self._settle()
+
+    def _stored(self, key):
+        return (self.root / f".shardfeed/store/{key}").read_bytes()
 
     def _write_settings(self, files):
         val, calibration = files.val._asdict(), files.shape._asdict()
@@ -110,16 +128,20 @@ class Host:
         folder = self.root / "tokenized"
         gone = {shard: name for name, shard in old.items() if name not in new}
         for name, shard in new.items():
-            was, data = old.get(name), tokens_of(Span(shard.origin, 0, shard.size))
+            was, data = old.get(name), shard_file(shard.origin, shard.size)
+            if is_masked(shard.origin) and was != shard:  # a mask lands before its shard
+                self.root.land(f"tokenized/{name}.loss", mask_file(shard.origin, shard.size))
             if shard in gone:
                 (folder / gone.pop(shard)).rename(folder / name)
             elif was and was.origin == shard.origin and was.size < shard.size:
                 with open(folder / name, "ab") as file:
-                    file.write(data[was.size :].tobytes())
+                    file.write(data[2 * was.size :])
             elif was != shard:
-                self.root.land(f"tokenized/{name}", data.tobytes())
+                self.root.land(f"tokenized/{name}", data)
         for name in gone.values():
             (folder / name).unlink()
+        for name in old.keys() - new.keys():
+            (folder / f"{name}.loss").unlink(missing_ok=True)
 
     def _settle(self):
         digests = _digests(self.files)
@@ -127,10 +149,10 @@ class Host:
         def has_every_shard():
             self.daemon.settle()
             snapshot = self.daemon.corpus()["snapshot"]
-            return self.digests_in(snapshot) == digests and snapshot
+            return snapshot and self.digests_in(versions_in(snapshot)[0]) == digests and snapshot
 
-        self.corpus = until(has_every_shard, what="the corpus to hold every shard")
-        self.corpora[self.corpus] = self.files
+        self.snapshot = until(has_every_shard, what="the corpus to hold every shard")
+        self.corpora[versions_in(self.snapshot)[0]] = self.files
 
 
 class Hosts:
@@ -139,6 +161,8 @@ class Hosts:
     def __init__(self, folder):
         self.first, self.replica = self.both = Host(folder / "first"), Host(folder / "replica")
         self.past = Past()
+        self._quotes = {}
+        """By version of val.bin."""
         self._stack = ExitStack()
 
     def __enter__(self):
@@ -158,14 +182,26 @@ class Hosts:
             host.start()
 
     def files_of(self, snapshot):
-        """A run that holds out its validation version pins a corpus that `status` never shows."""
-        known = self.first.corpora.get(snapshot) or self.replica.corpora.get(snapshot)
+        """A stream that holds out more, or leaves out masked shards, has a corpus of its own."""
+        corpus, _ = versions_in(snapshot)
+        known = self.first.corpora.get(corpus) or self.replica.corpora.get(corpus)
         if not known:
-            digests = self.first.digests_in(snapshot)
-            held = [self.first.files, *reversed(self.first.corpora.values())]
-            known = next((files for files in held if _digests(files) == digests), held[0])
-            self.first.corpora[snapshot] = known
+            host = self.first if self.first.digests_in(corpus) else self.replica
+            digests = host.digests_in(corpus)
+            held = (host.files, *reversed(host.corpora.values()))
+            alike = (_without_masked(files, keeping=digests) for files in held)
+            known = next((files for files in alike if _digests(files) == digests), None)
+            assert known, f"a snapshot has shards that no root has held: {digests}"
+            host.corpora[corpus] = known
         return known
+
+    def quotes_validated_in(self, snapshot):
+        """Return the quotes that are documents of the snapshot's version of val.bin."""
+        _, version = versions_in(snapshot)
+        if version not in self._quotes:
+            documents = self.first.documents_in(version) or self.replica.documents_in(version)
+            self._quotes[version] = {at for at, quote in enumerate(QUOTES) if quote in documents}
+        return self._quotes[version]
 
     def waiting_for(self, action):
         """If `action` waits for the first endpoint, that is brought back, as its user would do."""
@@ -183,9 +219,16 @@ class Hosts:
 def _digests(files):
     """Return each shard's digest by its name. A shard this small is sampled whole."""
     return {
-        name: hashlib.sha256(tokens_of(Span(shard.origin, 0, shard.size))).hexdigest()[:24]
+        name: hashlib.sha256(shard_file(shard.origin, shard.size)).hexdigest()[:24]
         for name, shard in files.shards.items()
     }
+
+
+def _without_masked(files, keeping):
+    left_out = files.masked() - keeping.keys()
+    return replace(
+        files, shards={name: one for name, one in files.shards.items() if name not in left_out}
+    )
 
 
 def _contents(files):

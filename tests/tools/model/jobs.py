@@ -22,7 +22,9 @@ from shardfeed import (
     StateError,
     UsageError,
 )
-from tests.tools.model.files import BASE, places_in
+from shardfeed.protocol.objects import versions_in
+from tests.tools.model.contents import places_in
+from tests.tools.model.files import BASE, MASKED
 from tests.tools.model.judges import CalibrationJudge, Step, TokenJudge, ValidationJudge
 from tests.tools.model.rules import Rule
 
@@ -32,6 +34,7 @@ _REPLAYED_STEPS = 12
 NEVER = 10**9
 """A stage at so many tokens is never reached, so the epoch before it never ends."""
 _MOST_REMEDIES = 8
+_MASK_REMEDY = "leave such shards out with mix="
 _run_numbers = itertools.count()
 
 
@@ -85,7 +88,9 @@ class Job:
     def resume(self, world_size, run):
         self._state, self._judge = self._saved.state, copy.deepcopy(self._saved.judge)
         is_held = run == "snapshot" and self._kind == "tokens" and self._state
-        self._snapshot = self._hosts.first.corpus if is_held else None
+        # Windows follow a snapshot= even into a masked shard, and only warn.
+        is_fit = self._settings.get("pack") or not self._hosts.first.files.masked()
+        self._snapshot = self._hosts.first.snapshot if is_held and is_fit else None
         if run == "none":
             self._open(1, None)
         elif run == "same" and self._saved.run:
@@ -248,9 +253,13 @@ class Job:
         if run and not self._snapshot:
             if info.snapshot not in run.snapshots and info.snapshot != self._judge.snapshot:
                 validation = run.validation
+                assert run.version in (None, *versions_in(info.snapshot)[1:]), (
+                    f"a snapshot does not hold out the run's version: {info}"
+                )
             run.snapshots.add(info.snapshot)
         heard, self._heard = self._heard, []
         files, is_pinned = self._files_of(info), bool(run or self._snapshot)
+        quotes = self._hosts.quotes_validated_in(info.snapshot) if files else set()
         return Step(
             info,
             state,
@@ -259,6 +268,7 @@ class Job:
             newest,
             is_pinned,
             validation,
+            quotes,
             self._settings,
             self._hosts.past,
         )
@@ -316,7 +326,7 @@ class Job:
 
     def _is_rightly_refused(self, error):
         """A new job may not start on a root that has a fault. It tries again after the next step."""
-        if "No new token stream starts" not in str(error):
+        if "No new token stream starts" not in str(error) or _MASK_REMEDY in str(error):
             return False
         assert self._state is None, f"a stream that was under way was refused: {error!r}"
         assert any(host.has_a_fault for host in self._hosts.both), (
@@ -349,6 +359,11 @@ class Job:
         elif isinstance(error, RejectedInputError) and "val.reserved now keeps" in message:
             assert self._state is None, needless
             assert self._hosts.first.files.reserved(), needless
+        elif isinstance(error, RejectedInputError) and _MASK_REMEDY in message:
+            masked = set().union(*(host.files.masked() for host in self._hosts.both))
+            assert any(map(self._reads, masked)), needless
+            assert not self._settings.get("pack"), needless
+            self._settings = {**self._settings, "mix": Rule.of(self._settings).without(MASKED)}
         elif isinstance(error, UsageError) and (key := re.search(r"'(\S+)' of mix", message)):
             self._mend_key(key[1], message)
         elif isinstance(error, UsageError) and "Add shards" in message:

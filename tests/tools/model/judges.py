@@ -5,17 +5,11 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from shardfeed.protocol.streams.tokens.ledger import read_ledger
-from tests.tools.model.files import (
-    SETS,
-    Files,
-    Past,
-    places_in,
-    prefix_and_sample,
-    samples_in,
-    span_of,
-)
+from tests.tools.model.contents import content_of, is_masked, is_trained, places_in
+from tests.tools.model.documents import CopyJudge, EpochJudge, judge_packed_step
+from tests.tools.model.files import SETS, Files, Past, prefix_and_sample, samples_in
 from tests.tools.model.mixtures import Extent, PassJudge, ShareJudge
+from tests.tools.model.rows import entries_of, rows_of
 from tests.tools.model.rules import Rule
 
 
@@ -34,11 +28,21 @@ class Step:
     """Whether a run or `snapshot=` may hold the job to older data."""
     validation: dict
     """By origin, the tokens of the run's validation version, if it was pinned before this snapshot."""
+    validated_quotes: set
+    """Those in the version of val.bin that the snapshot names."""
     settings: dict
     """Those that the step was taken under. They alone decide what it may hold."""
     past: Past
     batches: dict = field(default_factory=dict)
     """By rank."""
+
+    @property
+    def position(self):
+        return self.batches[0].position
+
+    @property
+    def ends_epoch(self):
+        return self.position.after.epoch != self.info.epoch
 
     def column(self, name):
         return [row for rank in sorted(self.batches) for row in self.batches[rank][name]]
@@ -55,21 +59,22 @@ class TokenJudge:
         self._warned_of = set()
         self._rows = Counter()
         """By origin, in the whole job."""
+        self._numbers = defaultdict(dict)
+        """By entry, a number for each row that has come, by its first token."""
+        self._row_with = {}
+        """By entry and target, the first token of the row that has it."""
         self._passes, self._shares = PassJudge(), ShareJudge()
+        self._copies, self._epochs = CopyJudge(), EpochJudge()
         self._begin_epoch()
 
     def hear(self, warning, known_files):
-        raised = re.search(r"\[val\] now asks for more of (.+?) than", warning)
-        if match := raised or re.search(
-            r"(?:shardfeed: |^)(.+?) has grown since it joined", warning
-        ):
-            for files in known_files:
-                names = files.shards.keys()
-                if not match[1].endswith(" more"):  # a warning names five shards at most
-                    names &= match[1].split(", ")
-                self._warned_of |= {files.shards[name].origin for name in names}
+        if raised := re.search(r"\[val\] now asks for more of (.+?) than", warning):
+            self._warned_of |= _origins_in(raised[1], known_files)
+        if stale := re.search(r"There are copies in (.+?) of documents", warning):
+            self._copies.warned_of |= _origins_in(stale[1], known_files)
 
     def judge(self, step):
+        rule, rows, entries = Rule.of(step.settings), rows_of(step), entries_of(step)
         is_new_epoch = step.info.epoch != self._epoch
         if is_new_epoch:
             self._begin_epoch()
@@ -79,19 +84,19 @@ class TokenJudge:
         if is_new_epoch and step.newest:
             self._require_warnings(step.newest.validated())
             if not step.is_pinned:
-                assert _names(step.files) == _names(step.newest), "the epoch reads older shards"
-        rule, spans = Rule.of(step.settings), list(map(span_of, step.column("tokens")))
-        extents = _extents(step, rule)
-        self._passes.begin_step(rule, self._epoch, len(spans), extents)
-        for span in spans:
-            self._judge_row(span, step.files, rule)
-            self._passes.judge(span.origin, span.start)
+                _require_newest(step, rule)
+        self._copies.judge(step, rows)
+        for row in rows:
+            self._judge_row(row, step.files, rule)
+        self._judge_passes(rule, rows, entries)
+        _require_every_shard(step.files, rule, entries)
+        if rule.pack:
+            judge_packed_step(step, rule, rows)
+            heads = {one.origin: one.span.first for one in reversed(entries)}
+            self._epochs.judge(step, rule, rows, heads)
         if rule.stages:
-            for name, shard in step.files.shards.items():  # a rewritten one too
-                is_due = rule.reads(name) and not step.past.was_copied(shard.origin)
-                assert shard.origin in extents or not is_due, f"a shard is in no pass: {name}"
-            self._judge_sources(step, rule, spans)
-        self._rows.update(span.origin for span in spans)
+            self._judge_sources(step, rule, rows)
+        self._rows.update(row.origin for row in rows)
 
     def judge_progress(self, progress, settings, past):
         """Rows count by their shard's name, so those of one that had several may go with any of them."""
@@ -108,7 +113,7 @@ class TokenJudge:
                 )
 
     def _begin_epoch(self):
-        self._served, self._copies = Counter(), defaultdict(set)
+        self._served = set()
         self._origins_named, self._joined_size, self._least_size = defaultdict(set), {}, {}
 
     def _join(self, step):
@@ -116,8 +121,7 @@ class TokenJudge:
         self._asked = Counter(files.validated()) | Counter(step.validation)
         for name, shard in files.shards.items():
             origin = shard.origin
-            is_first = not self._copies[origin]
-            self._copies[origin].add(shard.identity)
+            is_first = origin not in self._least_size
             self._origins_named[name].add(origin)
             self._least_size[origin] = min(shard.size, self._least_size.get(origin, shard.size))
             # One that takes another's name may wait for the next epoch, and then has no hold-out yet.
@@ -137,34 +141,47 @@ class TokenJudge:
             if self._first_trained.get(origin, tokens) < tokens:
                 assert origin in self._warned_of, f"validation grew into shard {origin}, unwarned"
 
-    def _judge_row(self, span, files, rule):
-        origin = span.origin
-        assert origin not in files.reserved(), f"a reserved shard is served: {span}"
-        assert span.start >= self._held_out[origin], f"the stream's hold-out is served: {span}"
-        if span.start < self._asked[origin]:
-            assert origin in self._warned_of, f"validation tokens are served, unwarned: {span}"
-        self._first_trained[origin] = min(span.start, self._first_trained.get(origin, span.start))
-        for target in range(span.start + 1, span.stop):
-            if rule.may_repeat:  # of several copies, one may have given it every time
-                self._served[origin, target] = max(1, self._served[origin, target])
-                continue
-            self._served[origin, target] += 1
-            is_new = self._served[origin, target] <= len(self._copies[origin])
-            assert is_new, f"a window is repeated within an epoch: {span}"
+    def _judge_row(self, row, files, rule):
+        origin = row.origin
+        assert origin not in files.reserved(), f"a reserved shard is served: {row}"
+        assert rule.pack or not is_masked(origin), f"a masked shard is served in windows: {row}"
+        assert row.start >= self._held_out[origin], f"the stream's hold-out is served: {row}"
+        if row.start < self._asked[origin]:
+            assert origin in self._warned_of, f"validation tokens are served, unwarned: {row}"
+        self._first_trained[origin] = min(row.start, self._first_trained.get(origin, row.start))
+        targets = {(origin, target) for target in row.targets}
+        is_new = self._served.isdisjoint(targets)
+        assert is_new or rule.may_repeat, f"a target is repeated within an epoch: {row}"
+        self._served |= targets
 
-    def _judge_sources(self, step, rule, spans):
+    def _judge_passes(self, rule, rows, entries):
+        """Rows share no target, and come once in a pass. So no target counts twice in one."""
+        extents = {one: Extent(name, range(one.span.rows)) for one, name in entries.items()}
+        self._passes.begin_step(rule, self._epoch, len(rows), extents)
+        for row in rows:
+            own = [
+                one for one in entries if one.origin == row.origin and one.span.first <= row.start
+            ]
+            assert own, f"a row is of no entry: {row}"
+            entry, numbers = own[-1], self._numbers[own[-1]]
+            for target in row.targets:
+                first = self._row_with.setdefault((entry, target), row.start)
+                assert first == row.start, f"two rows have one target: {row}, and that at {first}"
+            self._passes.judge(entry, numbers.setdefault(row.start, len(numbers)))
+
+    def _judge_sources(self, step, rule, rows):
         shards, past = step.files.shards, step.past
         filled = {
             rule.source_of(name)
             for name, (origin, _, _) in shards.items()
-            if self._least_size[origin] - past.most_held_out(origin) > rule.seq_len
+            if _has_a_row(origin, past.most_held_out(origin), self._least_size[origin], rule)
             and not past.was_copied(origin)
         }
-        rows = enumerate(zip(spans, step.column("source"), strict=True), self._rows.total())
-        for number, (span, place) in rows:
+        sourced = zip(rows, step.column("source"), strict=False)  # fillers come last
+        for number, (row, place) in enumerate(sourced, self._rows.total()):
             source = step.info.sources[place]
-            names = [name for name, shard in shards.items() if shard.origin == span.origin]
-            assert source in map(rule.source_of, names), f"a row is not of its source: {span}"
+            names = [name for name, shard in shards.items() if shard.origin == row.origin]
+            assert source == rule.source_of_copies(names), f"a row is not of its source: {row}"
             weights = rule.weights_at(number)
             self._shares.judge(rule, (self._epoch, self.snapshot), weights, filled, source)
 
@@ -236,24 +253,51 @@ class ValidationJudge:
         for batch in step.batches.values():
             rows = zip(batch["tokens"], batch["mask"], batch["source"], strict=True)
             for row, mask, source in rows:
-                targets = {(int(source), place) for place in places_in(row[1:][mask])}
+                places = places_in(row[1:][mask])
+                assert all(is_trained(*one) for one in places), f"a masked token counts: {row}"
+                targets = {(int(source), place) for place in places}
                 assert not targets & self._served, f"a row is repeated within a pass: {row}"
                 self._served |= targets
 
 
-def _extents(step, rule):
-    """By origin, for the shards whose rows can be told apart.
-
-    Where a shard's windows begin and end is the stream's own word, since hold-outs are judged apart.
-    """
-    position = step.batches[0].position
-    ledger = read_ledger(position.settings, position.segment)
+def _origins_in(listed, known_files):
+    """A warning names five shards at most. If it has left some out, it may mean any."""
     return {
-        origin: Extent(name, range(held_out, tokens - rule.seq_len, rule.seq_len))
-        for name, _, _, tokens, _, held_out in itertools.compress(ledger.shards, ledger.live)
-        if not step.past.was_copied(origin := step.files.shards[name].origin)
+        shard.origin
+        for files in known_files
+        for name, shard in files.shards.items()
+        if listed.endswith(" more") or name in listed.split(", ")
     }
 
 
-def _names(files):
-    return {name: shard.origin for name, shard in files.shards.items()}
+def _require_newest(step, rule):
+    def origins(files):
+        left_out = set() if rule.pack else files.masked()
+        return {name: shard.origin for name, shard in files.shards.items() if name not in left_out}
+
+    assert origins(step.files) == origins(step.newest), "the epoch reads older shards"
+    assert step.validated_quotes == step.newest.validated_quotes(), (
+        "the epoch holds out an older version"
+    )
+
+
+def _require_every_shard(files, rule, entries):
+    """What is added to a shard joins at once. So does a mixture's new shard, a rewritten one too."""
+    stops = {entry.origin: entry.span.stop for entry in entries}
+    for name, (origin, _, size) in files.shards.items():
+        if rule.reads(name) and (rule.pack or not is_masked(origin)):
+            assert origin in stops or not rule.stages, f"a shard is in no pass: {name}"
+            assert stops.get(origin, size) == size, f"a shard's end is in no pass: {name}"
+
+
+def _has_a_row(origin, first, stop, rule):
+    """Whether these tokens are sure to give a row, whichever quotes are held out."""
+    if is_masked(origin) and not rule.pack:
+        return False
+    content = content_of(origin)
+    quoted = {positions.start for positions in content.quotes.values()}
+    return any(
+        first <= start and end <= stop and start not in quoted
+        for start, end in itertools.pairwise([0, *content.ends])
+        if rule.pack or end - start >= 2 * rule.seq_len
+    )

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from tests.tools.model.files import BASE, DOCUMENT, LONGEST, ORIGINS, SETS, Files, Shard, Val
+from tests.tools.model.contents import FIRST_MASKED, ORIGINS, content_of, is_masked
+from tests.tools.model.files import BASE, MASKED, SETS, Files, Shard, Val
 from tests.tools.model.jobs import NEVER, Job
 
 _SIZES = [{"batch_size": size} for size in (2, 1, 3)]
@@ -31,12 +32,22 @@ _KEYS = [
     {"batch_size": 2, "mix": {"web_*": 1, BASE: 2}, "exhausted": "drop"},
 ]
 _ENDLESS = [(0, {"web_*": 3, BASE: 1}), (NEVER, {BASE: 1})]
+_PACKED = {"pack": True, "seq_len": 8}
+_PACKED_RULES = [
+    {"batch_size": 2, "mix": {"web_*": 1, "*": 1}},
+    {"batch_size": 3, "mix": {"web_*": 1, "*": 2}, "exhausted": "drop"},
+    {"batch_size": 1, "mix": [(0, {"*": 1}), (100, {"web_*": 1, "*": 3})]},
+    {"batch_size": 2, "mix": {"web_*": 1, BASE: 1}, "exhausted": "stop"},
+    {"batch_size": 2},
+]
 JOBS = [
     ("tokens", _SIZES[:1]),
     ("tokens", _SIZES),
     ("tokens", _RULES),
     ("tokens", _KEYS),
     ("tokens", [{"batch_size": size, "mix": _ENDLESS} for size in (3, 2)]),
+    ("tokens", [_PACKED | variant for variant in _SIZES]),
+    ("tokens", [_PACKED | variant for variant in _PACKED_RULES]),
     ("calibration", [{"sets": SETS, "batch_tokens": budget} for budget in (32, 20, 50)]),
     ("calibration", [{"sets": sets, "batch_tokens": 32} for sets in (SETS, {"b": 2, "a": 1})]),
     ("validation", _SIZES),
@@ -44,7 +55,7 @@ JOBS = [
 """Each one's kind, and the settings that it changes between."""
 MOST_RANKS = 3
 MOST_SHARDS = 5
-"""A warning names no more. Only a crowd and a remedy go past it."""
+"""A warning names no more. Only a crowd, a masked shard and a remedy go past it."""
 CROWD = 17
 """When so many shards go and as many land, there are hundreds of ways to pair them."""
 SOURCES = ["web", "code"]
@@ -93,11 +104,17 @@ def step(**strategies):
     return register
 
 
+def _name_for(shard, name):
+    """A masked shard's names are such that one key of a mix can leave them all out."""
+    return MASKED.replace("*", name) if is_masked(shard.origin) else name
+
+
 class Machine:
     def __init__(self, hosts):
         self._hosts, self._jobs, self._crowds = hosts, [], []
         self._replica_lags = False
         self._identities, self._set_versions = itertools.count(), itertools.count()
+        self._masked_origins = itertools.count(FIRST_MASKED)
 
     def teardown(self):
         for job in self._jobs:
@@ -106,7 +123,7 @@ class Machine:
             assert "Traceback" not in host.daemon.log, host.daemon.log
 
     def begin(self, val, seed, rounds, jobs):
-        shards = {name: self._new_shard(6) for name in NAMES[:2]} | {BASE: self._new_shard(10)}
+        shards = {name: self._new_shard(6) for name in NAMES[:2]} | {BASE: self._new_shard(12)}
         sets = {name: next(self._set_versions) for name in SETS}
         self._hosts.reset(Files(shards, sets, Val(**val)))
         self._crowds = [
@@ -128,6 +145,13 @@ class Machine:
     def land(self, name, documents, pace):
         """Under a name that is in use, it replaces that shard."""
         self._change(self._files.with_shard(name, self._new_shard(documents)), pace)
+
+    @step(name=st.sampled_from(NAMES[:3]), documents=documents)
+    def land_masked(self, name, documents, pace):
+        """The packed jobs read it. The others must leave it out."""
+        shard = self._new_shard(documents + 2, next(self._masked_origins))
+        self._hold(self._files.with_shard(_name_for(shard, name), shard))
+        self._train([steps + 5 for steps in pace])
 
     @step(pick=picks, documents=documents)
     def grow(self, pick, documents, pace):
@@ -164,14 +188,15 @@ class Machine:
     def rename(self, pick, to, pace):
         files = self._files
         if name := self._pick(pick):
-            files = files.without_shard(name).with_shard(to, files.shards[name])
+            shard = files.shards[name]
+            files = files.without_shard(name).with_shard(_name_for(shard, to), shard)
         self._change(files, pace)
 
     @step(pick=picks, to=names)
     def copy(self, pick, to, pace):
         shard = self._files.shards[self._pick(pick) or BASE]
         copy = shard._replace(identity=next(self._identities))
-        self._change(self._files.with_shard(to, copy), pace)
+        self._change(self._files.with_shard(_name_for(copy, to), copy), pace)
 
     @step(pick=picks)
     def delete(self, pick, pace):
@@ -304,16 +329,19 @@ class Machine:
     def _files(self):
         return self._hosts.first.files
 
-    def _new_shard(self, documents):
+    def _new_shard(self, documents, masked_origin=None):
         identity = next(self._identities)
-        assert identity < ORIGINS, "an example has too many steps"
-        return Shard(identity, identity, documents * DOCUMENT)
+        origin = masked_origin or identity
+        assert identity < FIRST_MASKED, "an example has too many steps"
+        assert origin < ORIGINS, "an example has too many masked shards"
+        return Shard(origin, identity, content_of(origin).size_of(documents))
 
     def _grown(self, name, documents):
         shard = self._files.shards[name]
         if self._hosts.past.was_copied(shard.origin):
             return shard
-        return shard._replace(size=min(LONGEST, shard.size + documents * DOCUMENT))
+        content = content_of(shard.origin)
+        return shard._replace(size=content.size_of(content.ends.index(shard.size) + 1 + documents))
 
     def _add_shards(self):
         """As a user does whom an error tells to: a large one for each source, under new names."""

@@ -10,13 +10,15 @@ class Rule:
     stages: list = field(default_factory=list)
     """Pairs of a count of tokens and a dict of weights. A stream with no mix has none."""
     exhausted: str | None = None
+    pack: bool = False
 
     @classmethod
     def of(cls, settings):
+        seq_len, pack = settings["seq_len"], settings.get("pack", False)
         if not (mix := settings.get("mix")):
-            return cls(settings["seq_len"])
+            return cls(seq_len, pack=pack)
         stages = [(0, mix)] if isinstance(mix, dict) else mix
-        return cls(settings["seq_len"], stages, settings.get("exhausted", "repeat"))
+        return cls(seq_len, stages, settings.get("exhausted", "repeat"), pack)
 
     @property
     def may_repeat(self):
@@ -28,8 +30,12 @@ class Rule:
 
     def source_of(self, name):
         """The key that a shard belongs to, or None."""
-        keys = sorted(self.keys, key=lambda key: key == "*")
-        return next((key for key in keys if fnmatchcase(name, key)), None)
+        return next((key for key in self._keys_as_tried() if fnmatchcase(name, key)), None)
+
+    def source_of_copies(self, names):
+        """Equal shards belong to the first key that reads any of them."""
+        keys = {self.source_of(name) for name in names if self.reads(name)}
+        return next((key for key in self._keys_as_tried() if key in keys), None)
 
     def reads(self, name):
         key = self.source_of(name)
@@ -48,3 +54,10 @@ class Rule:
                 weights |= {to: weights.get(to, 0) + before[key]} if to else {key: 0}
             stages.append((tokens, weights))
         return stages
+
+    def without(self, key):
+        """The stages, with a first key of weight 0 that takes these shards from the others."""
+        return [(at, {key: 0, **weights}) for at, weights in self.stages or [(0, {"*": 1})]]
+
+    def _keys_as_tried(self):
+        return sorted(self.keys, key=lambda key: key == "*")
