@@ -6,12 +6,13 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_short_soak(tmp_path):
-    """`soak` itself compares every batch. Drift needs the long run: see docs/development.md."""
-    result = soak(tmp_path, seconds=12, trainers=8, seed=1)
+    """`soak` itself judges every batch. Drift needs the long run: see docs/development.md."""
+    result = soak(tmp_path, seconds=12, trainers=10, seed=1)
     for count in (
         "batches",
         "land_set",
         "land_shard",
+        "land_masked_shard",
         "kill_trainer",
         "kill_worker",
         "kill_daemon",

@@ -2,22 +2,23 @@
 
     python -m tests.tools.soak                 # ten minutes, 16 trainers
 
-Afterwards every batch that a trainer saw is compared with an undisturbed read. The daemon is
-spared for the last part of the run, so that its memory and open files have time to drift.
+Afterwards every batch that a trainer saw is compared with an undisturbed read, and that read is
+judged by `soak_corpus`. The daemon is spared for the last part of the run, so that its memory and open
+files have time to drift.
 """
 
 import argparse
+import itertools
 import json
 import logging
-import os
 import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
-from contextlib import closing, suppress
+from collections import Counter, defaultdict, deque
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
@@ -27,30 +28,39 @@ from tests.support.batches import digest
 from tests.support.daemon import Daemon, free_port, until
 from tests.support.repository import REPOSITORY
 from tests.support.root import Root
+from tests.tools.soak_corpus import HEAD, RESERVED, Shards, ends_epoch
 
 WORLD = 2
 KILLING_SHARE = 0.6
 BATCHES_PER_CHANGE = 70
+KINDS = ["calibration", "windows", "packed mixture", "calibration mixture", "windows mixture"]
+
+
+def kind_of(job):
+    return KINDS[job % len(KINDS)]
 
 
 def open_stream(root, tcp, trainer, number):
     """Trainers are ranks of jobs of two. The jobs differ in stream and in the way to the daemon.
 
-    Half of them read mixtures, whose weights and batch sizes depend on the batch's `number`.
+    The weights and batch sizes of a mixture depend on the batch's `number`.
     """
     job, rank = divmod(trainer, WORLD)
     client = Client(tcp if job % 3 == 0 else root, timeout=300, shortcut=job % 3 == 1)
     common = {"seed": job, "epochs": None, "rank": rank, "world_size": WORLD, "run": f"job{job}"}
     turn = number // BATCHES_PER_CHANGE % 3
-    match job % 4:
-        case 0:
+    match kind_of(job):
+        case "calibration":
             return client.calibration("v6", 600, **common)
-        case 1:
+        case "windows":  # it begins before any masked shard lands, and must leave those out
             return client.tokens(32, 4, refresh_windows=300, **common)
-        case 2:
+        case "packed mixture":
+            mix = {"mix": {"web_1.bin": 1 + turn, "*": 2}, "exhausted": "drop"}
+            return client.tokens(64, 6 + turn, refresh_windows=100, pack=True, **mix, **common)
+        case "calibration mixture":
             return client.calibration({"v6": 1 + turn, "v7": 1}, 500 + 100 * turn, dim=32, **common)
-        case 3:
-            mix = {"*0.bin": 1 + turn, "*": 2}
+        case "windows mixture":
+            mix = {"web_*1.bin": 1 + turn, "web_*": 2}
             return client.tokens(
                 32, 3 + turn, refresh_windows=300, mix=mix, documents=True, **common
             )
@@ -65,7 +75,7 @@ def read(root, tcp, trainer, number=0, state=None):
             for batch in stream:
                 yield batch, stream
                 number += 1
-                if trainer // WORLD % 4 > 1 and number % BATCHES_PER_CHANGE == 0:
+                if "mixture" in kind_of(trainer // WORLD) and number % BATCHES_PER_CHANGE == 0:
                     break
             state = stream.state_dict()
 
@@ -91,9 +101,10 @@ class Soak:
             server={"bind": self.tcp},
             watch={"settle_seconds": 0.1},
             shards={"dtype": "uint32"},
-            val={"docs_per_source": 2, "group_by": "^."},
+            val={"docs_per_source": HEAD, "group_by": "^.", "reserved": [RESERVED]},
         )
         self.daemon, self.trainers = Daemon(self.root), {}
+        self.shards = Shards(self.root, self.chance)
         self.root.calibration("v7", samples=300, width=48)
         self.land_set()
         self.land_shard()
@@ -105,8 +116,10 @@ class Soak:
         )
 
     def land_shard(self):
-        number = len(os.listdir(self.root / "tokenized"))
-        self.root.numbered_shard(f"{number}.bin", number, self.chance.randint(2000, 20_000))
+        self.shards.land(has_mask=False)
+
+    def land_masked_shard(self):
+        self.shards.land(has_mask=True)
 
     def start_trainer(self, trainer):
         command = [
@@ -157,7 +170,7 @@ class Soak:
     def disturb(self, seconds):
         """Cause random events for this long, and return samples of `usage` from the last part."""
         mean_pause = min(1, seconds / 20)  # a short run must have time for each kind of event
-        gentle = [self.land_set, self.land_shard, self.kill_trainer]
+        gentle = [self.land_set, self.land_shard, self.land_masked_shard, self.kill_trainer]
         harsh = [*gentle, self.kill_worker, self.kill_worker, self.kill_daemon]
 
         def lacks_a_kind():
@@ -191,16 +204,41 @@ class Soak:
             "every trainer",
         )
 
-    def compare(self, trainer):
-        """The run's pins replay its data, so a fresh stream is the undisturbed read."""
-        lines = [line.split() for line in (self.folder / f"{trainer}.log").read_text().splitlines()]
-        numbers = {int(number) for number, _ in lines}
-        assert numbers == set(range(len(numbers))), f"trainer {trainer} skipped a batch"
-        with closing(read(self.root, self.tcp, trainer)) as batches:
-            expected = [digest(next(batches)[0]) for _ in numbers]
-        for number, seen in lines:
-            assert seen == expected[int(number)], f"trainer {trainer} got another batch {number}"
-        return len(lines)
+    def judge(self, job):
+        """Judge all that a job's trainers saw, and return how many batches that was."""
+        logs = {trainer: self.log_of(trainer) for trainer in range(job * WORLD, (job + 1) * WORLD)}
+        steps = self.undisturbed(logs)
+        if "calibration" in kind_of(job):
+            deque(steps, maxlen=0)
+        else:
+            self.shards.judge(steps)
+        return sum(len(seen) for log in logs.values() for seen in log.values())
+
+    def log_of(self, trainer):
+        """Return, by each batch's number, its digest from each time that the trainer took it."""
+        log = defaultdict(list)
+        for line in (self.folder / f"{trainer}.log").read_text().splitlines():
+            number, seen = line.split()
+            log[int(number)].append(seen)
+        assert log.keys() == set(range(len(log))), f"trainer {trainer} skipped a batch"
+        return log
+
+    def undisturbed(self, logs):
+        """Yield a job's steps, each compared with the logs. The run's pins replay its data.
+
+        A packed job is read on to its epoch's end, so that every epoch can be judged whole.
+        """
+        with ExitStack() as stack:
+            ranks = [stack.enter_context(closing(read(self.root, self.tcp, one))) for one in logs]
+            for number in itertools.count():
+                step = [next(rank)[0] for rank in ranks]
+                for (trainer, log), batch in zip(logs.items(), step, strict=True):
+                    is_same = set(log.get(number, ())) <= {digest(batch)}
+                    assert is_same, f"trainer {trainer} got another batch {number}"
+                yield step
+                is_logged = any(number + 1 in log for log in logs.values())
+                if not is_logged and ("mask" not in step[0] or ends_epoch(step[0])):
+                    return
 
 
 def soak(folder, seconds, trainers, seed):
@@ -216,7 +254,7 @@ def soak(folder, seconds, trainers, seed):
             for process in run.trainers.values():
                 process.kill()
                 process.wait()
-        batches = sum(map(run.compare, range(trainers)))
+        batches = sum(map(run.judge, range(trainers // WORLD)))
         assert "Traceback" not in run.daemon.log, run.daemon.log
     third = max(1, len(samples) // 3)
     early, late = (
@@ -236,7 +274,7 @@ def main():
         prog="python -m tests.tools.soak", description=__doc__.splitlines()[0]
     )
     parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--trainers", type=int, default=16)
+    parser.add_argument("--trainers", type=int, default=16, help="an even number")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trainer", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
