@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 def test_no_wrong_data_is_served_in_silence(tmp_path):
     with Hosts(tmp_path) as hosts:
-        failure = replay(hosts, history(seed=1, least=1, most=1))
+        failure = replay(hosts, history(seed=8, least=1, most=1))
     if failure:
         raise AssertionError(
             f"Replay with python -m tests.tools.model --replay FILE: {failure}"

@@ -52,7 +52,7 @@ class Windows:
 
     def __init__(self, settings: TokenSettings, ledger: Ledger, tables: str, cache: Cache) -> None:
         self._settings, self._table, self._separator = settings, ledger.table, ledger.separator
-        self._tables, self._cache = tables, cache
+        self._tables, self._cache, self._live = tables, cache, ledger.live
 
     def groups(self, plan: RoundPlan, offset: int, steps: int, world: World) -> Iterator[Group]:
         seq_len, size = self._settings.seq_len, self._settings.batch_size
@@ -69,7 +69,7 @@ class Windows:
     def _skips(self) -> "_Skips":
         spans = self._table.spans
         paths = {entry: f"{self._tables}/{spans[entry].skips}" for entry in sorted(spans)}
-        lists = {entry: paths[entry] for entry in paths if spans[entry].skips}
+        lists = {entry: paths[entry] for entry in paths if spans[entry].skips and self._live[entry]}
         return _Skips(self._table.windows(self._settings.seq_len), lists)
 
     def _arrays(self, entries: Ints, windows: Ints, tokens: Rows) -> GroupArrays:

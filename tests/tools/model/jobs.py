@@ -43,6 +43,7 @@ class Run:
     name: str = field(default_factory=lambda: f"run-{next(_run_numbers)}")
     snapshots: set = field(default_factory=set)
     version: str | None = None
+    """That of val.bin, which its first token round or validation pass has pinned."""
     validation: dict = field(default_factory=dict)
     was_wiped: bool = False
 
@@ -250,12 +251,12 @@ class Job:
 
     def _new_step(self, info, state, newest):
         run, validation = self._run, {}
-        if run and not self._snapshot:
+        if run and not self._snapshot and self._kind == "tokens":
             if info.snapshot not in run.snapshots and info.snapshot != self._judge.snapshot:
                 validation = run.validation
-                assert run.version in (None, *versions_in(info.snapshot)[1:]), (
-                    f"a snapshot does not hold out the run's version: {info}"
-                )
+                _, version = versions_in(info.snapshot)
+                assert run.version in (None, version), f"the run's version is not held out: {info}"
+                run.version = version
             run.snapshots.add(info.snapshot)
         heard, self._heard = self._heard, []
         files, is_pinned = self._files_of(info), bool(run or self._snapshot)

@@ -55,7 +55,7 @@ JOBS = [
 """Each one's kind, and the settings that it changes between."""
 MOST_RANKS = 3
 MOST_SHARDS = 5
-"""A warning names no more. Only a crowd, a masked shard and a remedy go past it."""
+"""A warning names no more. Only masked shards, a remedy, and shards that stay for one step go past it."""
 CROWD = 17
 """When so many shards go and as many land, there are hundreds of ways to pair them."""
 SOURCES = ["web", "code"]
@@ -72,7 +72,7 @@ paces = st.lists(st.sampled_from([0, 1, 2, 3, 5, 8, 13]), min_size=MOST_RANKS, m
 vals = st.fixed_dictionaries(
     {
         "docs_per_source": st.integers(1, 4),
-        "sources": st.sampled_from([["*"], [BASE, "web_*"], [BASE]]),
+        "sources": st.sampled_from([["*"], [BASE, "web_*", MASKED], [BASE]]),
         "exclude": st.sampled_from([[], ["code_*"], ["*_0.bin"]]),
         "reserved": st.sampled_from([[], [], ["code_0.bin"], ["*_1.bin"]]),
     }
@@ -198,6 +198,16 @@ class Machine:
         copy = shard._replace(identity=next(self._identities))
         self._change(self._files.with_shard(_name_for(copy, to), copy), pace)
 
+    @step(documents=documents)
+    def land_twice(self, documents, pace):
+        """A shard lands in one source, and a copy of it in another. Later both go."""
+        web, code = (f"{source}_twin.bin" for source in SOURCES)
+        shard = self._new_shard(documents + 4)
+        copy = shard._replace(identity=next(self._identities))
+        self._hold(self._files.with_shard(web, shard).with_shard(code, copy))
+        self._train([steps + 8 for steps in pace])
+        self._hold(self._files.without_shard(web).without_shard(code))
+
     @step(pick=picks)
     def delete(self, pick, pace):
         self._change(self._files.without_shard(self._pick(pick)), pace)
@@ -228,6 +238,25 @@ class Machine:
     @step(val=vals)
     def reload_val(self, val, pace):
         self._change(replace(self._files, val=Val(**val)), pace)
+
+    @step()
+    def hold_out_quotes(self, pace):
+        """In an epoch that began with no quote held out, the base's two quotes come to be.
+
+        A reserved shard lands with the later one, and `[val]` reaches into the earlier one.
+        """
+        val, quotes = self._files.val, content_of(self._files.shards[BASE].origin).quotes
+        later = max(quotes, key=lambda quote: quotes[quote].start)
+        self._hold(replace(self._files, val=Val(docs_per_source=1)))
+        for job in self._jobs:
+            job.finish_epoch()
+        self._train([1] * MOST_RANKS)
+        fresh = map(self._new_shard, itertools.repeat(6))
+        shard = next(one for one in fresh if later in content_of(one.origin).quotes)
+        more = Val(docs_per_source=2, sources=(BASE,), reserved=("bench*",))
+        self._hold(replace(self._files, val=more).with_shard("bench.bin", shard))
+        self._train([steps + 13 for steps in pace])
+        self._hold(replace(self._files, val=val).without_shard("bench.bin"))
 
     @step(dim=st.sampled_from([8, 4]), prefix=st.sampled_from([[2, 6], [2, 16, 17]]))
     def reload_calibration(self, dim, prefix, pace):
@@ -357,7 +386,8 @@ class Machine:
         return names[pick % len(names)] if names else None
 
     def _change(self, files, pace):
-        if len(files.shards) <= max(MOST_SHARDS, len(self._files.shards)):
+        before, after = (len(one.shards.keys() - one.masked()) for one in (self._files, files))
+        if after <= max(MOST_SHARDS, before):
             self._hold(files)
         self._train(pace)
 
