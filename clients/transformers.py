@@ -197,9 +197,8 @@ class StreamTrainer(StreamEvaluator):
             else:
                 self._causal_loss.align_targets(self.model_wrapped, batch)
             # A function that shifts `labels` by itself has no target for the last input.
-            items = count_targets(targets[:, :-1] if self.compute_loss_func else targets).clamp(
-                min=1
-            )
+            counted = targets[:, :-1] if self.compute_loss_func else targets
+            items = count_targets(counted).clamp(min=1)
             if self.loss_is_scaled_for_ga:  # a subclass has told the Trainer not to divide
                 items = items * len(batches)
             items = items / self.get_cp_size()

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, takewhile
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -114,10 +114,14 @@ def _documents(ids: list[int], mask: list[bool], starts: list[int]) -> list[list
     A document's first token is never a target, so it is shown as the next one is.
     """
     tokens = list(zip(ids, [False, *mask], strict=True))
-    while tokens and tokens[-1] == (ids[-1], False):
-        tokens.pop()
+    repeats = len(list(takewhile((ids[-1], False).__eq__, reversed(tokens))))
+    if repeats > 1:  # one masked token alone may be a document's own
+        del tokens[max(starts[-1], len(tokens) - repeats) :]
     documents = [tokens[start:stop] for start, stop in pairwise([*starts, len(ids)])]
-    return [[(one[0][0], one[:2][-1][1]), *one[1:]] for one in documents if one]
+    for document in documents:
+        if len(document) > 1:
+            document[0] = document[0][0], document[1][1]
+    return [document for document in documents if document]
 
 
 def _marked(

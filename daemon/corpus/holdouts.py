@@ -89,9 +89,9 @@ def _read_hashes(held_out: HeldOutDocuments, store_dir: str) -> Hashes:
                 "documents that can be held out. List in shards.exclude those shards that need only "
                 "stay unread."
             )
-        parts.append(
-            looked_for(documents[: len(documents) - (documents["stop"][-1:] > tokens).sum()])
-        )
+        if len(documents) and documents["stop"][-1] > tokens:  # the head ends within it
+            documents = documents[:-1]
+        parts.append(looked_for(documents))
     return np.unique(np.concatenate(parts))
 
 

@@ -45,6 +45,25 @@ def objections_to_stream(
             + _RELOAD,
             "This stream goes on with the shards that can be read",
         )
+    if unread := facts.rejected_reserved:
+        yield Objection(
+            f"the reserved shards {listed(unread)} are rejected, so copies of their documents cannot "
+            "be held out",
+            f"{next(iter(unread.values()))} If a shard need only stay unread, move it from "
+            f"val.reserved to shards.exclude. {_RELOAD}",
+        )
+    if facts.orphaned_masks:
+        yield Objection(
+            "a shard may lack the loss mask that was meant for it",
+            next(iter(facts.orphaned_masks.values())).removesuffix("."),
+        )
+    if settings.has_positions and (
+        wrong := _problems_among_read(settings, facts.wrongly_separated)
+    ):
+        yield Objection(
+            f"it needs the documents of {listed(wrong)}, and the default separator does not fit",
+            f"{next(iter(wrong.values()))} {_RELOAD}",
+        )
     read = shards_read(settings, corpus)
     if settings.documents and all(by_position := names_by_position(read, facts)):
         after, before = (listed(sorted(names)) for names in by_position)
@@ -68,9 +87,10 @@ def objection_to_masks(
     masked = [one.name for one in shards if one.name in facts.masked and not one.is_held_out_whole]
     if not masked:
         return None
+    needs = "" if facts.is_index_on else " and needs shards.index = true"
     return Objection(
         f"a loss mask leaves out tokens of {listed(masked)}, and windows cannot apply it",
-        "Pass pack=True, which gives the mask, or leave such shards out with mix=",
+        f"Pass pack=True, which gives the mask{needs}, or leave such shards out with mix=",
         "This stream goes on. It reads such a shard only to finish an epoch that has begun it, or to "
         "follow a snapshot that was chosen earlier",
     )

@@ -47,10 +47,18 @@ class CorpusFacts:
     """`val.docs_per_source`, if it is not set and so has its default."""
     rejected: Mapping[str, str] = field(default_factory=dict)
     """The error of each shard that is rejected or unreadable. A folder's name ends in a slash."""
+    rejected_reserved: Mapping[str, str] = field(default_factory=dict)
+    """The error of each reserved shard whose documents should be looked for, and cannot be read."""
+    orphaned_masks: Mapping[str, str] = field(default_factory=dict)
+    """The error of each loss mask that has no shard."""
+    wrongly_separated: Mapping[str, str] = field(default_factory=dict)
+    """Why the default separator does not fit, for each shard of which only token streams need it."""
     doubted: Mapping[str, str] = field(default_factory=dict)
     """A warning for each shard that has one."""
     landing: frozenset[str] = frozenset()
     """The files that are still being written."""
+    landing_masks: frozenset[str] = frozenset()
+    """The shards whose loss masks are still being written."""
     is_index_on: bool = False
     unindexed: tuple[Shard, ...] = ()
     """The readable shards that lack an index of their files as they are now. If the corpus lists one of

@@ -44,9 +44,8 @@ class Runs(NamedTuple):
         low = np.searchsorted(edges, self.starts, side="right")
         parts = np.searchsorted(edges, stops) - low + 1
         firsts = np.cumsum(parts) - parts
-        at = ranges(
-            low, parts
-        )  # an index that is out of range is clipped, and its value overwritten
+        # Each part lies between two edges, except that a run's own bounds are the outermost ones.
+        at = ranges(low, parts)
         starts, ends = edges.take(at - 1, mode="clip"), edges.take(at, mode="clip")
         starts[firsts], ends[firsts + parts - 1] = self.starts, stops
         begins = np.zeros(len(starts), bool)

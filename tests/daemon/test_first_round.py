@@ -52,12 +52,19 @@ def test_a_rejected_shard_refuses_the_streams_that_would_read_it(served):
 
 
 @pytest.mark.parametrize(
-    "remedy", [{"shards": {"exclude": "books.bin"}}, {"val": {"reserved": "b*"}}]
+    "remedy",
+    [{"shards": {"exclude": "books.bin"}}, {"val": {"reserved": "b*"}, "shards": {"index": False}}],
 )
 def test_a_rejected_shard_that_is_not_meant_for_training_refuses_nothing(served, remedy):
     served.root.configure(**remedy).land("tokenized/books.bin", NO_SEPARATOR)
     first = served.round()
     assert (first.shards, "books.bin" in first.warnings) == ({"web.bin"}, "val" in remedy)
+
+
+def test_a_rejected_shard_that_is_reserved_refuses_since_its_copies_cannot_be_found(served):
+    served.root.configure(val={"reserved": "b*"}).land("tokenized/books.bin", NO_SEPARATOR)
+    with pytest.raises(RejectedInputError, match=r"reserved shards books\.bin are rejected"):
+        served.round(mixture({"web*": 1}))
 
 
 def test_a_shard_that_is_still_changing_is_not_rejected(served):

@@ -12,6 +12,7 @@ from shardfeed.daemon.feeder import host
 from shardfeed.daemon.feeder.segments.tokens import cutter, cutting
 from shardfeed.daemon.jobs.retention import RetentionJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
+from shardfeed.protocol.streams.tokens.kind import ledger_after_epoch
 from tests.support import shards
 from tests.support.root import SEP, documents, flat
 from tests.support.streaming import (
@@ -212,6 +213,47 @@ def test_files_are_made_again_when_the_only_index_is_of_the_shard_as_it_has_grow
     shutil.rmtree(root / ".shardfeed/store/cache")
     streams[1].resume()
     assert column(streams[1].take(), "tokens").tolist() == rest
+
+
+def test_rows_that_cannot_be_found_again_give_an_error_whose_remedy_works(root, jobs):
+    files = shards.megatron([[*WEB[0], SEP, *WEB[1]], *WEB[2:]])
+    root.configure(val={"sources": ["wiki.bin"]}).land("tokenized/a.bin", files["a.bin"])
+    jobs.reload().run()
+    stream = LocalJob(jobs, tokens(pack=True, refresh=4))
+    stream.take(2)
+    shards.put(root, {"a.idx": files["a.idx"]})
+    jobs.refresh()
+    stream.take(1)
+    shutil.rmtree(root / ".shardfeed/store/cache")
+    stream.resume()
+    with pytest.raises(ShardChangedError, match=r"documents of a\.bin .*skip_to_epoch"):
+        stream.take(1)
+    stream.cursor = stream.cursor.next_epoch(ledger_after_epoch(stream.settings, stream.cursor))
+    assert stream.take(1, epochs=2)
+
+
+def test_a_stream_is_warned_when_growth_shows_that_it_has_part_of_a_copy(root, jobs):
+    data = np.array(flat([*WEB, WIKI[0]]), "<u2").tobytes()
+    path = root.land("tokenized/web.bin", data[:-10])
+    jobs.refresh()
+    stream = LocalJob(jobs, tokens(pack=True, refresh=10))
+    stream.take(5)
+    with open(path, "ab") as file:
+        file.write(data[-10:])
+    jobs.refresh()
+    stream.take()
+    assert "There are copies in web.bin" in stream.warnings[0]
+
+
+def test_documents_are_not_cut_at_a_default_separator_that_the_shard_contradicts(root, start_jobs):
+    root.configure(val={"sources": []})
+    ids = flat(documents(0, 200, longest=200), separator=50256)
+    root.land("tokenized/a.bin", np.array(ids, "<u2").tobytes())
+    jobs = start_jobs(ShardsJob)
+    jobs.refresh()
+    assert LocalJob(jobs, tokens()).take(1)
+    with pytest.raises(RejectedInputError, match=r"needs the documents of a\.bin.*50256"):
+        LocalJob(jobs, tokens(pack=True)).take(1)
 
 
 def test_the_cache_keeps_only_what_is_used(root, jobs):

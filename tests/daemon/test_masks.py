@@ -1,11 +1,13 @@
 """Loss masks: each layout, in token streams and in validation, and the ways in which one can be wrong."""
 
+import gzip
 import io
+import re
 
 import numpy as np
 import pytest
 
-from shardfeed import RejectedInputError
+from shardfeed import NotReadyError, RejectedInputError
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.protocol.streams.validation.settings import ValidationSettings
 from tests.support import shards
@@ -149,6 +151,9 @@ FAULTS = {
     "token 1: it holds 1002, which is neither -100 nor the token in chat_document.bin": {
         "chat_label_document.bin": np.roll(LABELS, -1)
     },
+    "a.ds.loss: this loss mask is an array of int64": {
+        "a.ds.loss": np.frombuffer(saved(MASK.astype(np.int64)), "u1")
+    },
     "it has two loss masks": {"chat_document.bin.loss": MASK},
 }
 
@@ -170,14 +175,39 @@ def test_a_wrong_mask_rejects_its_shard_until_it_is_mended(root, jobs, problem):
     assert LocalJob(jobs, tokens(pack=True)).take(1)
 
 
-@pytest.mark.parametrize("name", ["labels_mask_0.npy", "b.ds.loss", "b_label_document.bin"])
+@pytest.mark.parametrize(
+    "name", ["labels_mask_0.npy", "plain.loss", "b_label_document.bin", "b_label_document.idx"]
+)
 def test_a_mask_with_no_shard_is_an_error_unless_it_is_excluded(root, jobs, name):
     root.shard("plain.bin", PLAIN)
     root.land(f"tokenized/{name}", MASK.tobytes())
     jobs.refresh(unsettled=[name])
     assert jobs.problems == ""
     jobs.refresh()
-    assert f"{name}: it is a loss mask with no shard beside it" in jobs.problems
+    assert re.search(f"{name}: it is (a|the index of the) loss mask", jobs.problems)
+    with pytest.raises(RejectedInputError, match=name):
+        LocalJob(jobs, tokens(pack=True)).take(1)
     root.configure(shards={"exclude": [name]})
     jobs.reload().run()
     assert jobs.problems == ""
+    assert LocalJob(jobs, tokens(pack=True)).take(1)
+
+
+def test_a_new_stream_waits_for_a_mask_that_is_being_written(root, jobs):
+    root.shard("a.bin", DOCS)
+    jobs.refresh()
+    root.land("tokenized/a.bin.loss", MASK[:100].tobytes())
+    jobs.refresh(unsettled=["a.bin.loss"])
+    with pytest.raises(NotReadyError, match=r"mask of a\.bin is still being written"):
+        LocalJob(jobs, tokens(pack=True)).take(1)
+
+
+@pytest.mark.parametrize(("first_row", "problem"), [("start,end", ""), ("0;10", "line 1")])
+def test_olmos_table_is_never_ignored(root, jobs, first_row, problem):
+    files, table = shards.olmo(DOCS), "token_ids_part_0000.csv.gz"
+    files[table] = gzip.compress(f"{first_row}\n".encode() + gzip.decompress(files[table]))
+    shards.put(root, files)
+    root.configure(shards={"separator": 0})  # so only the table tells the documents
+    jobs.reload().run()
+    assert problem in jobs.problems
+    assert (root.val is None) == bool(problem)

@@ -175,7 +175,6 @@ class CorpusStage(Product):
         config, surveys = self.context.config, self._surveys
         whole = {str(config.file), str(shards_folder(config))}
         yield from self.builds.problems()
-        yield from surveys.orphaned_masks()
         yield from (problem for problem in self.problems() if problem not in self._holdout_warnings)
         of_listing = problems_of_listing(surveys.listing, shards_spec(config))
         of_surveys = (*of_listing, *surveys.builds.problems(), *surveys.problems())

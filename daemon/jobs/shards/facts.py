@@ -27,11 +27,17 @@ def gather_facts(
         tuple([shard for shard in readable if not shard.index_version]) if shards.index else ()
     )
     of_indexes = [(one.name, found) for one in unindexed if (found := index.problem_of(one.name))]
-    problems: dict[str, dict[str, str]] = {"error": {}, "warning": {}}
+    rejected: dict[str, str] = {}
+    rejected_reserved: dict[str, str] = {}
+    doubted: dict[str, str] = {}
     for name, problem in (*surveys.problems_by_shard(), *of_indexes):
-        # No stream reads a reserved shard, but its fault may be that of a setting which all share.
-        level = "warning" if name in reserved.shards else problem.level
-        problems[level].setdefault(name, str(context.shortened(problem)))
+        if problem.level == "warning":
+            problems = doubted
+        elif name not in reserved.shards:
+            problems = rejected
+        else:  # with no index, nothing is wanted of a reserved shard but to stay unread
+            problems = rejected_reserved if shards.index else doubted
+        problems.setdefault(name, str(context.shortened(problem)))
     trained = (shard.name for shard in readable if not shard.is_held_out_whole)
     is_before = shards.separator_position == "before"
     return CorpusFacts(
@@ -47,9 +53,19 @@ def gather_facts(
             () if val.is_set("reserved") else filter(looks_like_validation, trained)
         ),
         default_documents=None if val.is_set("docs_per_source") else val.docs_per_source,
-        rejected=problems["error"],
-        doubted=problems["warning"],
+        rejected=rejected,
+        rejected_reserved=rejected_reserved,
+        orphaned_masks={
+            name: str(context.shortened(one)) for name, one in surveys.orphaned_masks().items()
+        },
+        wrongly_separated={
+            shard.name: str(context.shortened(survey.separator_doubt))
+            for shard, survey in surveyed
+            if survey.separator_doubt
+        },
+        doubted=doubted,
         landing=frozenset(surveys.landing()),
+        landing_masks=frozenset(surveys.with_landing_masks()),
         is_index_on=shards.index,
         unindexed=unindexed,
         coming=frozenset(shard.name for shard in unindexed if index.is_coming(shard)),

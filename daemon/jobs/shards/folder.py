@@ -20,7 +20,7 @@ from pathlib import Path
 from shardfeed.daemon.config.schema import Config, Shards
 from shardfeed.daemon.jobs.calibration.names import is_set_file
 from shardfeed.daemon.jobs.shards.contents.lookalikes import LOSS_MASK
-from shardfeed.daemon.jobs.shards.contents.masks import is_mask_name, mask_names
+from shardfeed.daemon.jobs.shards.contents.masks import is_mask_name, mask_indexed_by, mask_names
 from shardfeed.daemon.jobs.shards.formats import known_formats
 from shardfeed.daemon.jobs.shards.formats.datatrove import possibly_temporary
 from shardfeed.daemon.jobs.shards.formats.raw import SHARD_SUFFIXES
@@ -165,7 +165,7 @@ class ClassifiedFiles:
     refused: dict[str, str]
     """The files that would be shards but for a rule or a setting, each with the reason."""
     orphaned_masks: frozenset[str] = frozenset()
-    """The loss masks that have no shard, and that `shards.exclude` does not name."""
+    """The loss masks with no shard and the masks' indexes with no mask, unless they are excluded."""
 
 
 def classify_files(files: dict[str, Stamp], settings: Shards) -> ClassifiedFiles:
@@ -191,6 +191,9 @@ def classify_files(files: dict[str, Stamp], settings: Shards) -> ClassifiedFiles
             del shards[name], refused[name]
     for name in refused:
         del shards[name]
+    for name in files.keys() - shards.keys() - excluded:
+        if (mask := mask_indexed_by(name)) and mask not in files:
+            orphans.add(name)
     return ClassifiedFiles(shards, refused, frozenset(orphans))
 
 

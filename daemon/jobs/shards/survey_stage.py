@@ -13,6 +13,11 @@ from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import BuilderError, Outcome, Task
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.shards.contents.layout import ContradictionError
+from shardfeed.daemon.jobs.shards.contents.masks import (
+    is_mask_name,
+    mask_names,
+    orphaned_mask_error,
+)
 from shardfeed.daemon.jobs.shards.contents.separator_position import (
     first_of_each_series,
     followed_firsts,
@@ -157,6 +162,11 @@ class SurveyStage:
         unsettled = self.listing.unsettled if self.listing else frozenset()
         return {*self._unfinished(), *(unsettled & self._files.shards.keys())}
 
+    def with_landing_masks(self) -> list[str]:
+        """Return the shards whose loss masks are still being written."""
+        masks = set(filter(is_mask_name, self.listing.unsettled)) if self.listing else set()
+        return [name for name in self._files.shards if masks and masks & {*mask_names(name)}]
+
     def observe(self, listing: Listing) -> Listing:
         """Take in a new listing, and return it without the problems of the files that are excluded."""
         for name in owners_of(listing.rewritten, listing.files):
@@ -218,7 +228,7 @@ class SurveyStage:
             )
             yield error(folder, cause, "Shorten them, merge some shards, or use two roots")
         yield from self._problems_of_settings()
-        yield from self.orphaned_masks()
+        yield from self.orphaned_masks().values()
         if (
             self.found is not None
             and not self._may_hold_a_shard()
@@ -227,15 +237,11 @@ class SurveyStage:
             yield no_shard_warning(folder, found)
         yield from without_repeats(self._problems_of_surveys())
 
-    def orphaned_masks(self) -> Iterator[Problem]:
-        """Yield an error for each loss mask that has settled with no shard beside it."""
-        for name in sorted(self._files.orphaned_masks - self._updated_from.unsettled):
-            yield error(
-                shards_folder(self.context.config) / name,
-                "it is a loss mask with no shard beside it, so it masks nothing",
-                "Land its shard, give it the name that docs/formats.md has for that shard's mask, or "
-                "list it in shards.exclude",
-            )
+    def orphaned_masks(self) -> dict[str, Problem]:
+        """Return an error for each loss mask that has settled with no shard beside it."""
+        folder = shards_folder(self.context.config)
+        names = sorted(self._files.orphaned_masks - self._updated_from.unsettled)
+        return {name: orphaned_mask_error(folder / name) for name in names}
 
     def status_sections(self) -> dict[str, Any]:
         return passed_over_status(self._passed_over())

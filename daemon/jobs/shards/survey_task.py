@@ -119,6 +119,8 @@ class Survey:
     """The digest of the shard's first bytes; prefixes.py says what it is for."""
     is_refuted: bool = False
     """Whether an earlier survey gave val.bin a head that has proved wrong."""
+    separator_doubt: Problem | None = None
+    """Why the default separator does not fit a shard that `[val]` does not take. Windows need none."""
 
 
 def survey_shards(
@@ -190,6 +192,11 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
             separator=settings.separator,
             is_before=settings.before,
             prefix=sampled_digest(file.descriptor, layout.start, prefix_bytes(shard.nbytes)),
+            separator_doubt=(
+                separator_doubt(file, layout, settings.separator)
+                if "separator" in settings.unset and not settings.documents
+                else None
+            ),
         )
 
 

@@ -16,6 +16,7 @@ from shardfeed.daemon.feeder.segments.interface import Host
 from shardfeed.daemon.feeder.segments.tokens.files import FileGrowth, read_corpus
 from shardfeed.daemon.feeder.segments.tokens.spans import Chunked, RowShape, cut, find_copies
 from shardfeed.daemon.store.objects import Store
+from shardfeed.protocol.errors import ShardChangedError
 from shardfeed.protocol.objects import DamagedObjectError
 from shardfeed.protocol.streams.tokens.ledger import MAX_SHARDS, Ledger
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
@@ -73,7 +74,11 @@ class Cutter:
             shard, span = self._with_stored_index(ledger.shards[entry]), ledger.table.spans[entry]
             again = yield from self._on_index(shard, self._cutting(span, sorted_start(span.copies)))
             if again._replace(copies=span.copies) != span:
-                raise shard_lost(shard, "has other documents than it had, or another separator")
+                raise ShardChangedError(
+                    f"The documents of {shard.name} have other bounds than when this stream began to "
+                    "read it, so its rows cannot be found again. Put back the shard's earlier index "
+                    "or separator, or load the state and call skip_to_epoch with the next epoch."
+                )
 
     def _with_stored_index(self, shard: Shard) -> Shard:
         """Return the shard with today's index of its file, if the store lacks its own.

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardfeed.daemon.corpus.hashes import are_among
+from shardfeed.daemon.corpus.hashes import Hashes, are_among
 from shardfeed.daemon.corpus.holdouts import HeldOutDocuments
 from shardfeed.daemon.feeder.resumable import Work
 from shardfeed.daemon.feeder.segments.interface import Host
@@ -103,20 +103,19 @@ def _copies_to_leave_out(
         hashes, hashes_id = np.union1d(hashes, earlier), digest_of(earlier.tobytes()) + hashes_id
     order, uncut, copies = np.argsort(on_list), set(record.uncut), {}
     in_order = on_list[order]
+
+    def is_left_out(own: Hashes, span: Span) -> bool:
+        """Return whether all these hashes are on the part of the list that the span leaves out."""
+        if not are_among(own, in_order).all():
+            return False
+        return bool(order[in_order.searchsorted(own)].max() < span.copies)
+
     for done, entry in enumerate(entries):
         cutter.how_far = f"The daemon has searched {done:,} of {len(entries):,} shards for copies."
         span = table.span_of(entry, settings.seq_len)
         found = yield from cutter.copies(table[entry], span, hashes, hashes_id)
-        if entry not in uncut:
-            if not found:
-                continue
-            own = hashes_in(found)
-            if (
-                are_among(own, in_order).all()
-                and order[in_order.searchsorted(own)].max() < span.copies
-            ):
-                continue
-        copies[entry] = found
+        if entry in uncut or (found and not is_left_out(hashes_in(found), span)):
+            copies[entry] = found
     return copies
 
 

@@ -90,8 +90,9 @@ def _brought_up_to_date(
         for index, window in ledger.carry
         if live[index] and not shards[index].is_held_out_whole
     ]
-    # An entry that comes back was not checked against the hold-outs while it was away.
-    has_returned = any(map(operator.gt, live, ledger.live))
+    # An entry that comes back was not checked against the hold-outs while it was away. And growth may
+    # have completed an entry's last document, and shown it to be a copy.
+    needs_check = tails or any(map(operator.gt, live, ledger.live))
     updated = replace(
         ledger,
         shards=table.changed(shards, spans),
@@ -99,7 +100,7 @@ def _brought_up_to_date(
         live=live,
         carry=carry,
         first_names=first_names,
-        by_content=ledger.by_content._replace(checked="") if has_returned else ledger.by_content,
+        by_content=ledger.by_content._replace(checked="") if needs_check else ledger.by_content,
     )
     return updated, tails
 

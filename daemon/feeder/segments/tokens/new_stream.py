@@ -15,7 +15,12 @@ from shardfeed.daemon.feeder.segments.interface import Host
 from shardfeed.daemon.feeder.segments.tokens import validation_pin
 from shardfeed.daemon.feeder.segments.tokens.files import read_corpus
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError, SnapshotGoneError
-from shardfeed.protocol.streams.tokens.settings import TokenSettings, shards_read, sources_of
+from shardfeed.protocol.streams.tokens.settings import (
+    TokenSettings,
+    names_read,
+    shards_read,
+    sources_of,
+)
 from shardfeed.protocol.streams.tokens.shard import Shard
 from shardfeed.protocol.text import listed
 
@@ -27,6 +32,10 @@ def check_newest(
     host.require_up_to_date()
     if refusals := [one.refusal for one in objections_to_stream(settings, corpus, facts)]:
         raise RejectedInputError(" ".join(refusals))
+    if unfinished := names_read(settings, facts.landing_masks):
+        raise NotReadyError(
+            f"The loss mask of {listed(sorted(unfinished))} is still being written."
+        )
     if settings.mix and facts.landing:
         _await_sources(settings, corpus, facts)
 

@@ -16,7 +16,7 @@ import numpy as np
 from shardfeed.daemon.jobs.shards.contents.layout import ShardFile, ShardLayout
 from shardfeed.daemon.jobs.shards.contents.lookalikes import IGNORED_LABEL
 from shardfeed.daemon.npy import MAGIC, read_npy_header
-from shardfeed.daemon.problems import InputChangedError, InputError
+from shardfeed.daemon.problems import InputChangedError, InputError, Problem, error
 from shardfeed.protocol.streams.documents import Flags
 
 _DATATROVE = ".loss"
@@ -40,6 +40,24 @@ def mask_names(shard: str) -> tuple[str, ...]:
 
 def is_mask_name(name: str) -> bool:
     return bool(_MASK_NAME.search(name))
+
+
+def mask_indexed_by(name: str) -> str | None:
+    """Return the name of the mask that this file is the index of, if it is named like such an index."""
+    mask = name.removesuffix(".idx") + ".bin"
+    return mask if name.endswith(".idx") and mask.endswith(_NEOX_MASK) else None
+
+
+def orphaned_mask_error(path: Path) -> Problem:
+    if mask := mask_indexed_by(path.name):
+        cause = f"it is the index of the loss mask {mask}, which is missing"
+        return error(path, cause, "Land the mask, or list this file in shards.exclude")
+    return error(
+        path,
+        "it is a loss mask with no shard beside it, so it masks nothing",
+        "Land its shard, or rename it: the mask of a shard NAME.bin is NAME.bin.loss. If it is not "
+        "needed, list it in shards.exclude",
+    )
 
 
 @dataclass(frozen=True)
@@ -89,9 +107,12 @@ def find_mask(file: ShardFile, layout: ShardLayout) -> LossMask | None:
     if len(paths) > 1:
         cause = f"it has two loss masks, {paths[0].name} and {paths[1].name}"
         raise InputError(file.path, cause, "Remove one of them")
-    path, start = paths[0], _header_bytes(paths[0])
+    path, (start, dtype) = paths[0], _header_of(paths[0])
     size = path.stat().st_size - start
     widths = (4, 2, 8) if path.name.endswith(_NEOX_MASK) else (1,)
+    if dtype and dtype.itemsize not in widths:
+        cause = f"this loss mask is an array of {dtype.name}, and not of one byte for each token"
+        raise InputError(path, cause, "Save it again with astype(bool)")
     for width in widths:
         if size == layout.tokens * width:
             return LossMask(file, layout, path, start, width)
@@ -108,14 +129,14 @@ def _exists(path: Path) -> bool:
     return len(path.name.encode(errors="surrogateescape")) < 256 and path.is_file()
 
 
-def _header_bytes(path: Path) -> int:
-    """Return the size of a mask's numpy header. OLMo's masks have none, despite their names."""
+def _header_of(path: Path) -> tuple[int, np.dtype[np.generic] | None]:
+    """Return the size and dtype of a mask's numpy header. OLMo's masks have none, despite their names."""
     with open(path, "rb") as file:
         stream = io.BytesIO(file.read(1 << 14))
     if not stream.getvalue().startswith(MAGIC):
-        return 0
+        return 0, None
     try:
-        read_npy_header(stream)
+        dtype = read_npy_header(stream).dtype
     except ValueError as failure:
         raise InputError(path, str(failure), "Finish the copy, or save it again") from None
-    return stream.tell()
+    return stream.tell(), dtype

@@ -118,9 +118,14 @@ def _doubt_despite_index(file: ShardFile, layout: ShardLayout, separator: int) -
         return _wrong_separator_warning(file, separator, rival)
     if len(offsets) < _FEW_OCCURRENCES:
         return None
-    if sample.judge(separator).points < 0 or _lie_within_documents(layout, offsets):
+    if sample.judge(separator).points < 0:
         return _ordinary_token_warning(file, separator)
-    return None
+    if not _lie_within_documents(layout, offsets):
+        return None
+    doubt = _ordinary_token_warning(file, separator)
+    return doubt._replace(
+        remedy=f"{doubt.remedy}. If the id is right, the index is another shard's"
+    )
 
 
 def _lie_within_documents(layout: ShardLayout, offsets: Offsets) -> bool:

@@ -26,12 +26,13 @@ def _companions(name: str) -> tuple[str, ...]:
 
 
 def _rows(table: Path) -> Iterator[tuple[int, list[str]]]:
-    """Yield the line number and the first two fields of each row that is not blank."""
+    """Yield the line number and the first two fields of each row that is neither blank nor a header."""
     try:
         with gzip.open(table) as stream:
             rows = csv.reader(open_text(stream, errors="replace", newline=""))
             for row in rows:
-                if any(fields := [field.strip() for field in row[:2]]):
+                fields = [field.strip().lower() for field in row[:2]]
+                if any(fields) and fields != ["start", "end"]:
                     yield rows.line_num, fields
     except (gzip.BadGzipFile, zlib.error, EOFError, csv.Error) as failure:
         raise bad_index_error(table, f"it is cut short or damaged ({failure})") from None
@@ -59,7 +60,8 @@ def _documents(table: Path, shard: Path, tokens: int) -> Iterator[tuple[int, int
 def _recognise(file: ShardFile) -> ShardLayout | None:
     for table in filter(Path.is_file, map(file.path.with_name, _companions(file.path.name))):
         _, fields = next(_rows(table), (0, []))
-        if _are_bounds(fields):  # any other table only happens to have the shard's name
+        # Beside a shard with another name than OLMo's, another table may have its name by chance.
+        if _are_bounds(fields) or file.path.name.startswith("token_ids_"):
             layout = npy.FORMAT.recognise(file) or raw.FORMAT.recognise(file)
             assert layout is not None
             documents = partial(_documents, table, file.path, layout.tokens)

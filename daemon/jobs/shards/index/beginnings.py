@@ -42,7 +42,8 @@ class Beginnings:
             return listed
         if self._is_paired:
             opens = (np.diff(marks, prepend=-2) == 1) | (marks == 0)
-            return _within(np.unique(marks + ~opens), first, stop)
+            # A document begins at a separator that opens it, and after one that closes the last.
+            return _within(np.unique(np.where(opens, marks, marks + 1)), first, stop)
         return usual
 
     def finish(self) -> None:

@@ -108,7 +108,8 @@ class IndexJob(Job):
             for name, request in wanted.items()
             if not self._targets.is_current(name, _fingerprint(request))
         }
-        self._bytes_done *= bool(self._queue)
+        if not self._queue:
+            self._bytes_done = 0
         self._queue = {
             name: request
             for name, request in self._outdated.items()
