@@ -45,6 +45,16 @@ def world_of(rank: int | None, world_size: int | None, settings: Settings) -> Wo
     return World()
 
 
+def launched_world() -> World:
+    """Return this process's place among those that torchrun, srun or MPI started, or else `World()`."""
+    of_srun = [("SLURM_PROCID", size) for size in _srun_size_variables()]
+    pairs = ("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), *of_srun
+    for rank, size in (*pairs, ("PMI_RANK", "PMI_SIZE")):
+        if rank in os.environ and _number(rank) < _number(size):
+            return World(_number(rank), _number(size))
+    return World()
+
+
 def _signs_of_other_ranks() -> Iterator[str]:
     """Yield each sign that this process is one of several, worded for an error message."""
     for name in (*_SIZE_VARIABLES, *_srun_size_variables()):

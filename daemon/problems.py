@@ -25,6 +25,10 @@ class Problem(NamedTuple):
         where = f"{self.file}, {self.place}" if self.place else self.file
         return f"{where}: {self.cause}. {self.remedy}."
 
+    def named_from(self, root: PathLike) -> "Problem":
+        """Return the problem with its file's path made relative to the root, if it lies there."""
+        return self._replace(file=self.file.removeprefix(f"{os.fspath(root)}/"))
+
 
 def error(file: PathLike, cause: str, remedy: str, place: str = "") -> Problem:
     return Problem("error", os.fspath(file), place, cause, remedy)

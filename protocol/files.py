@@ -89,6 +89,14 @@ def create_for(path: Path, audience: Audience) -> int:
     return descriptor
 
 
+def close_to(path: Path, audience: Audience) -> None:
+    """Close a file to all users who are not in `audience`, if it is there and may be changed."""
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        if not audience.covers(status := path.stat()):
+            allowed = 0o750 if status.st_gid == audience.group else 0o700
+            path.chmod(stat.S_IMODE(status.st_mode) & allowed)
+
+
 def _umask() -> int:
     """Return the umask, which can only be read by setting it.
 

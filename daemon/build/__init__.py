@@ -10,6 +10,7 @@ the job's **builder**, a process of its own, and passes the outcome back.
     builds     what a job calls to build its targets
     product    what clients may ask of the things that a job keeps in service
     outputs    a job that also keeps files outside the store
+    writers    the inputs that a program still has open
     target     the rules for rebuilding and retrying, with no I/O
 
 This package imports no job. The jobs are in `daemon/jobs`.

@@ -25,6 +25,7 @@ from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.daemon.workers.heartbeat import Report
+from shardfeed.protocol.errors import NotReadyError
 
 J = TypeVar("J", bound="Job")
 
@@ -51,7 +52,7 @@ class JobContext:
 
     def shortened(self, problem: Problem) -> Problem:
         """Return the problem with its file named from the root."""
-        return problem._replace(file=problem.file.removeprefix(f"{self.config.root}/"))
+        return problem.named_from(self.config.root)
 
 
 class Job(ABC):
@@ -112,6 +113,14 @@ class Job(ABC):
     def follows(self, other: "Job") -> bool:
         """Return whether this job uses the other's results, and so must reconcile after it has."""
         return False
+
+    def suppliers(self) -> list["Job"]:
+        """Return the jobs that a new stream waits for, in this order, before it waits for this one."""
+        return []
+
+    def explain_progress(self) -> NotReadyError | None:
+        """Return the error that tells a waiting trainer how far the job's work is, if that takes long."""
+        return None
 
     def is_paused(self, builds: Builds) -> bool:
         """Return whether these builds must wait for a volume that hangs.
@@ -191,6 +200,18 @@ class Job(ABC):
     def wake(self, at: float = 0.0) -> None:
         """Have the job reconcile at this time on the context's clock, or by default at once."""
         self._due = min(self._due, at)
+
+    def waiting_error(self, doing: str, done: int, total: int) -> NotReadyError:
+        """Return an error for `explain_progress`, from what the job is `doing`, and its bytes.
+
+        Time counts as progress, since one step may take seconds, and a builder that stalls is ended.
+        """
+        how_far = (
+            f", and has read {done / 1e6:,.0f} of {total / 1e6:,.0f} MB ({done / (total or 1):.0%})"
+        )
+        return NotReadyError(
+            f"{doing}{how_far if done else ''}.", progress=int(10 * self.context.clock())
+        )
 
     def run(self) -> Tasks:
         self._due, self.is_running, began = math.inf, True, self.context.clock()

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from shardfeed.clients.client import Client
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import CONFIG_NAME, ENCODER_NAME
-from shardfeed.daemon.jobs.bpe.job import source_location
-from shardfeed.daemon.jobs.bpe.loader import load_for_command
-from shardfeed.daemon.jobs.bpe.source import download, read_files, tokenizer_of_other_kind
 from shardfeed.daemon.jobs.encoder.layout import TOKEN_IS_MISSING
 from shardfeed.daemon.jobs.encoder.reader import EncoderReader
+from shardfeed.daemon.jobs.tokenizer.job import source_location
+from shardfeed.daemon.jobs.tokenizer.loader import load_for_command
+from shardfeed.daemon.jobs.tokenizer.source import download, read_files, tokenizer_of_other_kind
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.endpoint import DEFAULT_STATE_DIR
 

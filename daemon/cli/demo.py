@@ -1,4 +1,4 @@
-"""`shardfeed demo`: the whole path from files to a trainer, on made-up data, with no network."""
+"""`shardfeed demo`: the whole path from text to a trainer, on made-up data, with no network."""
 
 import json
 import subprocess
@@ -11,71 +11,77 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from shardfeed.clients.batch import Batch
 from shardfeed.clients.client import Client
 from shardfeed.clients.events import Event
 from shardfeed.daemon.problems import ProblemError
 
 _WORDS = "the a shard token batch trainer daemon lands reads waits keeps every new old whole epoch"
-_SPECIAL = ["<pad>", "<eos>", "<bos>", "<unk>", "<sep>", "<mask>", "<query>", "<doc>"]
 _SAMPLES = 2000
+_CONFIG = """\
+[shards]
+separator = 0
+
+[val]
+group_by = '^([^/]+)/'
+docs_per_source = 10
+"""
 
 
 class _SampleRoot:
-    """A data root with a small tokenizer, in which made-up shards and sets can land."""
+    """A data root with a small tokenizer, in which made-up text and sets can land."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._random = np.random.default_rng(0)
-        self._tokenizer = tokenizer = Tokenizer(models.BPE())
+        self.path, self._random = path, np.random.default_rng(0)
+        tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         trainer = trainers.BpeTrainer(
-            special_tokens=_SPECIAL, initial_alphabet=alphabet, show_progress=False
+            special_tokens=["<eos>"], initial_alphabet=alphabet, show_progress=False
         )
         tokenizer.train_from_iterator([_WORDS], trainer)
-        for folder in ("tokenizer", "tokenized"):
-            (path / folder).mkdir()
+        (path / "tokenizer").mkdir()
         tokenizer.save(str(path / "tokenizer" / "tokenizer.json"))
+        (path / "shardfeed.toml").write_text(_CONFIG)
 
-    def land_shard(self, name: str) -> None:
-        tokens = [
-            token for ids in self._texts(400, 200) for token in [*ids, _SPECIAL.index("<sep>")]
-        ]
-        np.array(tokens, "<u2").tofile(self.path / "tokenized" / name)
+    def land_text(self, source: str) -> None:
+        self._write_texts(self.path / "text" / source / "part-0.jsonl", 400)
 
     def land_set(self, name: str) -> None:
-        lines = (
-            " ".join(map(str, [_SPECIAL.index("<bos>"), *ids])) for ids in self._texts(_SAMPLES, 80)
+        self._write_texts(texts := self.path / "sets" / name / "part-0.jsonl", _SAMPLES)
+        np.save(
+            texts.with_suffix(".npy"), self._random.standard_normal((_SAMPLES, 384), np.float32)
         )
-        (self.path / f"{name}_tokenize.txt").write_text("\n".join(lines) + "\n")
-        for role in "qd":
-            embeddings = self._random.standard_normal((_SAMPLES, 768), np.float32)
-            np.savez(self.path / f"cal_{name}_{role}.npz", embeddings=embeddings)
 
-    def _texts(self, count: int, longest: int) -> Iterator[list[int]]:
-        for length in self._random.integers(3, longest, count):
-            yield self._tokenizer.encode(" ".join(self._random.choice(_WORDS.split(), length))).ids
+    def _write_texts(self, path: Path, count: int) -> None:
+        lengths = self._random.integers(3, 100, count)
+        texts = (" ".join(self._random.choice(_WORDS.split(), length)) for length in lengths)
+        path.parent.mkdir(parents=True)
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 def run_demo() -> None:
     with tempfile.TemporaryDirectory(prefix="shardfeed-demo-") as folder:
         root = _SampleRoot(Path(folder))
-        root.land_shard("news.bin")
-        root.land_shard("code.bin")
-        root.land_set("v6")
-        print(f"1. Made {folder}: two shards, a tokenizer and the calibration set v6.")
-        with _daemon(root.path), Client(root.path) as client:
-            print("2. Started `shardfeed serve` on it. It builds:")
+        root.land_text("news")
+        root.land_text("code")
+        root.land_set("teacher")
+        print(f"1. Made {folder}: text/news, text/code, sets/teacher and a tokenizer.")
+        with _daemon(root.path), Client(root.path, timeout=120) as client:
+            print(
+                "2. Started `shardfeed serve` on it. It tokenizes the text, and builds:", flush=True
+            )
             events = client.events()
             _show_events(events, {"val", "bpe", "encoder", "calibration"})
-            print(f"   {_val_summary(root.path)}")
             _train(client)
-            print("4. Landed a third shard, wiki.bin. With no restart:")
-            root.land_shard("wiki.bin")
-            _show_events(events, {"val"})
             print(f"   {_val_summary(root.path)}")
-    print("Done. For your own data, run `shardfeed serve ROOT`.")
+            print("5. Landed more text, in text/wiki. With no restart:", flush=True)
+            root.land_text("wiki")
+            while "wiki" not in _val_summary(root.path):
+                _show_events(events, {"val"})
+            print(f"   {_val_summary(root.path)}")
+    print("Done. For your own data, run `shardfeed init ROOT --tokenizer hf:NAME`.")
 
 
 @contextmanager
@@ -104,17 +110,22 @@ def _show_events(events: Iterator[Event], kinds: set[str]) -> None:
 
 
 def _train(client: Client) -> None:
-    stream = client.calibration("v6", rank=0, world_size=1)
+    stream = client.calibration("teacher", rank=0, world_size=1)
     first = next(stream)
-    shapes = ", ".join(f"{name} {array.shape}" for name, array in first.items())
-    print(f"3. Subscribed to v6. The first batch: {shapes}.")
-    resumed = client.calibration("v6", rank=0, world_size=1)
+    print(f"3. Read a batch of the set: {_shapes(first)}.")
+    resumed = client.calibration("teacher", rank=0, world_size=1)
     resumed.load_state_dict(stream.state_dict())
     rows = np.concatenate([first["idx"], *(batch["idx"] for batch in resumed)])
     print(
         f"   Saved the state, and read the rest in a new stream: {len(rows):,} rows in all, "
         f"{len(set(rows.tolist())):,} of the {_SAMPLES:,} samples."
     )
+    mixture = client.tokens(256, 8, pack=True, mix={"news": 3, "code": 1}, rank=0, world_size=1)
+    print(f"4. Read a batch of packed documents, from both sources: {_shapes(next(mixture))}.")
+
+
+def _shapes(batch: Batch) -> str:
+    return ", ".join(f"{name} {array.shape}" for name, array in batch.items())
 
 
 def _val_summary(root: Path) -> str:

@@ -58,11 +58,31 @@ def demo() -> None:
 
 
 @app.command()
-def init(root: Root) -> None:
-    """Write a shardfeed.toml from what the shards and the tokenizer show."""
+def init(
+    root: Root,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(metavar="hf:NAME|PATH", help="A tokenizer to save in the root first."),
+    ] = None,
+) -> None:
+    """Write a shardfeed.toml from what the text, the shards and the tokenizer show."""
     from shardfeed.daemon.cli.init.command import init as init_root
 
-    init_root(root)
+    init_root(root, tokenizer)
+
+
+@app.command()
+def tokenize(
+    root: Root,
+    again: Annotated[
+        bool, typer.Option("--again", help="Make anew the shards of an earlier tokenizer.")
+    ] = False,
+) -> None:
+    """Make shards of the root's text, with no daemon. Under srun or torchrun, the processes share it."""
+    from shardfeed.daemon.cli.tokenize import tokenize as tokenize_root
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    raise typer.Exit(0 if tokenize_root(root, again=again) else 1)
 
 
 @app.command()

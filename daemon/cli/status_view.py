@@ -132,9 +132,9 @@ def _detail(job: Status) -> str:
         return f"{progress['item']}{share}"
     return ", ".join(
         f"{job[key]:,} {key}"
-        for key in ("sources", "shards", "documents", "tokens", "merges")
+        for key in ("sources", "files", "parts", "shards", "documents", "tokens", "merges")
         if key in job
-    )
+    ) + (f", {job['skipped']:,} empty records skipped" if job.get("skipped") else "")
 
 
 def _age(since: float | None) -> str | None:

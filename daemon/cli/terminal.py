@@ -3,9 +3,13 @@
 import logging
 import os
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
+from shardfeed.daemon.workers import heartbeat
 from shardfeed.daemon.workers.heartbeat import Report
 from shardfeed.protocol.text import printable
 
@@ -13,7 +17,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 log = logging.getLogger("shardfeed")
-_BAR_AFTER_SECONDS = 0.3
+_BAR_AFTER_SECONDS, _REDRAW_SECONDS = 0.3, 0.1
 _LINE_EVERY_SECONDS = 5
 _JOURNAL_PRIORITIES = {logging.ERROR: 3, logging.WARNING: 4}
 
@@ -88,6 +92,22 @@ class Terminal(logging.Handler):
                 self._next_shown[job] = now + delay
                 share = f", {min(report.done / report.total, 1):.0%}" if report.total else ""
                 log.info("%s: working on %s%s.", job, report.item, share)
+
+    @contextmanager
+    def progress_of(self, job: str) -> Iterator[heartbeat.Progress]:
+        """Yield a `Progress` for work that this process does itself, and show it until the block ends."""
+        progress, is_done = heartbeat.Progress(), threading.Event()
+
+        def keep_showing() -> None:
+            while not is_done.wait(_REDRAW_SECONDS):
+                self.show({job: progress.report})
+
+        (thread := threading.Thread(target=keep_showing)).start()
+        try:
+            yield progress
+        finally:
+            is_done.set()
+            thread.join()
 
     def _draw(self, job: str, report: Report) -> None:
         if self._bars is None:

@@ -6,17 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
-from shardfeed.daemon.jobs.bpe.loader import load_for_command
-from shardfeed.daemon.jobs.bpe.pipeline import STEP_ROLES, flat_steps
-from shardfeed.daemon.jobs.bpe.source import (
-    LONE_FILES,
-    MAX_SOURCE_BYTES,
-    TOKENIZER_JSON,
-    NotBpeError,
-    read_files,
-    tokenizer_of_other_kind,
-)
 from shardfeed.daemon.jobs.encoder.compiler import About, compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import (
     NO_ID,
@@ -26,6 +15,17 @@ from shardfeed.daemon.jobs.encoder.layout import (
     NewerFileError,
 )
 from shardfeed.daemon.jobs.encoder.reader import EncoderReader
+from shardfeed.daemon.jobs.tokenizer.alterations import alteration_warnings
+from shardfeed.daemon.jobs.tokenizer.loader import load_for_command
+from shardfeed.daemon.jobs.tokenizer.pipeline import STEP_ROLES, flat_steps
+from shardfeed.daemon.jobs.tokenizer.source import (
+    LONE_FILES,
+    MAX_SOURCE_BYTES,
+    TOKENIZER_JSON,
+    NotBpeError,
+    read_files,
+    tokenizer_of_other_kind,
+)
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.text import listed
 

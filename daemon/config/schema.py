@@ -58,6 +58,11 @@ def _check_source(value: object) -> object:
     return _check_text(value)
 
 
+def _check_folder_or_false(value: object) -> object:
+    """Check `text.dir`. False becomes the empty string, as for `bpe.source`."""
+    return _check_path_or_false(value) or ""
+
+
 def _check_bind(value: str) -> str:
     parse_bind(value)
     return value
@@ -133,6 +138,11 @@ class Shards(Section):
     include: List[Text] = []
 
 
+class TextFiles(Section):
+    dir: Annotated[str, BeforeValidator(_check_folder_or_false)] = "text"
+    column: Text | None = None
+
+
 class Val(Section):
     path: Text = "val.bin"
     sources: List[Text] = ["*"]
@@ -168,12 +178,15 @@ class Calibration(Section):
     eos: TokenId = 1
     pad: TokenId = 0
     partial_wait_seconds: Seconds = 60
+    text_column: Text | None = None
+    embedding_column: Text | None = None
 
 
 class Sections(Section):
     server: Server = Field(default_factory=Server)
     watch: Watch = Field(default_factory=Watch)
     shards: Shards = Field(default_factory=Shards)
+    text: TextFiles = Field(default_factory=TextFiles)
     val: Val = Field(default_factory=Val)
     bpe: Bpe = Field(default_factory=Bpe)
     calibration: Calibration = Field(default_factory=Calibration)

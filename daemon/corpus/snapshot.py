@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgpack
 
 from shardfeed.daemon.corpus.index_file import INDEX_KIND
+from shardfeed.daemon.store.objects import Store
 from shardfeed.protocol.errors import NotReadyError
 from shardfeed.protocol.records import pack
 from shardfeed.protocol.streams.documents import Separator
@@ -95,8 +96,8 @@ class Corpus(NamedTuple):
         return cls(tuple(map(Shard._make, plain["shards"])), tuple(plain["reserved"]), True)
 
 
-def indexes_of(data: bytes) -> list[str]:
+def indexes_of(store: Store, key: str) -> list[str]:
     """Return the keys of the indexes that a stored corpus refers to."""
-    corpus = Corpus.parse(data)
+    corpus = Corpus.parse(store.read(key))
     versions = [*corpus.reserved, *(shard.index_version for shard in corpus.shards)]
     return [f"{INDEX_KIND}/{version}" for version in versions if version]

@@ -16,7 +16,7 @@ from shardfeed.daemon.feeder.control import (
 from shardfeed.daemon.feeder.resumable import SLICE_SECONDS, Resumable, Work
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.pins import Pin
-from shardfeed.protocol.objects import StoredObject, version_of
+from shardfeed.protocol.objects import StoredObject, snapshot_name, version_of
 from shardfeed.protocol.streams.interface import Plain
 from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.streams.settings import Settings
@@ -77,6 +77,11 @@ class DaemonHost:
 
     def locate(self, snapshot: str, kind: str | None = None) -> list[StoredObject]:
         return self.supervisor.locate(self._objects(kind), snapshot)
+
+    def locate_all(self, versions: list[str], kind: str) -> list[StoredObject]:
+        return self.supervisor.locate(
+            Objects(kind, (None,) * len(versions)), snapshot_name(versions)
+        )
 
     def require_up_to_date(self) -> None:
         self.supervisor.require_up_to_date(self._objects())

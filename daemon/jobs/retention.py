@@ -175,6 +175,6 @@ def find_references(progress: Progress, store: Store, holders: dict[str, ObjectK
     for key, kind in holders.items():
         assert kind.references is not None
         with suppress(DamagedObjectError):  # nothing can be read through it, and the audit drops it
-            referred.update(kind.references(store.read(key)))
+            referred.update(kind.references(store, key))
         progress.advance(1)
     return referred

@@ -33,8 +33,8 @@ class ObjectKind:
     """Whether readers map such an object, and so check its stamp in place of its digest."""
     refers_to: str | None = None
     """The kind of the objects that such an object refers to, and so keeps from expiring."""
-    references: Callable[[bytes], Iterable[str]] | None = None
-    """A function from an object's bytes to the keys that it refers to. It runs in a builder."""
+    references: "Callable[[Store, str], Iterable[str]] | None" = None
+    """A function from an object's key to the keys that it refers to. It runs in a builder."""
 
 
 @dataclass(frozen=True)

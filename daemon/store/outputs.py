@@ -13,7 +13,6 @@ import hashlib
 import itertools
 import os
 import shutil
-import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ from shardfeed.protocol.files import (
     Audience,
     Stamp,
     audience_of,
+    close_to,
     stamp_at,
     stamp_of,
     sync_folder,
@@ -160,12 +160,9 @@ class Output:
         """
         target = self._real_path()
         backups = target.parent.glob(f"{glob.escape(target.name)}*{BACKUP_SUFFIX}")
+        # An output that another user owns cannot be changed here, but `publish` replaces it.
         for path in (target, temporary_beside(target), *backups):
-            # An output that another user owns cannot be changed here, but `publish` replaces it.
-            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                if not audience.covers(status := path.stat()):
-                    allowed = 0o750 if status.st_gid == audience.group else 0o700
-                    path.chmod(stat.S_IMODE(status.st_mode) & allowed)
+            close_to(path, audience)
         _overwrite(self._audience_record(), str(audience))
 
     def _real_path(self) -> Path:

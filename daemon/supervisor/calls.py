@@ -13,7 +13,7 @@ from typing import NamedTuple
 from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.feeder.control import Answer, Call
 from shardfeed.daemon.problems import problem_of
-from shardfeed.daemon.supervisor.service import Service, until_scanned
+from shardfeed.daemon.supervisor.service import Service, Wait, until_scanned
 from shardfeed.protocol.errors import (
     NotReadyError,
     RejectedInputError,
@@ -28,7 +28,6 @@ _PROGRESS_HOLD_SECONDS = 0.25
 """How long a wait is held if there is progress to tell of. A trainer's timeout runs meanwhile."""
 _PAUSE_SECONDS = 5
 """How long a paused wait is kept. A trainer that has not asked again by then has left."""
-_Wait = Iterator[NotReadyError | None]
 
 
 class _HeldCall(NamedTuple):
@@ -43,7 +42,7 @@ class Calls:
     ) -> None:
         self._service, self._context, self._rescan = service, context, rescan
         self._held: list[_HeldCall] = []
-        self._paused: dict[Hashable, tuple[_Wait, float]] = {}
+        self._paused: dict[Hashable, tuple[Wait, float]] = {}
         """The waits whose trainers were told to ask again, and when they were told."""
 
     def take(self, call: Call, send: Callable[[Answer], None]) -> None:
@@ -88,7 +87,7 @@ class Calls:
                 yield None
         yield self._run(call)
 
-    def _after_wait(self, call: Call, new_wait: _Wait) -> Iterator[Answer | None]:
+    def _after_wait(self, call: Call, new_wait: Wait) -> Iterator[Answer | None]:
         """Answer when the wait ends. If it is long, have the trainer ask again, and go on with it then."""
         asked_at, key, failure = time.monotonic(), (call.method, call.arguments), None
         self._paused = {

@@ -34,6 +34,9 @@ from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.streams.validation.settings import RUNS_PIN_KEY
 from shardfeed.protocol.text import listed
 
+Wait = Iterator[NotReadyError | None]
+"""A wait, which yields for as long as it lasts. An error that it yields says how far the work is."""
+
 
 class Service(SupervisorService):
     """The methods that feeders call. `rescan` asks the watcher to scan the named jobs' inputs now."""
@@ -109,14 +112,19 @@ class Service(SupervisorService):
 
     # The loop must not block, so the two methods that wait are generators. `Calls` drives them.
 
-    def catch_up(
-        self, objects: Objects, stream: Hashable, refuses_bad_config: bool
-    ) -> Iterator[NotReadyError | None]:
+    def catch_up(self, objects: Objects, stream: Hashable, refuses_bad_config: bool) -> Wait:
         asked_at, job = time.monotonic(), self._jobs[objects.kind]
         yield from self.follow_config()
         if refuses_bad_config and self._config_watch and (problem := self._config_watch.problem):
             raise RejectedInputError(f"No new stream starts under this configuration. {problem}")
-        self._rescan([job.name])
+        config, suppliers = self._context.config, job.suppliers()
+        self._rescan([one.name for one in (*suppliers, job) if one.inputs(config)])
+        yield from until_scanned(job, asked_at)
+        for supplier in suppliers:
+            yield from _catch_up_with_supplier(supplier, objects.names, asked_at)
+        if any(one.in_status and not one.is_off for one in suppliers):  # they may have made inputs
+            asked_at = time.monotonic()
+            self._rescan([job.name])
         yield from _catch_up_with_files(job, objects.names, asked_at)
         yield from self._products[objects.kind].until_complete()
 
@@ -202,10 +210,11 @@ class Service(SupervisorService):
         job = self._jobs[kind]
         (noun,) = [stored.description for stored in job.stores if stored.name == kind]
         lacks = f"The daemon has no {noun}"
-        problems = sorted(map(self._context.shortened, job.problems()))
+        found = (problem for one in (*job.suppliers(), job) for problem in one.problems())
+        problems = sorted(map(self._context.shortened, found))
         if job.is_hung or job.builders_fail:
             return NotReadyError(f"{lacks} yet. {problems[0]}")
-        if job.may_build(None):
+        if any(one.may_build(None) for one in (*job.suppliers(), job)):
             return NotReadyError(f"{lacks} yet, and is reading its inputs.")
         if not problems:
             return NotReadyError(f"{lacks} yet. It is waiting for inputs to land.")
@@ -244,15 +253,24 @@ def _catch_up_with_config(watch: ConfigWatch, asked_at: float) -> Iterator[None]
         yield
 
 
-def _catch_up_with_files(job: Job, names: Sequence[str | None], asked_at: float) -> Iterator[None]:
+def _catch_up_with_files(job: Job, names: Sequence[str | None], asked_at: float) -> Wait:
     """Wait until the job has built its objects of these names from a scan made after `asked_at`."""
-    yield from _until_settled(job, asked_at)
+    if job.inputs(job.context.config):
+        yield from _until_settled(job, asked_at)
     clock = job.context.clock
     since = clock()
     while (job.is_running or job.due <= clock()) and job.reconciled_since < since:
         if job.is_hung or not any(map(job.may_build, names)):
             return
-        yield
+        yield job.explain_progress()
+
+
+def _catch_up_with_supplier(job: Job, names: Sequence[str | None], asked_at: float) -> Wait:
+    """Also wait for the builds that are retried, since the stream would else begin without their inputs."""
+    yield from _catch_up_with_files(job, names, asked_at)
+    while job.will_retry and any(map(job.may_build, names)):
+        yield job.explain_progress()
+        yield from _catch_up_with_files(job, names, asked_at)
 
 
 def until_scanned(watched: Job | ConfigWatch, since: float) -> Iterator[None]:

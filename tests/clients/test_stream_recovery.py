@@ -155,7 +155,7 @@ def test_a_warning_is_given_once_however_often_the_daemon_repeats_it(scripted, c
 
 
 def test_a_remote_daemon_cannot_make_the_trainer_read_local_files(scripted, tmp_path):
-    files = [[str(tmp_path / "private"), [0, 0, 0, 0]]]
+    files = [[[str(tmp_path / "private"), [0, 0, 0, 0]]]]
     with pytest.raises(ProtocolError, match="not asked for"):
         next(open_stream(scripted(Epochs(says={"shortcut": {"files": files}}))))
 
@@ -166,7 +166,7 @@ def local(tmp_path_factory):
 
 
 def test_a_shortcut_that_cannot_be_opened_is_given_up_for_one_epoch(scripted, local, tmp_path):
-    files = [[str(tmp_path / "absent"), [0, 0, 0, 0]]]
+    files = [[[str(tmp_path / "absent"), [0, 0, 0, 0]]]]
     daemon = scripted(Epochs(shortcut={"files": files}), local)
     assert taken(open_stream(daemon, epochs=2)) == [0, 1, 2, 3, 10, 11, 12, 13]
     assert [request["shortcut"] for request in openings(daemon)] == [True, False] * 2
@@ -178,7 +178,7 @@ def test_a_shortcut_that_fails_halfway_goes_on_over_the_socket(scripted, local, 
     jobs.refresh()
     jobs.close()
     (file,) = root.stored("calibration")
-    daemon = scripted(Epochs(shortcut={"files": [[str(file), stamp_at(file)]]}), local)
+    daemon = scripted(Epochs(shortcut={"files": [[[str(file), stamp_at(file)]]]}), local)
     stream = open_stream(daemon)
     assert "embedding" in next(stream)
     os.utime(file, (1, 1))

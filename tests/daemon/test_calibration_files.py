@@ -21,7 +21,7 @@ from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.files import stamp_at
 from shardfeed.protocol.streams.calibration.reader import CalibrationReader
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
+from shardfeed.protocol.streams.calibration.stored_set import StoredSet
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.world import World
 from tests.support.batches import assert_rows
@@ -43,7 +43,7 @@ def compiled(root, files=None, data=DATA, **changes):
 def batches(root, result, multiple=1):
     path = Store(root.path).path(result.key)
     settings = CalibrationSettings(("v6",), 300, 0, 65_536, multiple)
-    reader = CalibrationReader(settings, [CalibrationFile(path, stamp_at(path))])
+    reader = CalibrationReader(settings, [StoredSet((path, stamp_at(path)))])
     return [step.arrays for step in reader.steps(Cursor(), World())]
 
 

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, models
 
 from shardfeed.daemon.config.schema import Bpe
 from shardfeed.daemon.jobs.bpe.export import ExportSettings, export_table
-from shardfeed.daemon.jobs.bpe.loader import load_tokenizer
 from shardfeed.daemon.jobs.bpe.table import BpeTable
+from shardfeed.daemon.jobs.tokenizer.loader import load_tokenizer
 from shardfeed.daemon.problems import InputError
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress

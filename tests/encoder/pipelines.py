@@ -13,9 +13,9 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
 
-from shardfeed.daemon.jobs.bpe.loader import load_tokenizer
-from shardfeed.daemon.jobs.bpe.source import download, read_files
 from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
+from shardfeed.daemon.jobs.tokenizer.loader import load_tokenizer
+from shardfeed.daemon.jobs.tokenizer.source import download, read_files
 from tests.encoder.texts import training_texts
 from tests.support.tokenizers import require_hub, sentencepiece_model
 

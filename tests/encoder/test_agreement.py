@@ -8,7 +8,7 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
-from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
+from shardfeed.daemon.jobs.tokenizer.alterations import alteration_warnings
 from tests.encoder import pipelines
 from tests.encoder.agreement import PythonReader, agrees, mismatches
 from tests.encoder.texts import texts

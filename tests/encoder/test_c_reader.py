@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizers import Tokenizer, models
 
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline
 from tests.encoder import pipelines
 from tests.encoder.texts import SENTENCES, texts
 from tests.support.building import mentions

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from tokenizers import AddedToken
 
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder.check import MismatchError, check
 from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import EncoderFile
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline
 from tests.encoder import pipelines
 from tests.support import tokenizers
 

@@ -8,10 +8,10 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from shardfeed.daemon.jobs.bpe import export as table_export
 from shardfeed.daemon.jobs.bpe import job as table_job
-from shardfeed.daemon.jobs.bpe.loader import load_for_command
-from shardfeed.daemon.jobs.bpe.pipeline import STEP_ROLES, Pipeline
 from shardfeed.daemon.jobs.encoder import export as encoder_export
 from shardfeed.daemon.jobs.encoder import job as encoder_job
+from shardfeed.daemon.jobs.tokenizer.loader import load_for_command
+from shardfeed.daemon.jobs.tokenizer.pipeline import STEP_ROLES, Pipeline
 from tests.encoder import pipelines
 from tests.encoder.agreement import mismatches
 from tests.support import tokenizers

@@ -4,8 +4,8 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers
 
 from shardfeed.daemon.cli.inspection import describe
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline
 from shardfeed.daemon.problems import InputError
 from tests.encoder import pipelines
 from tests.support import tokenizers

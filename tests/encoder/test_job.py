@@ -9,11 +9,11 @@ import pytest
 from tokenizers import normalizers
 
 from shardfeed.daemon.build.task import Outcome
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder import export
 from shardfeed.daemon.jobs.encoder.check import check
 from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import EncoderFile
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline
 from shardfeed.daemon.problems import ConfigError
 from shardfeed.daemon.supervisor.configuration import read_config
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError, UnknownNameError

@@ -6,8 +6,8 @@ import random
 import pytest
 from sentencepiece import SentencePieceProcessor
 
-from shardfeed.daemon.jobs.bpe.loader import load_for_command
 from shardfeed.daemon.jobs.encoder.check import check
+from shardfeed.daemon.jobs.tokenizer.loader import load_for_command
 from tests.encoder import pipelines
 from tests.encoder.texts import texts
 from tests.support.c_reader import CReader

@@ -9,9 +9,9 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 from tokenizers import pre_tokenizers as pre
 
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import CannotHoldError
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline
 from tests.encoder.agreement import PythonReader, agrees
 from tests.support.c_reader import CReader, ReaderError
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from shardfeed.protocol.files import stamp_at
-from shardfeed.protocol.streams.calibration.snapshot import open_calibration_file
+from shardfeed.protocol.streams.calibration.stored_set import open_sets
 from tests.support.in_process import Jobs
 
 pytestmark = pytest.mark.slow
@@ -20,7 +20,7 @@ def test_a_shared_file_is_never_handed_out_while_it_closes(root):
 
     def open_and_drop(_):
         for _ in range(3000):
-            open_calibration_file(path, stamp_at(path)).require_unchanged()
+            open_sets([[(path, stamp_at(path))]])[0].files.require_unchanged()
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(open_and_drop, range(2)))

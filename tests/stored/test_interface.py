@@ -29,7 +29,16 @@ CHANGES = {
         "StreamTrainer.loss_is_scaled_for_ga": "attribute",
         "StreamTrainer.predict": "(self, *arguments, **keywords)",
     },
+    "commands": {
+        "init --tokenizer": "default None",
+        "tokenize": "root",
+        "tokenize --again": "default False",
+    },
     "configuration": {
+        "text.dir": 'default "text", takes [false, "text"]',
+        "text.column": 'default null, takes ["text"]',
+        "calibration.text_column": 'default null, takes ["text"]',
+        "calibration.embedding_column": 'default null, takes ["text"]',
         "server.curve_on_loopback": None,
         "shards.index": "default true, takes [false, true]",
         "bpe.special_tokens": 'default [], takes ["text", ["text"]]',

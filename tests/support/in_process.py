@@ -5,10 +5,14 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from shardfeed.daemon.build.scheduler import Scheduler
+from shardfeed.daemon.jobs.calibration.job import CalibrationJob
+from shardfeed.daemon.jobs.calibration.parts.job import PartsJob
 from shardfeed.daemon.jobs.registry import JOBS
 from shardfeed.daemon.jobs.shards.index.job import IndexJob
 from shardfeed.daemon.jobs.shards.job import ShardsJob
 from shardfeed.daemon.jobs.shards.val import assembly
+from shardfeed.daemon.jobs.text.job import TextJob
+from shardfeed.daemon.jobs.tokenizer.job import TokenizerJob
 from shardfeed.daemon.store.folder import StateFolder
 from shardfeed.daemon.supervisor.configuration import read_config
 from shardfeed.daemon.supervisor.service import Service
@@ -19,6 +23,9 @@ from shardfeed.daemon.workers.pool import Pool
 from shardfeed.daemon.workers.slot import Exit, WorkerSlot
 from tests.support.clock import Clock
 from tests.support.daemon import notable
+
+_HELPERS = {ShardsJob: [TokenizerJob, TextJob, IndexJob], CalibrationJob: [TokenizerJob, PartsJob]}
+"""The jobs that a job cannot do without."""
 
 
 class _Crash(BaseException):
@@ -67,8 +74,7 @@ class Jobs:
         self.crashes_on = set()
         """The inputs that kill the builder that reads them."""
         assembly._cached.clear()  # as in a new builder
-        if ShardsJob in kinds:
-            kinds = [kind for kind in JOBS if kind in (*kinds, IndexJob)]
+        kinds = dict.fromkeys(one for kind in kinds for one in (*_HELPERS.get(kind, ()), kind))
         config = read_config(root.path)
         self.scheduler = Scheduler(
             kinds,

@@ -9,7 +9,7 @@ from shardfeed.daemon.jobs.calibration.job import CalibrationJob
 from shardfeed.protocol.files import stamp_at
 from shardfeed.protocol.streams.calibration.reader import CalibrationReader
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
+from shardfeed.protocol.streams.calibration.stored_set import StoredSet
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.world import World
 from tests.support.in_process import Jobs
@@ -39,7 +39,7 @@ def build_set(root):
 
 def _rows(path):
     settings = CalibrationSettings(("v6",), 10_000, 0, 65_536, 1, role="doc")
-    reader = CalibrationReader(settings, [CalibrationFile(path, stamp_at(path))])
+    reader = CalibrationReader(settings, [StoredSet((path, stamp_at(path)))])
     rows = {}
     for step in reader.steps(Cursor(), World()):
         columns = (step.arrays[key].tolist() for key in ("idx", "tokenized", "eos_pos"))

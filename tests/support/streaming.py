@@ -52,7 +52,9 @@ class LocalJob:
             assert len({(one.offset, bool(one.following)) for one in step}) == 1
             if step[0].arrays:
                 taken.append(step)
-            self.cursor = self.cursor._replace(step=self.cursor.step + 1, offset=step[0].offset)
+            self.cursor = self.cursor._replace(
+                step=self.cursor.step + 1, block=step[0].block, offset=step[0].offset
+            )
             if step[0].following:
                 self.cursor, self._ranks = step[0].following, None
         return taken

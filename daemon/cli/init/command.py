@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardfeed.daemon.cli.init.document import Choice, as_lines, as_toml
-from shardfeed.daemon.cli.init.folder import find_folder, read_contents
-from shardfeed.daemon.cli.init.sets import calibration_choices
+from shardfeed.daemon.cli.init.folder import find_folder, list_shards, read_contents
+from shardfeed.daemon.cli.init.saved_tokenizer import save_tokenizer
+from shardfeed.daemon.cli.init.sets import calibration_choices, has_sets
 from shardfeed.daemon.cli.init.shards import (
     ExaminedShard,
     examine_heads,
@@ -14,15 +15,21 @@ from shardfeed.daemon.cli.init.shards import (
     position_choices,
     shard_choices,
 )
+from shardfeed.daemon.cli.init.text import text_val_choices, tokenizer_choices
 from shardfeed.daemon.cli.init.tokenizer import SpecialIds, read_special_ids
 from shardfeed.daemon.cli.init.val import val_choices
 from shardfeed.daemon.cli.terminal import echo, passed_over_lines
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import CONFIG_NAME, Config
+from shardfeed.daemon.jobs.calibration.parts.job import PartsJob
 from shardfeed.daemon.jobs.shards.contents.layout import NotAShardError
 from shardfeed.daemon.jobs.shards.contents.separator_position import first_of_each_series
 from shardfeed.daemon.jobs.shards.folder import no_shard_warning, passed_over_status
 from shardfeed.daemon.jobs.shards.repeats import without_repeats
+from shardfeed.daemon.jobs.text.names import text_spec
+from shardfeed.daemon.jobs.text.receipt import receipt_of_shard
+from shardfeed.daemon.jobs.tokenizer.loader import load_for_command
+from shardfeed.daemon.jobs.tokenizer.source import read_files
 from shardfeed.daemon.problems import (
     ConfigError,
     InputChangedError,
@@ -32,15 +39,21 @@ from shardfeed.daemon.problems import (
     warning,
 )
 from shardfeed.daemon.watching.listing import Tally
+from shardfeed.daemon.watching.scan import scan
 
 _MOST_EXAMINED = 32
 _SPARE_VAL_PATH = "shardfeed-val.bin"
 
 
-def init(root: Path) -> None:
+def init(root: Path, new_tokenizer: str | None = None) -> None:
     if os.path.lexists(file := root.expanduser() / CONFIG_NAME):
         raise ConfigError(file, "it exists, and is never overwritten", "Edit it, or move it away")
+    if new_tokenizer:
+        file.parent.mkdir(parents=True, exist_ok=True)
     config = load_config(root)
+    if new_tokenizer:
+        save_tokenizer(new_tokenizer, folder := config.resolve(config.bpe.source))
+        echo(f"Saved the tokenizer {new_tokenizer} in {folder}.")
     try:
         tokenizer = read_special_ids(config.resolve(config.bpe.source))
     except (InputError, OSError) as failure:
@@ -62,6 +75,44 @@ def init(root: Path) -> None:
 
 
 def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
+    folder, tokenizer_folder = config.resolve(config.text.dir), config.resolve(config.bpe.source)
+    texts = {name: stamp.size for name, stamp in scan(text_spec(folder)).files.items()}
+    has_parts = bool(scan(PartsJob.inputs(config)).files)
+    files = (
+        read_files(tokenizer_folder) if (texts or has_parts) and tokenizer_folder.exists() else {}
+    )
+    shards = _foreign_shards(config)
+    if texts and not (files or shards):
+        remedy = "Run `shardfeed init ROOT --tokenizer hf:NAME`, or give that option a folder"
+        raise InputError(folder, "its text needs a tokenizer, and the root has none", remedy)
+    choices: dict[str, Choice] = {}
+    if files:
+        loaded = load_for_command(str(tokenizer_folder), files, only_bpe=False)
+        choices |= {choice.key: choice for choice in tokenizer_choices(loaded)}
+    if shards or not (
+        texts or has_parts
+    ):  # the shards that are there know better than the tokenizer
+        choices |= {choice.key: choice for choice in _choose_for_shards(config, tokenizer)}
+    if texts and files:
+        echo(f"Found {len(texts):,} files of text in {folder}.")
+        choices |= {choice.key: choice for choice in text_val_choices(folder, texts, shards)}
+    if texts and shards:
+        evidence = (
+            "There are shards already. If they were made from this text, it must not be read too."
+        )
+        choices["text.dir"] = Choice("text.dir", None if files else False, evidence, is_sure=False)
+    yield from choices.values()
+    if tokenizer and (has_sets(config.root) or not (texts or has_parts)):
+        yield from calibration_choices(config.root, tokenizer)
+
+
+def _foreign_shards(config: Config) -> list[str]:
+    """Return the root's shards, less those that shardfeed made from text."""
+    folder = config.resolve(where := find_folder(config))
+    return [name for name in list_shards(config, where) if not receipt_of_shard(folder / name)]
+
+
+def _choose_for_shards(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
     where = find_folder(config)
     folder, contents = config.resolve(where), read_contents(config, where)
     examined, others = _examine_sample(folder, list(contents.sizes), tokenizer)
@@ -79,7 +130,11 @@ def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
         cause = "it holds no shard and no tokenizer that can be read"
         if tallies and not names:
             cause = no_shard_warning(folder, tallies).cause
-        raise InputError(folder, cause, "Put token shards there, and run `shardfeed init` again")
+        raise InputError(
+            folder,
+            cause,
+            "Put token shards there or text in ROOT/text, and run `shardfeed init` again",
+        )
     echo(f"Examined {len(examined):,} of the {len(names):,} shards in {folder}.")
     for line in passed_over_lines(passed_over_status(tallies)):
         echo(line)
@@ -94,8 +149,6 @@ def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
     if where == "." and config.val.path in names:
         yield Choice("val.path", _SPARE_VAL_PATH, f"{config.val.path} is one of your shards.")
     yield from val_choices(sizes, heads)
-    if tokenizer:
-        yield from calibration_choices(config.root, tokenizer)
 
 
 def _examine_sample(

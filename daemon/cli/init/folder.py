@@ -50,6 +50,11 @@ def find_folder(config: Config) -> str:
     return f"./{common}" if common.startswith("~") else common or "."
 
 
+def list_shards(config: Config, where: str) -> list[str]:
+    """Return the files in the folder `where` that are shards, going by their names."""
+    return sorted(_list_files(config, where)[1].shards)
+
+
 def read_contents(config: Config, where: str) -> FolderContents:
     """List the folder `where`, and open its files to see which are really shards."""
     listing, files, others = _list_files(config, where)

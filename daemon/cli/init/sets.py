@@ -16,6 +16,8 @@ from shardfeed.daemon.jobs.calibration.framing import ENOUGH_LINES, ORIGINAL_BOS
 from shardfeed.daemon.jobs.calibration.token_file import read_blocks
 from shardfeed.daemon.problems import InputError
 
+_TOKEN_FILES = "[!.]*_tokenize.txt"
+
 
 class SetSample(NamedTuple):
     """What the first lines of a set show about the tokenizer that made them."""
@@ -28,6 +30,11 @@ class SetSample(NamedTuple):
     """The id that every line begins with, if there is one, and enough lines to tell."""
     last_id: int | None
     """The id that most lines end in, if there is one. Padding does not count."""
+
+
+def has_sets(root: Path) -> bool:
+    """Return whether the root has a set of three files. The choices here are for no other."""
+    return any(root.glob(_TOKEN_FILES))
 
 
 def calibration_choices(root: Path, tokenizer: SpecialIds) -> Iterator[Choice]:
@@ -123,7 +130,7 @@ def _choose_id(role: str, tokenizer: SpecialIds, stand_in: Choice | None) -> Cho
 def _sample_sets(root: Path) -> list[SetSample]:
     """Sample each set. A file that cannot be read is passed over, since `build` will report it."""
     samples = []
-    for path in sorted(root.glob("[!.]*_tokenize.txt")):
+    for path in sorted(root.glob(_TOKEN_FILES)):
         with suppress(InputError, OSError):
             if path.is_file() and (lines := _first_lines(path)):
                 samples.append(_sample(path.name, lines))

@@ -28,7 +28,7 @@ from shardfeed.protocol.text import listed
 MOST_DOCUMENTS = Val().docs_per_source
 """The largest `val.docs_per_source` that `init` chooses."""
 _SAMPLE_TOKENS = 1 << 16
-_NARROW_IDS = 1 << 16
+NARROW_IDS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _dtype_choice(
             one.name
             for one in examined
             if (one.dtype != dtype and not one.has_header)
-            or (dtype == "uint16" and one.highest >= _NARROW_IDS)
+            or (dtype == "uint16" and one.highest >= NARROW_IDS)
         ]
         if odd:
             evidence += f" These do not fit that, and will be rejected: {listed(odd)}."
@@ -101,7 +101,7 @@ def _dtype_choice(
     if wide := [one.name for one in examined if one.dtype == "uint32"]:
         return Choice("shards.dtype", "uint32", f"The ids of {listed(wide)} have over 16 bits.")
     size = (tokenizer and tokenizer.size) or 0
-    if (isinstance(separator, int) and separator >= _NARROW_IDS) or size > _NARROW_IDS:
+    if (isinstance(separator, int) and separator >= NARROW_IDS) or size > NARROW_IDS:
         return Choice("shards.dtype", "uint32", "The tokenizer has ids that need over 16 bits.")
     if examined:
         return Choice("shards.dtype", "uint16", "The shards' headers or indexes say so.")

@@ -11,9 +11,9 @@ from shardfeed.daemon.jobs.shards.val_sources import select_sources, validation_
 from shardfeed.protocol.streams.tokens.names import NameMatcher
 from shardfeed.protocol.text import listed
 
-_MOST_SOURCES = 64
+MOST_SOURCES = 64
 _MOST_NAMES = 4
-_WANTED_SHARE, _LARGEST_SHARE = 0.01, 0.5
+WANTED_SHARE, _LARGEST_SHARE = 0.01, 0.5
 """The share of the tokens that `init` aims to hold out, and the most that it accepts."""
 _GROUPINGS = {
     r"^(.+?)__": "what precedes __ in their names",
@@ -29,9 +29,9 @@ _NOT_UTF_8 = re.compile("[\ud800-\udfff]")
 def val_choices(sizes: dict[str, int], heads: list[ExaminedHead]) -> Iterator[Choice]:
     """Choose the keys of `[val]`. `sizes` has the size of every shard in bytes."""
     names = list(sizes)
-    reserved = _meant_for_validation(names)
-    yield from _group_by_choices(names)
-    yield from _reserved_choices(reserved, names)
+    reserved = meant_for_validation(names)
+    yield from group_by_choices(names)
+    yield from reserved_choices(reserved, names)
     trained = {name: sizes[name] for name in sorted(sizes.keys() - reserved)}
     if heads := [head for head in heads if head.name in trained]:
         yield from _head_size_choices(trained, heads, reserved)
@@ -49,7 +49,7 @@ def _head_size_choices(
         count: min(1, scale * sum(head.held_out[count - 1] * head.token_bytes for head in heads))
         for count in range(1, MOST_DOCUMENTS + 1)
     }
-    count = min(shares, key=lambda count: abs(shares[count] - _WANTED_SHARE))
+    count = min(shares, key=lambda count: abs(shares[count] - WANTED_SHARE))
     if shares[count] <= _LARGEST_SHARE:
         evidence = f"That holds about {shares[count]:.2%} of the tokens out of training."
         yield Choice(key, count, evidence)
@@ -59,30 +59,30 @@ def _head_size_choices(
         )
         yield Choice(key, None, evidence, is_sure=False)
     else:
-        step = max(round(1 / _WANTED_SHARE), math.ceil(len(trained) / _MOST_SOURCES))
+        step = max(round(1 / WANTED_SHARE), math.ceil(len(trained) / MOST_SOURCES))
         sources = [*_entries(reserved, [*trained, *reserved]), *map(_entry, list(trained)[::step])]
         yield Choice(key, 1, "Most of a shard is one document.")
         evidence = "A head of every shard would leave little to train on, so only these give one."
         yield Choice("val.sources", sources, evidence)
 
 
-def _group_by_choices(names: list[str]) -> Iterator[Choice]:
+def group_by_choices(names: list[str]) -> Iterator[Choice]:
     """Choose the first pattern that groups the shards into a few sources.
 
     The last pattern tells no corpora apart, so it is tried only if the names are numbers or are many.
     """
     *telling, by_ending = _GROUPINGS
     are_numbered = all(name[0].isdigit() for name in names)
-    patterns = [*telling, by_ending] if are_numbered or len(names) > _MOST_SOURCES else telling
+    patterns = [*telling, by_ending] if are_numbered or len(names) > MOST_SOURCES else telling
     for pattern in patterns:
         sources = [source for source, _ in select_sources(names, ["*"], [], pattern).sources]
-        if len(sources) <= _MOST_SOURCES and len(sources) < len(names):
+        if len(sources) <= MOST_SOURCES and len(sources) < len(names):
             evidence = f"By {_GROUPINGS[pattern]}, the shards are these sources: {listed(sources)}."
             yield Choice("val.group_by", pattern, evidence, pattern != by_ending or are_numbered)
             return
 
 
-def _meant_for_validation(names: list[str]) -> list[str]:
+def meant_for_validation(names: list[str]) -> list[str]:
     """Return the shards whose names say that they are for validation.
 
     A word that every path has, such as a folder named test, does not count.
@@ -93,7 +93,7 @@ def _meant_for_validation(names: list[str]) -> list[str]:
     return meant if len(meant) < len(names) else []
 
 
-def _reserved_choices(reserved: list[str], names: list[str]) -> Iterator[Choice]:
+def reserved_choices(reserved: list[str], names: list[str]) -> Iterator[Choice]:
     words = "val, valid, validation or test"
     if not reserved and any(map(validation_words, names)):
         evidence = f"Every shard has {words} in its path, and some must be trained on, so none is reserved."

@@ -9,8 +9,14 @@ from itertools import groupby
 
 from shardfeed.daemon.feeder.segments.interface import Segment, Segments, SnapshotWanted
 from shardfeed.daemon.store.pins import Pin
-from shardfeed.protocol.errors import NotReadyError, SnapshotGoneError, UsageError
+from shardfeed.protocol.errors import (
+    NotReadyError,
+    RejectedInputError,
+    SnapshotGoneError,
+    UsageError,
+)
 from shardfeed.protocol.objects import versions_in
+from shardfeed.protocol.streams.calibration.layouts import PART_KIND, parts_of
 from shardfeed.protocol.streams.calibration.ledger import (
     EarlierParts,
     EpochPart,
@@ -24,7 +30,7 @@ from shardfeed.protocol.streams.calibration.ledger import (
 from shardfeed.protocol.streams.calibration.samples import require_samples
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.shapes import Shape, as_streamed, differences, shape_of
-from shardfeed.protocol.streams.calibration.snapshot import Located, open_files
+from shardfeed.protocol.streams.calibration.stored_set import Located, open_sets
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.interface import Location, Plain
 from shardfeed.protocol.streams.paged_ledger import PagedLedger
@@ -33,6 +39,8 @@ from shardfeed.protocol.streams.paged_ledger import PagedLedger
 class CalibrationSegments(Segments[CalibrationSettings]):
     def choose_snapshot(self, wanted: SnapshotWanted) -> Pin:
         chosen = newest = self.host.newest()
+        if wanted.is_first and not self.settings.is_validation:
+            self._require_every_part()
         last, remedy = self._last_epoch(wanted.cursor), _how_to_take(wanted.cursor.epoch)
         if last and last.snapshot == newest and self.settings.changed_at is None:
             return Pin(newest)
@@ -58,7 +66,7 @@ class CalibrationSegments(Segments[CalibrationSettings]):
                     f"In a set that this stream is to add, {unlike}. Build it as the others were "
                     f"built. {remedy}"
                 )
-        require_samples(self.settings, open_files(self._locate(chosen)))
+        require_samples(self.settings, open_sets(self._locate(chosen)))
         return Pin(chosen)
 
     def start(self, cursor: Cursor, snapshot: str, *, may_end_early: bool = False) -> Segment:
@@ -95,6 +103,12 @@ class CalibrationSegments(Segments[CalibrationSettings]):
             return pin and LastEpoch(pin.snapshot, self._shapes(pin.snapshot))
         except SnapshotGoneError:
             return None
+
+    def _require_every_part(self) -> None:
+        """Refuse a new stream while a part of one of its sets stands rejected."""
+        refusals: dict[str, str] = self.host.facts()
+        for name in filter(refusals.__contains__, self.settings.sets):
+            raise RejectedInputError(refusals[name])
 
     def _require_agreement(self, shapes: list[Shape], newest: str) -> None:
         """Have the trainer wait while the sets differ because a reload rebuilds them one at a time.
@@ -136,12 +150,16 @@ class CalibrationSegments(Segments[CalibrationSettings]):
         return self._shapes_of_files(self._locate(snapshot))
 
     def _shapes_of_files(self, located: Located) -> list[Shape]:
-        return [shape_of(as_streamed(file.trailer, self.settings)) for file in open_files(located)]
+        return [shape_of(as_streamed(file.trailer, self.settings)) for file in open_sets(located)]
 
     def _locate(self, snapshot: str, kind: str | None = None) -> Located:
         """Locate a snapshot of the stream's own sets or, given the `kind`, one version of any set."""
-        stored = self.host.locate(snapshot, kind)
-        return [(f"{self.host.store_dir}/{key}", stamp) for key, stamp in stored]
+        host, located = self.host, []
+        for stored in host.locate(snapshot, kind):
+            versions = parts_of(f"{host.store_dir}/{stored.key}")
+            parts = host.locate_all(versions, PART_KIND) if versions else []
+            located.append([(f"{host.store_dir}/{key}", stamp) for key, stamp in (stored, *parts)])
+        return located
 
     def _locate_parts(self, parts: list[EpochPart]) -> list[Located]:
         """Locate each part's files one by one, since a part may have had other sets than the stream."""

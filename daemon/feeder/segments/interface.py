@@ -49,6 +49,9 @@ class Host(Protocol):
     def locate(self, snapshot: str, kind: str | None = None) -> list[StoredObject]:
         """Return the objects that make up a snapshot. Raise if the daemon does not hold them all."""
 
+    def locate_all(self, versions: list[str], kind: str) -> list[StoredObject]:
+        """Return these objects of one kind. Raise if the daemon does not hold them all."""
+
     def require_up_to_date(self) -> None:
         """Raise, and say why, if an object of the newest snapshot lags behind its inputs."""
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardfeed.daemon.file_io import unchanged
-from shardfeed.daemon.jobs.bpe.loader import import_transformers, load_tokenizer
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
-from shardfeed.daemon.jobs.bpe.source import download, read_files
 from shardfeed.daemon.jobs.bpe.table import BpeTable, TableBuilder
+from shardfeed.daemon.jobs.tokenizer.loader import import_transformers, load_tokenizer
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline
+from shardfeed.daemon.jobs.tokenizer.source import download, read_files
 from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress

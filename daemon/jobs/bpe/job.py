@@ -1,7 +1,6 @@
 """The BPE job: export the table when the tokenizer's content changes, and keep its file in place."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from shardfeed.daemon.build.builds import SOLE, Tasks, lost_build
@@ -10,7 +9,7 @@ from shardfeed.daemon.build.outputs import OutputJob, publish_object
 from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.build.target import Fingerprint, settings_text
 from shardfeed.daemon.build.task import Task
-from shardfeed.daemon.config.schema import HUB_PREFIX, Config
+from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.bpe.export import (
     REVISION,
     ExportedTable,
@@ -18,8 +17,8 @@ from shardfeed.daemon.jobs.bpe.export import (
     concerns_shards,
     export_table,
 )
-from shardfeed.daemon.jobs.bpe.source import LONE_FILES, is_tokenizer_file
 from shardfeed.daemon.jobs.shards.job import ShardsJob
+from shardfeed.daemon.jobs.tokenizer.job import source_location, tokenizer_spec
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output, read_object_chunk
@@ -53,12 +52,7 @@ class BpeJob(OutputJob, Product):
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec | None:
-        location = source_location(config)
-        if config.bpe.is_off or isinstance(location, str):
-            return None
-        if location.suffix.lower() in LONE_FILES:
-            return WatchSpec(location.parent, location.name)
-        return WatchSpec(location, is_tokenizer_file)
+        return tokenizer_spec(config)
 
     @classmethod
     def outputs(cls, config: Config) -> list[Output]:
@@ -232,11 +226,3 @@ def _shard_warnings(config: Config, exported: ExportedTable) -> Iterator[Problem
             f"Set shards.separator to the tokenizer's end-of-text id{hint}",
             "shards.separator",
         )
-
-
-def source_location(config: Config) -> Path | str:
-    """Return `bpe.source` as a path, or as the name of a repository on the hub."""
-    source = config.bpe.source
-    if source.startswith(HUB_PREFIX):
-        return source.removeprefix(HUB_PREFIX)
-    return config.resolve(source)

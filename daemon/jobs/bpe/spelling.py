@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from shardfeed.daemon.jobs.bpe.pipeline import flat_steps
+from shardfeed.daemon.jobs.tokenizer.pipeline import flat_steps
 
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]

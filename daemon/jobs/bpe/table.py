@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardfeed.daemon.jobs.bpe.sample_texts import VARIED_TEXT, vocabulary_texts
 from shardfeed.daemon.jobs.bpe.spelling import Spelling
+from shardfeed.daemon.jobs.tokenizer.sample_texts import VARIED_TEXT, vocabulary_texts
 
 NARROW, WIDE = b"BPE\0", b"BPEW"
 MAX_ENTRY_BYTES = 0xFFFF

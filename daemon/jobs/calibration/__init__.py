@@ -14,4 +14,6 @@ A row that a trainer gets is a prefix, the text, eos, and then pad. Those ids ar
 replace, and apply only to a set that has that loader's bos and eos.
 
 What streams and `status` are told of a set follows from its `SetState` (`set_state`).
+
+A set can also be a folder of tables, which `parts` builds one at a time.
 """

@@ -31,7 +31,7 @@ from shardfeed.daemon.problems import InputError, Problem, TransientError, warni
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.files import Stamp, sync_data, sync_to_disk
-from shardfeed.protocol.streams.calibration.snapshot import Trailer
+from shardfeed.protocol.streams.calibration.layouts import Trailer
 from shardfeed.protocol.text import listed
 
 T = TypeVar("T")
@@ -93,6 +93,11 @@ def compile_set(
             synced.result()
         store.adopt(key, scratch, lambda _: progress.tick())
     return CompiledSet(key, trailer.samples, trailer.width, tuple(warnings), framing, queries.width)
+
+
+def is_tolerable(lost: int, rows: int) -> bool:
+    """Return whether a set may be served with so many of its rows left out."""
+    return lost < rows and (lost <= _TOLERATED_ROWS or 100 * lost <= _TOLERATED_PERCENT * rows)
 
 
 def _require_eos(text: Path, settings: CompileSettings) -> None:
@@ -188,8 +193,7 @@ class _SnapshotWriter:
         """Return the samples whose two rows are both usable. Reject a set that loses more than a few."""
         kept = np.flatnonzero(np.logical_and(*usable))
         lost = self._rows - len(kept)
-        is_few = lost <= _TOLERATED_ROWS or 100 * lost <= _TOLERATED_PERCENT * self._rows
-        if len(kept) and is_few:
+        if is_tolerable(lost, self._rows):
             return kept
         role, is_usable = min(zip(self._roles, usable, strict=True), key=lambda pair: pair[1].sum())
         cause, place = self._describe_unusable(is_usable)

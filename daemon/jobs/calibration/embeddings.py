@@ -22,7 +22,7 @@ from shardfeed.protocol.text import listed
 MAX_WIDTH = 65_536
 MAX_ROWS = 1 << 27
 _KEY = "embeddings"
-_BFLOAT16 = np.dtype("V2")
+BFLOAT16 = np.dtype("V2")
 """numpy has no bfloat16, so mlx and ml_dtypes save one as two raw bytes."""
 _BLOCK_BYTES = 1 << 20
 _TRANSPOSE_BYTES = 1 << 24
@@ -94,7 +94,7 @@ def open_embeddings(path: Path) -> Iterator[Embeddings]:
             member = _choose_member(path, archive)
             stream = archive.open(member)
             header = read_npy_header(stream)
-        _check(path, header, member.file_size - stream.tell())
+        check_matrix(path, header, member.file_size - stream.tell(), _SAVE_AGAIN)
         yield Embeddings(path, header, stream, f"{member.CRC:08x}-{member.file_size}")
 
 
@@ -122,7 +122,7 @@ def normalised(block: NDArray[Any]) -> tuple[NDArray[np.float32], NDArray[np.boo
 
 
 def _as_numbers(block: NDArray[Any]) -> NDArray[Any]:
-    if block.dtype != _BFLOAT16:
+    if block.dtype != BFLOAT16:
         return block
     # A bfloat16 is the upper half of a float32.
     return (block.view("<u2").astype(np.uint32) << 16).view(np.float32)
@@ -158,10 +158,10 @@ def _choose_member(path: Path, archive: zipfile.ZipFile) -> zipfile.ZipInfo:
     raise InputError(path, f"it has no array named '{_KEY}': {keys}", f"Save one as '{_KEY}'")
 
 
-def _check(path: Path, header: NpyHeader, stored_bytes: int) -> None:
+def check_matrix(path: Path, header: NpyHeader, stored_bytes: int, save_again: str) -> None:
     """Reject an array whose type, shape or size is not that of embeddings."""
     shape, _, dtype = header
-    if dtype != _BFLOAT16 and (dtype.kind not in "fiu" or dtype.itemsize > 8):
+    if dtype != BFLOAT16 and (dtype.kind not in "fiu" or dtype.itemsize > 8):
         what = "Python objects, which are never unpickled" if dtype.hasobject else dtype.name
         raise InputError(path, f"it holds {what}", "Save the embeddings as float32")
     if dtype.kind == "u":
@@ -180,6 +180,4 @@ def _check(path: Path, header: NpyHeader, stored_bytes: int) -> None:
         cause = f"it has {shape[0]:,} rows, and the limit is {MAX_ROWS:,}"
         raise InputError(path, cause, "Split the set")
     if stored_bytes < shape[0] * shape[1] * dtype.itemsize:
-        raise InputError(
-            path, f"it is cut short: it holds less than the shape {shape}", _SAVE_AGAIN
-        )
+        raise InputError(path, f"it is cut short: it holds less than the shape {shape}", save_again)

@@ -51,17 +51,19 @@ class Framing:
 
     query_prefix: tuple[int, ...]
     doc_prefix: tuple[int, ...]
-    bos: int
-    eos: int
+    bos: int | None
+    eos: int | None
+    """Only a set in parts can lack these."""
     pad: int
     padding_removed: bool
     """Whether the lines came padded."""
 
     def __str__(self) -> str:
         removed = " (removed from the lines)" if self.padding_removed else ""
+        eos = "no eos" if self.eos is None else f"eos {self.eos}"
         return (
             f"query prefix {list(self.query_prefix)}, doc prefix {list(self.doc_prefix)}, "
-            f"eos {self.eos}, pad {self.pad}{removed}"
+            f"{eos}, pad {self.pad}{removed}"
         )
 
 

@@ -1,4 +1,7 @@
-"""The calibration job: compile each set whose files changed, once all three have landed."""
+"""The calibration job: compile each set whose files changed, once all three have landed.
+
+This job also answers for the sets in parts, which `PartsJob` builds.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -15,9 +18,19 @@ from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.jobs.calibration.compiler import compile_set
 from shardfeed.daemon.jobs.calibration.contents import SetContents, read_contents
 from shardfeed.daemon.jobs.calibration.framing import compile_settings
-from shardfeed.daemon.jobs.calibration.landing import BuiltSet, Landing, Stamps, next_landing
+from shardfeed.daemon.jobs.calibration.landing import (
+    BuiltSet,
+    Landing,
+    Stamps,
+    first_landing,
+    next_landing,
+)
 from shardfeed.daemon.jobs.calibration.names import is_set_file, set_files, set_of
+from shardfeed.daemon.jobs.calibration.parts.job import PartsJob
+from shardfeed.daemon.jobs.calibration.parts.manifest import keys_of_parts
+from shardfeed.daemon.jobs.calibration.parts.names import SETS_FOLDER
 from shardfeed.daemon.jobs.calibration.set_state import SetState
+from shardfeed.daemon.jobs.tokenizer.job import TokenizerJob
 from shardfeed.daemon.problems import Problem, error, hung_volume, missing_folder
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
@@ -28,6 +41,7 @@ from shardfeed.protocol.errors import (
     UnknownNameError,
 )
 from shardfeed.protocol.objects import version_of
+from shardfeed.protocol.streams.calibration.layouts import PART_KIND
 from shardfeed.protocol.text import listed
 
 
@@ -41,13 +55,18 @@ class _IncompleteSet:
 
 class CalibrationJob(Job, Product):
     name = "calibration"
-    stores = (ObjectKind("calibration", "such set", is_mapped=True),)
+    stores = (
+        ObjectKind(
+            "calibration", "such set", is_mapped=True, refers_to=PART_KIND, references=keys_of_parts
+        ),
+    )
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
         self._sets = self.builds.targets("sets", BuiltSet, lambda built: (built.snapshot.key,))
         self._landings = self.builds.targets("set_landings", Landing, lambda _: ())
         self._incomplete = context.catalog.table("set_changes", _IncompleteSet)
+        self._in_parts = context.job(PartsJob)
 
     @classmethod
     def inputs(cls, config: Config) -> WatchSpec:
@@ -76,29 +95,44 @@ class CalibrationJob(Job, Product):
         for name in self._incomplete.keys() - lacking:
             del self._incomplete[name]
 
+    def suppliers(self) -> list[Job]:
+        return [self.context.job(TokenizerJob), self._in_parts]
+
+    def facts(self) -> dict[str, str]:
+        """Return why no new stream may start, for each set in parts of which that is so."""
+        views = map(self._in_parts.view, self._names_in_parts())
+        return {view.name: view.refusal(self.context.config.root) for view in views if view.errors}
+
     def current(self, name: str | None) -> str | None:
+        if self._is_in_parts(name):
+            return self._in_parts.current(name)
         snapshot = self._state(str(name)).in_service
         return snapshot.key if snapshot else None
 
     def may_build(self, name: str | None) -> bool:
         if self.listing is None:
             return True
+        if self._is_in_parts(name) or self._in_parts.listing is None:
+            return self._in_parts.may_build(name)
         state = self._state(str(name))
         # Nobody can say when a hung volume will be back, so a set that is in service is served.
         return state.in_service is None if self.is_hung else state.will_be_built
 
     def explain_absence(self, name: str | None) -> ShardfeedError:
         state, shortened = self._state(str(name)), self.context.shortened
-        if self.listing is None:
+        if self.listing is None or self._in_parts.listing is None:
             return NotReadyError("The daemon is still looking at its files.")
+        if self._is_in_parts(name):
+            return self._in_parts.explain_absence(name)
         if self.listing.hung:
             return NotReadyError(str(hung_volume(self.listing.hung)))
         if not any(state.stamps):
-            names = self._names()
+            names = sorted([*self._names(), *self._names_in_parts()])
             known = f"The sets are {listed(names, 30)}." if names else "It has no sets."
             return UnknownNameError(
                 f"The daemon has no calibration set {name!r}. {self._missing_folder or known} A set "
-                f"NAME is the files NAME_tokenize.txt, cal_NAME_q.npz and cal_NAME_d.npz in {state.folder}."
+                f"NAME is the tables in {self.context.config.root / SETS_FOLDER}/NAME, or the files "
+                f"NAME_tokenize.txt, cal_NAME_q.npz and cal_NAME_d.npz in {state.folder}."
             )
         if refusal := state.refusal:
             return RejectedInputError(f"The set {name!r} was rejected. {shortened(refusal)}")
@@ -108,6 +142,8 @@ class CalibrationJob(Job, Product):
         return NotReadyError(f"The set {name!r} is landing or being built.{why}")
 
     def explain_lag(self, name: str | None) -> ShardfeedError | None:
+        if self._is_in_parts(name):
+            return self._in_parts.explain_progress() if self.may_build(name) else None
         state = self._state(str(name))
         lags = f"The set {name!r} is not built with the settings that the stream's other sets have"
         if refusal := state.refusal:
@@ -131,6 +167,7 @@ class CalibrationJob(Job, Product):
             if snapshot := self._state(name).in_service:
                 version, title = version_of(snapshot.key), f"Set {name}"
                 yield Version("calibration", name, version, record.built, title, snapshot.summary)
+        yield from filter(None, map(self._in_parts.version, self._names_in_parts()))
 
     def own_problems(self) -> Iterator[Problem]:
         if self._missing_folder:
@@ -139,8 +176,13 @@ class CalibrationJob(Job, Product):
             if state.record.lost:
                 yield lost_build(state.text_file)
             yield from state.problems()
+            yield from self._clash(state.name)
 
     def problems_for(self, name: str | None) -> Iterator[Problem]:
+        if self._is_in_parts(name):
+            yield from self._in_parts.problems_for(name)
+            return
+        yield from self._clash(str(name))
         state = self._state(str(name))
         if self.listing and self.listing.hung:
             yield hung_volume(self.listing.hung)
@@ -154,14 +196,32 @@ class CalibrationJob(Job, Product):
         yield from state.problems()
 
     def status_sections(self) -> dict[str, Any]:
-        return {"sets": [self._state(name).status() for name in self._names()]}
+        rows = [self._state(name).status() for name in self._names()]
+        rows += map(self._in_parts.status_row, self._names_in_parts())
+        return {"sets": sorted(rows, key=lambda row: row["name"])}
+
+    def _is_in_parts(self, name: str | None) -> bool:
+        """A set of three files with the same name is served instead, while any of those is there."""
+        has_no_files = not any(self._stamps(str(name)))
+        return self.listing is not None and has_no_files and name in self._in_parts.names
+
+    def _names_in_parts(self) -> list[str]:
+        return sorted(filter(self._is_in_parts, self._in_parts.names))
+
+    def _clash(self, name: str) -> Iterator[Problem]:
+        if name in self._in_parts.names:
+            cause = (
+                f"the set {name} is also {set_files(name)[0]} and two archives, which are served"
+            )
+            yield error(
+                self.context.config.root / SETS_FOLDER / name, cause, "Rename one of the two"
+            )
 
     def _names(self) -> list[str]:
         """Return the names of all sets that have a file or a record."""
         files = self.listing.files if self.listing else {}
-        return sorted(
-            {*self._sets.records, *self._landings.records, *filter(None, map(set_of, files))}
-        )
+        names = {*self._sets.records, *self._landings.records, *filter(None, map(set_of, files))}
+        return sorted(name for name in names if not self._is_in_parts(name))
 
     def _state(self, name: str) -> SetState:
         context, fingerprint = self.context, self._fingerprint(name)
@@ -269,11 +329,13 @@ class CalibrationJob(Job, Product):
         now, retry = self.context.wall_clock(), self._sets.retries.get(state.name)
         if not self.caught_up:  # the files may have changed long ago, while no daemon ran
             now = min(now, max(stamp.ctime_ns for stamp in contents.stamps) / 1e9)
+        if state.landing is None:
+            return first_landing(set_files(state.name), contents, state.record.result, now)
         return next_landing(
-            state.name,
+            set_files(state.name),
             state.landing,
             contents,
-            state.record.result,
+            state.built_digests,
             was_rejected=bool(state.record.rejection or (retry and retry.problem)),
             now=now,
             wait_seconds=self._wait_seconds,

@@ -1,11 +1,13 @@
 """The rules that tell from their history whether a set's three files belong together. There is no I/O.
 
+They also apply to the two files of a part that is a matrix and its texts.
+
 A file is **renewed** when its content or its modification time changes: it was replaced, or
 touched. A chmod renews nothing, and neither does a copy of the whole folder.
 
 Invariants:
 - Files that hold what the last good set was built from belong together, whatever their stamps.
-- Any other files belong together only once all three are renewed. Until then, the rest are
+- Any other files belong together only once all are renewed. Until then, the rest are
   **left behind**, and the set is not built.
 - A file that is renewed with the same content may be the first of a new version, as the text is
   when only the teacher changes. It counts for `partial_wait_seconds`, and is then forgotten.
@@ -16,7 +18,6 @@ from dataclasses import dataclass
 
 from shardfeed.daemon.jobs.calibration.compiler import CompiledSet
 from shardfeed.daemon.jobs.calibration.contents import SetContents
-from shardfeed.daemon.jobs.calibration.names import set_files
 from shardfeed.protocol.files import Stamp
 
 Stamps = tuple[Stamp | None, ...]
@@ -57,41 +58,41 @@ class Landing:
     since: float
     """When a file was last renewed, on the wall clock."""
 
-    def left_behind(self, name: str, built: BuiltSet | None) -> tuple[str, ...]:
-        if _is_built(self.contents, built):
+    def left_behind(self, files: tuple[str, ...], built: tuple[str, ...]) -> tuple[str, ...]:
+        """Return the files that are not renewed. `built` has the digests of the last good build's files."""
+        if self.contents.digests == built:
             return ()
-        return tuple(file for file in set_files(name) if file not in self.renewed)
+        return tuple(file for file in files if file not in self.renewed)
+
+
+def first_landing(
+    files: tuple[str, ...], contents: SetContents, built: BuiltSet | None, now: float
+) -> Landing:
+    return Landing(contents, _renewed_since_build(files, contents, built), now)
 
 
 def next_landing(
-    name: str,
-    before: Landing | None,
+    files: tuple[str, ...],
+    before: Landing,
     contents: SetContents,
-    built: BuiltSet | None,
+    built: tuple[str, ...],
     *,
     was_rejected: bool,
     now: float,
     wait_seconds: float,
 ) -> Landing:
-    """Return what `before` becomes, now that the set's files have been read and hold `contents`."""
-    files = set_files(name)
-    if before is None:
-        return Landing(contents, _renewed_since_build(files, contents, built), now)
+    """Return what `before` becomes, now that the files have been read and hold `contents`."""
     earlier, fresh = set(before.renewed), _renewed(files, before.contents, contents)
     was_complete = earlier == set(files)
-    if _is_built(before.contents, built):
+    if before.contents.digests == built:
         if was_complete or now - before.since >= wait_seconds:
             earlier.clear()
     elif was_complete and not was_rejected and _has_replacement(before.contents, contents):
         earlier.clear()  # the next version has begun to land before the last one was built
-    if _is_built(contents, built) and not wait_seconds:
+    if contents.digests == built and not wait_seconds:
         return Landing(contents, (), now)
     renewed = tuple(file for file in files if file in earlier or file in fresh)
     return Landing(contents, renewed, now if fresh else before.since)
-
-
-def _is_built(contents: SetContents, built: BuiltSet | None) -> bool:
-    return built is not None and built.digests == contents.digests
 
 
 def _renewed(files: tuple[str, ...], then: SetContents, now: SetContents) -> set[str]:

@@ -39,6 +39,10 @@ class SetState:
         return built.snapshot if built and built.is_sound and not self.record.lost else None
 
     @property
+    def built_digests(self) -> tuple[str, ...]:
+        return self.record.result.digests if self.record.result else ()
+
+    @property
     def missing(self) -> tuple[str, ...]:
         pairs = zip(set_files(self.name), self.stamps, strict=True)
         return tuple(file for file, stamp in pairs if not stamp)
@@ -48,7 +52,7 @@ class SetState:
         """The files that the last reading found left behind, less those that have changed since."""
         if self.missing or self.landing is None:
             return ()
-        behind = self.landing.left_behind(self.name, self.record.result)
+        behind = self.landing.left_behind(set_files(self.name), self.built_digests)
         files = zip(set_files(self.name), self.landing.contents.stamps, self.stamps, strict=True)
         return tuple(
             file
@@ -100,16 +104,7 @@ class SetState:
             state = "rejected"
         else:
             state = "ready" if snapshot else "waiting"
-        return {
-            "name": self.name,
-            "state": state,
-            "snapshot": snapshot and version_of(snapshot.key),
-            "samples": snapshot and snapshot.samples,
-            "width": snapshot and snapshot.width,
-            "full_width": snapshot and snapshot.full_width,
-            "framing": snapshot and snapshot.framing and asdict(snapshot.framing),
-            "waiting_for": list(self.awaited),
-        }
+        return status_row(self.name, state, snapshot, self.awaited)
 
     @property
     def _mismatch(self) -> Problem | None:
@@ -122,3 +117,18 @@ class SetState:
             "with the rest, so its texts and embeddings may be of different versions",
             "Replace what is old, or touch it if it is right",
         )
+
+
+def status_row(
+    name: str, state: str, snapshot: CompiledSet | None, awaited: tuple[str, ...]
+) -> dict[str, Any]:
+    return {
+        "name": name,
+        "state": state,
+        "snapshot": snapshot and version_of(snapshot.key),
+        "samples": snapshot and snapshot.samples,
+        "width": snapshot and snapshot.width,
+        "full_width": snapshot and snapshot.full_width,
+        "framing": snapshot and snapshot.framing and asdict(snapshot.framing),
+        "waiting_for": list(awaited),
+    }

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
-from shardfeed.daemon.jobs.bpe.sample_texts import mixed_texts, vocabulary_texts
 from shardfeed.daemon.jobs.encoder.layout import MASK, Normalize
 from shardfeed.daemon.jobs.encoder.reader import EncoderReader
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline
+from shardfeed.daemon.jobs.tokenizer.sample_texts import mixed_texts, vocabulary_texts
 
 _CASES_PER_TEXT = 64
 

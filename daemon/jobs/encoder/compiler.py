@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline, step_names
 from shardfeed.daemon.jobs.encoder.decoder import compile_decoder
 from shardfeed.daemon.jobs.encoder.layout import (
     MASK,
@@ -21,6 +20,7 @@ from shardfeed.daemon.jobs.encoder.layout import (
 )
 from shardfeed.daemon.jobs.encoder.model import ModelCompiler
 from shardfeed.daemon.jobs.encoder.steps import compile_steps, is_byte_level
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline, step_names
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shardfeed.daemon.jobs.bpe.pipeline import flat_steps
 from shardfeed.daemon.jobs.bpe.spelling import byte_level_bytes
 from shardfeed.daemon.jobs.encoder.layout import CannotHoldError
+from shardfeed.daemon.jobs.tokenizer.pipeline import flat_steps
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2}|\+[0-9A-Fa-f])>")  # what Rust parses as a byte
 

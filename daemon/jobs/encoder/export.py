@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardfeed.daemon.jobs.bpe.alterations import alteration_warnings
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
 from shardfeed.daemon.jobs.encoder.check import MismatchError, check
 from shardfeed.daemon.jobs.encoder.compiler import About, compile_encoder
 from shardfeed.daemon.jobs.encoder.layout import MAGIC, CannotHoldError, EncoderFile
+from shardfeed.daemon.jobs.tokenizer.alterations import alteration_warnings
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.outputs import Output, Published

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline, flat_steps
 from shardfeed.daemon.jobs.encoder import regex_syntax, unicode_data
 from shardfeed.daemon.jobs.encoder.dfa import compile_pattern
 from shardfeed.daemon.jobs.encoder.layout import (
@@ -25,6 +24,7 @@ from shardfeed.daemon.jobs.encoder.layout import (
     pack_byte_pairs,
 )
 from shardfeed.daemon.jobs.encoder.regex_syntax import Char, Node, literal, one_or_more
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline, flat_steps
 
 JsonStep = dict[str, Any]
 """A step as tokenizer.json describes it."""

@@ -15,7 +15,7 @@ from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.corpus import holdouts
 from shardfeed.daemon.corpus.objections import objections_to_settings
 from shardfeed.daemon.corpus.snapshot import Corpus, CorpusFacts
-from shardfeed.daemon.jobs.shards.facts import gather_facts
+from shardfeed.daemon.jobs.shards.facts import gather_facts, with_facts_of_text
 from shardfeed.daemon.jobs.shards.index.job import IndexJob
 from shardfeed.daemon.jobs.shards.index.task import IndexRequest
 from shardfeed.daemon.jobs.shards.survey_stage import SurveyStage, shards_folder, shards_spec
@@ -25,6 +25,7 @@ from shardfeed.daemon.jobs.shards.val_sources import (
     select_sources,
     source_names,
 )
+from shardfeed.daemon.jobs.text.recipe import shards_named_for_texts
 from shardfeed.daemon.problems import Problem, hung_volume, warning
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError, ShardfeedError
 from shardfeed.protocol.files import written_whole
@@ -130,7 +131,7 @@ class CorpusStage(Product):
 
     def explain_wait(self) -> NotReadyError | None:
         is_behind = self._index.has_work or self._known_facts().coming
-        return self._index.explain_wait() if is_behind else None
+        return self._index.explain_wait() if is_behind else self._surveys.text.explain_progress()
 
     def until_complete(self) -> Iterator[NotReadyError]:
         for name in self._known_facts().coming:
@@ -164,7 +165,8 @@ class CorpusStage(Product):
 
     def facts(self) -> CorpusFacts:
         corpus = version_of(self.current(None) or "")
-        return replace(self._known_facts(), corpus=corpus, indexing=self.explain_wait())
+        facts = replace(self._known_facts(), corpus=corpus, indexing=self.explain_wait())
+        return with_facts_of_text(facts, self._surveys.text)
 
     def look_up(self, keys: Iterable[str]) -> dict[str, str]:
         """Return the digests of the prefixes of the shards that have these digests."""
@@ -300,8 +302,14 @@ def _holdout_warnings(
     for objection in objections_to_settings(corpus, facts):
         cause = f"{objection.cause}, so token streams that are new are refused"
         yield warning(config.file, cause, objection.remedy)
-    whole = (shard.name for shard in surveyed if shard.is_held_out_whole)
-    if short := sorted(name for name in whole if name not in facts.reserved):
+    whole = {shard.name for shard in surveyed if shard.is_held_out_whole} - facts.reserved
+    if of_texts := shards_named_for_texts(config, whole):
+        # A text may be one document, so only a source that has nothing else is worth a warning.
+        trained = [shard.name for shard in surveyed if not shard.is_held_out_whole]
+        with_more = set(source_names(trained, config.val.group_by))
+        sources = zip(of_texts, source_names(of_texts, config.val.group_by), strict=True)
+        whole -= {name for name, source in sources if source in with_more}
+    if short := sorted(whole):
         yield warning(
             folder,
             f"too few documents leave nothing to train on in {listed(short)}: a shard with no more "

@@ -1,13 +1,16 @@
 """What feeders need to know about the shards, besides the corpus, to refuse a stream or to warn it."""
 
+import functools
 import glob
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardfeed.daemon.corpus.snapshot import CorpusFacts
 from shardfeed.daemon.jobs.shards.index.job import IndexJob
 from shardfeed.daemon.jobs.shards.survey_stage import SurveyStage
 from shardfeed.daemon.jobs.shards.val.stage import ValStage
 from shardfeed.daemon.jobs.shards.val_sources import ValSelection, looks_like_validation
+from shardfeed.daemon.jobs.text.job import TextJob
 from shardfeed.protocol.objects import version_of
 from shardfeed.protocol.streams.documents import Separator
 from shardfeed.protocol.streams.tokens.shard import Shard
@@ -70,3 +73,13 @@ def gather_facts(
         unindexed=unindexed,
         coming=frozenset(shard.name for shard in unindexed if index.is_coming(shard)),
     )
+
+
+def with_facts_of_text(facts: CorpusFacts, text: TextJob) -> CorpusFacts:
+    """Return the facts with each text file counted as its shard, which may be rejected or yet to land."""
+    if text.is_off:
+        return facts
+    shortened = functools.cache(lambda problem: str(text.context.shortened(problem)))
+    rejected = {name: shortened(problem) for name, problem in text.problems_by_shard()}
+    landing = facts.landing | (text.landing_shards() - rejected.keys())
+    return replace(facts, rejected={**facts.rejected, **rejected}, landing=landing)

@@ -19,11 +19,14 @@ from pathlib import Path
 
 from shardfeed.daemon.config.schema import Config, Shards
 from shardfeed.daemon.jobs.calibration.names import is_set_file
+from shardfeed.daemon.jobs.calibration.parts.names import SETS_FOLDER, is_part_file
 from shardfeed.daemon.jobs.shards.contents.lookalikes import LOSS_MASK
 from shardfeed.daemon.jobs.shards.contents.masks import is_mask_name, mask_indexed_by, mask_names
 from shardfeed.daemon.jobs.shards.formats import known_formats
 from shardfeed.daemon.jobs.shards.formats.datatrove import possibly_temporary
 from shardfeed.daemon.jobs.shards.formats.raw import SHARD_SUFFIXES
+from shardfeed.daemon.jobs.text.names import is_text_file
+from shardfeed.daemon.jobs.text.recipe import text_folder
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.watching.listing import Listing, Tally, WatchSpec
 from shardfeed.protocol.files import Stamp
@@ -50,7 +53,7 @@ _EXCLUDED = "named in shards.exclude"
 _INDEX_CACHE = "an index cache of Megatron or GPT-NeoX"
 _REASONS_BY_ENDING = (
     (name_rules.TEMPORARY_ENDINGS, "a temporary name, so it may be unfinished"),
-    (name_rules.TEXT_ENDINGS, "text or a table, which must first be written as token shards"),
+    (name_rules.TEXT_ENDINGS, "text or a table, which becomes a shard if it is in text.dir"),
     (name_rules.ARCHIVE_ENDINGS, "compressed or archived, so it must first be unpacked"),
     (name_rules.ARRAY_ENDINGS, "saved objects or arrays, which must first be written as .npy"),
 )
@@ -75,6 +78,8 @@ class OtherInputs:
 
     sets: str | None = None
     tokenizer: str | None = None
+    text: str | None = None
+    sets_in_parts: str | None = None
 
     @classmethod
     def within(cls, folder: Path, config: Config) -> "OtherInputs":
@@ -82,26 +87,36 @@ class OtherInputs:
         return cls(
             _relative_to(folder, config.resolve(config.calibration.dir)),
             _relative_to(folder, config.resolve(source)) if source else None,
+            _relative_to(folder, text) if (text := text_folder(config)) else None,
+            _relative_to(folder, config.root / SETS_FOLDER),
         )
 
     def has(self, name: str) -> bool:
-        """Return whether the file belongs to a calibration set, or lies with the tokenizer."""
-        return self._is_of_a_set(name) or self._is_with_tokenizer(name)
+        """Return whether the file is text, belongs to a calibration set, or lies with the tokenizer."""
+        is_text = self.text == "." or _lies_in(self.text, name)
+        return (
+            (is_text and is_text_file(name))
+            or self._is_of_a_set(name)
+            or _lies_in(self.tokenizer, name)
+        )
 
     def rules_out(self, name: str) -> bool:
         """Return whether the file cannot be a shard. Some users keep shards with their tokenizer."""
         return self._is_of_a_set(name) or (
-            self._is_with_tokenizer(name) and not name.lower().endswith(SHARD_SUFFIXES)
+            _lies_in(self.tokenizer, name) and not name.lower().endswith(SHARD_SUFFIXES)
         )
 
     def _is_of_a_set(self, name: str) -> bool:
-        if self.sets is None:
-            return False
+        if _lies_in(self.sets_in_parts, name) and is_part_file(
+            name.removeprefix(f"{self.sets_in_parts}/")
+        ):
+            return True
         folder, _, file = name.rpartition("/")
         return (folder or ".") == self.sets and is_set_file(file)
 
-    def _is_with_tokenizer(self, name: str) -> bool:
-        return self.tokenizer is not None and f"{name}/".startswith(f"{self.tokenizer}/")
+
+def _lies_in(folder: str | None, name: str) -> bool:
+    return folder is not None and f"{name}/".startswith(f"{folder}/")
 
 
 def _relative_to(folder: Path, path: Path) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardfeed.daemon.build.builds import Builds, Tasks
-from shardfeed.daemon.build.job import JobContext
+from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.build.outputs import OutputJob
 from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.config.schema import Config
@@ -20,6 +20,8 @@ from shardfeed.daemon.jobs.shards.survey_stage import (
 )
 from shardfeed.daemon.jobs.shards.val.assembly import pieces_of
 from shardfeed.daemon.jobs.shards.val.stage import ValStage, val_outputs
+from shardfeed.daemon.jobs.text.job import TextJob
+from shardfeed.daemon.jobs.tokenizer.job import TokenizerJob
 from shardfeed.daemon.problems import Problem
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
@@ -42,7 +44,8 @@ class ShardsJob(OutputJob):
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
-        self.surveys = SurveyStage(self, self.add_builds())
+        self.text = context.job(TextJob)
+        self.surveys = SurveyStage(self, self.add_builds(), self.text)
         self.val = ValStage(self, self.surveys)
         self.index = context.job(IndexJob)
         self.index.on_change = self.wake
@@ -76,6 +79,13 @@ class ShardsJob(OutputJob):
         if may_write:
             yield from self.widen_audience()
 
+    def follows(self, other: Job) -> bool:
+        """A daemon's watcher sees each shard that is made from text. `build` has no watcher."""
+        return other is self.text and not self.context.serving
+
+    def suppliers(self) -> list[Job]:
+        return [self.context.job(TokenizerJob), self.text]
+
     def is_paused(self, builds: Builds) -> bool:
         """A volume that hangs pauses only the stage that uses it. The corpus needs neither volume."""
         listings = {self.surveys.builds: self.listing, self.val.builds: self.output_listing}
@@ -95,6 +105,7 @@ class ShardsJob(OutputJob):
     def observe(self, listing: Listing) -> None:
         super().observe(self.surveys.observe(listing))
         self.index.observe_shards(listing)
+        self.text.observe_shards(listing)
 
     def reloaded(self) -> None:
         super().reloaded()

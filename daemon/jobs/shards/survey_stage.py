@@ -53,11 +53,12 @@ from shardfeed.daemon.jobs.shards.survey_task import (
     find_changed_shards,
     survey_shards,
 )
-from shardfeed.daemon.jobs.shards.val_sources import ValSelection, select_sources
+from shardfeed.daemon.jobs.shards.val_sources import ValSelection, documents_taken, select_sources
+from shardfeed.daemon.jobs.text.job import TextJob
 from shardfeed.daemon.problems import Problem, error, missing_folder, warning
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
 from shardfeed.protocol.streams.tokens.ledger import MAX_NAMES_BYTES, MAX_SHARDS
-from shardfeed.protocol.streams.tokens.names import ending_of, is_shard_name
+from shardfeed.protocol.streams.tokens.names import NameMatcher, ending_of, is_shard_name
 from shardfeed.protocol.streams.tokens.shard import Shard
 
 _SHARDS_PER_TASK = 512
@@ -67,8 +68,8 @@ _LONGEST_RECHECK_SECONDS = 3600
 class SurveyStage:
     """The last good survey of each shard in `job`'s folder, from which the later stages work."""
 
-    def __init__(self, job: Job, builds: Builds) -> None:
-        self._job, self.context, self.builds = job, job.context, builds
+    def __init__(self, job: Job, builds: Builds, text: TextJob) -> None:
+        self._job, self.context, self.builds, self.text = job, job.context, builds, text
         self._targets = self.builds.targets("shards", Survey, _objects_of)
         self.prefixes = Prefixes(self.context.catalog)
         self.selection = ValSelection([], frozenset(), [])
@@ -128,12 +129,27 @@ class SurveyStage:
         }
 
     def readable(self) -> list[tuple[Shard, Survey]]:
-        """Return the shards whose tokens can be read now, each with its survey."""
-        return [
+        """Return the shards whose tokens can be read now, each with its survey.
+
+        One that was made from text holds out only what val.bin takes, since it may be one document.
+        """
+        pairs = [
             (shard, record.result)
             for record in self._targets.records.values()
             if record.result and (shard := readable_shard(record))
         ]
+        if not any(survey.head_ends for _, survey in pairs):
+            return pairs
+        heads, wanted = self.heads(), self.context.config.val.docs_per_source
+        taken: dict[str, int] = {}
+        for _, shards in self.selection.sources:
+            taken.update(documents_taken(shards, heads, wanted))
+        for at, (shard, survey) in enumerate(pairs):
+            if survey.head_ends:
+                ends = 0, *survey.head_ends
+                held_out = ends[min(taken.get(shard.name, 0), len(survey.head_ends))]
+                pairs[at] = shard._replace(held_out=held_out), survey
+        return pairs
 
     def problems_by_shard(self) -> Iterator[tuple[str, Problem]]:
         """Yield the name and the problem of each file that has settled. A folder's name ends in a slash."""
@@ -251,7 +267,10 @@ class SurveyStage:
         if self.listing and self.listing.is_missing and config.shards.is_set("dir"):
             yield missing_folder(config.file, "shards.dir", shards_folder(config))
             return
+        to_come = NameMatcher(set(self.text.shards_to_come() if self._unmatched else ()))
         for key, entry in self._unmatched:
+            if to_come.match(entry).names:
+                continue
             cause = f"no file in {config.shards.dir} matches {entry}"
             yield warning(config.file, cause, "Correct it, unless the file has yet to land", key)
 

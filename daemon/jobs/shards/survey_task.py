@@ -39,6 +39,7 @@ from shardfeed.daemon.jobs.shards.contents.separator_position import (
 from shardfeed.daemon.jobs.shards.contents.separators import separator_doubt
 from shardfeed.daemon.jobs.shards.folder import ShardFiles, shard_files
 from shardfeed.daemon.jobs.shards.formats import recognise
+from shardfeed.daemon.jobs.text.receipt import receipt_of_shard
 from shardfeed.daemon.problems import InputError, Problem, warning
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.workers.heartbeat import Progress
@@ -121,6 +122,8 @@ class Survey:
     """Whether an earlier survey gave val.bin a head that has proved wrong."""
     separator_doubt: Problem | None = None
     """Why the default separator does not fit a shard that `[val]` does not take. Windows need none."""
+    head_ends: tuple[int, ...] | None = None
+    """Where each document of the head ends, if the shard was made from text."""
 
 
 def survey_shards(
@@ -167,7 +170,13 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
             return Survey(not_a_shard=str(what))
         if layout.assumed and (dtype := other_dtype(file, settings.separator)):
             raise wrong_width_error(file, dtype)
-        shown = shown_position(file, layout, settings.separator, settings.is_first)
+        shown, receipt = None, receipt_of_shard(path)
+        if (
+            receipt
+        ):  # its separators follow its documents, and the text job checks which id they are
+            settings = replace(settings, before=False)
+        else:
+            shown = shown_position(file, layout, settings.separator, settings.is_first)
         # A shard that begins with a separator has the same head under either position, so it needs
         # no setting. But the later shards of its series do, and they cannot show the position.
         needs_setting = shown and not shown.is_stated and settings.is_followed
@@ -176,7 +185,9 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
         if not settings.allow_zero_tail and ends_in_zeros(file, layout):
             return _survey_unfinished(file, layout, store, settings)
         documents = _head_documents(file, layout, settings)
-        warnings = layout.warnings + _check_settings(file, layout, settings, shown)
+        warnings = (
+            () if receipt else layout.warnings + _check_settings(file, layout, settings, shown)
+        )
         head = _store_head(file, layout, documents, store, settings)
         held_out = held_out_tokens(layout, documents, settings.documents)
         digest = sampled_digest(
@@ -197,6 +208,7 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
                 if "separator" in settings.unset and not settings.documents
                 else None
             ),
+            head_ends=tuple(document.end for document in documents) if receipt else None,
         )
 
 

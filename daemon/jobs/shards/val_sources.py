@@ -2,9 +2,10 @@
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from shardfeed.daemon.jobs.shards.survey_task import StoredHead
 from shardfeed.protocol.streams.tokens.names import NameMatcher
 
 _VALIDATION_WORDS = frozenset({"val", "valid", "validation", "test"})
@@ -46,6 +47,16 @@ def select_sources(
         if not literal:
             by_glob.update(fresh)
     return ValSelection(_grouped(chosen, group_by), frozenset(chosen), missing)
+
+
+def documents_taken(
+    shards: Sequence[str], heads: Mapping[str, StoredHead], wanted: int
+) -> Iterator[tuple[str, int]]:
+    """Yield each of a source's shards that val.bin takes from, with the number of documents."""
+    for name in shards:
+        if wanted and (head := heads.get(name)):
+            yield name, (count := min(wanted, head.documents))
+            wanted -= count
 
 
 def source_names(shards: Sequence[str], group_by: str | None) -> Sequence[str]:

@@ -11,7 +11,7 @@ from shardfeed.protocol.streams.calibration.ledger import (
 )
 from shardfeed.protocol.streams.calibration.reader import CalibrationReader
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.calibration.snapshot import open_files
+from shardfeed.protocol.streams.calibration.stored_set import open_sets
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.interface import Cache, Location, Plain, StreamKind
 from shardfeed.protocol.streams.paged_ledger import PagedLedger
@@ -21,7 +21,7 @@ def open_reader(
     settings: CalibrationSettings, cursor: Cursor, location: Location, cache: Cache
 ) -> CalibrationReader:
     ended = with_samples(ended_in_epoch(settings, cursor), location.get("ended", []))
-    return CalibrationReader(settings, open_files(location["files"]), cache, cursor.epoch, ended)
+    return CalibrationReader(settings, open_sets(location["files"]), cache, cursor.epoch, ended)
 
 
 def other_snapshots(settings: CalibrationSettings, cursor: Cursor) -> list[str]:

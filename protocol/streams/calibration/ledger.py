@@ -21,7 +21,7 @@ from shardfeed.protocol.streams.calibration.plan import EpochPlan
 from shardfeed.protocol.streams.calibration.samples import Samples
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.shapes import Shape
-from shardfeed.protocol.streams.calibration.snapshot import Located, open_files
+from shardfeed.protocol.streams.calibration.stored_set import Located, open_sets
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.interface import Plain
 from shardfeed.protocol.streams.shuffle import Ints
@@ -97,7 +97,7 @@ def ended_in_epoch(settings: CalibrationSettings, cursor: Cursor) -> list[EpochP
 def with_samples(parts: list[EpochPart], located: list[Located]) -> list[tuple[EpochPart, Samples]]:
     """Pair each part with its samples, given where each part's sets are stored."""
     return [
-        (part, Samples(part.settings, open_files(files)))
+        (part, Samples(part.settings, open_sets(files)))
         for part, files in zip(parts, located, strict=True)
     ]
 

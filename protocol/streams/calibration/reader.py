@@ -10,7 +10,7 @@ from shardfeed.protocol.streams.calibration.plan import EpochPlan, PlannedBatch
 from shardfeed.protocol.streams.calibration.rows import Gatherer
 from shardfeed.protocol.streams.calibration.samples import Samples
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
+from shardfeed.protocol.streams.calibration.stored_set import StoredSet
 from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.interface import Cache, SourceProgress, progress_of, uncached
 from shardfeed.protocol.streams.paged_ledger import PagedLedger
@@ -29,7 +29,7 @@ class CalibrationReader:
     def __init__(
         self,
         settings: CalibrationSettings,
-        files: Sequence[CalibrationFile],
+        files: Sequence[StoredSet],
         cache: Cache = uncached,
         epoch: int = 0,
         ended: Sequence[tuple[EpochPart, Samples]] = (),
@@ -113,4 +113,4 @@ class CalibrationReader:
 
     def _require_unchanged(self) -> None:
         for file in self._files:
-            file.require_unchanged()
+            file.files.require_unchanged()

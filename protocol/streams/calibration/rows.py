@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.protocol.errors import UsageError
+from shardfeed.protocol.streams.calibration.layouts import Trailer
 from shardfeed.protocol.streams.calibration.plan import Rows, padded
 from shardfeed.protocol.streams.calibration.samples import EMBEDDING, IDX, OWNER, TOKENS, Samples
-from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile, Trailer
 from shardfeed.protocol.streams.cursor import Arrays
 from shardfeed.protocol.streams.shuffle import Ints
 
@@ -27,17 +27,16 @@ class Gatherer:
         self._prefixes = list(map(_by_length, self._trailers))
 
     def touch(self, rows: Rows) -> None:
-        owner, _, _, row = rows.window.details[:, rows.start].tolist()
-        file: CalibrationFile = self._files[owner]
-        file.touch(file.embeddings, row)
+        owner, _, _, embedding = rows.window.details[:, rows.start].tolist()
+        self._files[owner].files.touch(4 * embedding)
 
     def will_read(self, rows: Rows) -> None:
         window, start, stop = rows
         details = window.details[:, start:stop]
         for owner, own in _by_owner(rows):
-            file = self._files[owner]
-            file.will_read(file.tokens, details[TOKENS, own], window.lengths.item(start))
-            file.will_read(file.embeddings, details[EMBEDDING, own], 1)
+            files = self._files[owner].files
+            files.will_read(4 * details[TOKENS, own], 4 * window.lengths.item(start))
+            files.will_read(4 * details[EMBEDDING, own], 4 * self._trailers[owner].width)
 
     def all_but_embeddings(self, rows: Rows) -> Arrays:
         window, start, stop = rows
@@ -80,10 +79,10 @@ class Gatherer:
         return embeddings
 
     def _embedding_rows(self, owner: int, wanted: Ints) -> NDArray[np.float32]:
-        stored, width = self._files[owner].embeddings, self._trailers[owner].width
-        if width == stored.shape[1]:
-            return stored.take(wanted, axis=0)
-        rows = _runs(stored, wanted, width)
+        stored, width = self._files[owner], self._trailers[owner].width
+        rows = _runs(stored.floats, wanted, width)
+        if width == stored.trailer.width:
+            return rows
         # einsum and BLAS are avoided, because their sums depend on the CPU.
         lengths = np.sqrt(np.add.reduce(np.square(rows), axis=1, keepdims=True))
         lengths[lengths == 0] = 1  # zeros stay zeros, and do not become NaN
@@ -95,7 +94,7 @@ class Gatherer:
     ) -> NDArray[np.int32]:
         """Copy a window around each text, then write the prefix, eos and padding over its edges."""
         trailer, longest = self._trailers[owner], eos_pos.item(0) + 1
-        rows = self._windows(owner, starts, longest)
+        rows = _runs(self._files[owner].tokens, starts, longest)
         if width > longest:
             rows, windows = np.empty((len(starts), width), np.int32), rows
             rows[:, :longest] = windows
@@ -110,19 +109,11 @@ class Gatherer:
         while stop < len(ascending):
             start, eos = stop, ascending[stop]
             stop = bisect_right(ascending, eos)
-            backwards[start:stop, eos] = trailer.eos
+            if trailer.eos is not None:
+                backwards[start:stop, eos] = trailer.eos
             if eos + 1 < width:
                 backwards[start:stop, eos + 1 :] = trailer.pad
         return rows
-
-    def _windows(self, owner: int, starts: Ints, length: int) -> NDArray[np.int32]:
-        tokens = self._files[owner].tokens
-        # The file's margins are only as wide as the prefixes that it was built with.
-        if self._settings.query_prefix or self._settings.doc_prefix:
-            listed = starts.tolist()
-            if min(listed) < 0 or max(listed) + length > len(tokens):
-                return tokens.take(starts[:, None] + np.arange(length), mode="clip")
-        return _runs(tokens, starts, length)
 
 
 def _runs(array: NDArray[T], starts: Ints, length: int) -> NDArray[T]:
@@ -143,5 +134,7 @@ def _by_owner(rows: Rows) -> Iterator[tuple[int, NDArray[np.intp]]]:
 
 def _by_length(trailer: Trailer) -> tuple[NDArray[np.int32], NDArray[np.int32], bool]:
     """Return the shorter prefix, the longer one, and whether the longer one is the queries'."""
-    doc, query = np.array(trailer.doc_prefix, np.int32), np.array(trailer.query_prefix, np.int32)
+    doc, query = (
+        np.array(one or (), np.int32) for one in (trailer.doc_prefix, trailer.query_prefix)
+    )
     return (doc, query, True) if len(query) >= len(doc) else (query, doc, False)

@@ -6,59 +6,57 @@ growth of the set moves a row across, and a larger `holdout` contains a smaller 
 
 import zlib
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardfeed.protocol.errors import UsageError
+from shardfeed.protocol.streams.calibration.layouts import has_queries
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.shapes import as_streamed, require_servable
-from shardfeed.protocol.streams.calibration.snapshot import CalibrationFile
+from shardfeed.protocol.streams.calibration.stored_set import StoredSet
 from shardfeed.protocol.streams.shuffle import Ints, coin_flips
 
 MAX_EPOCH_SAMPLES = 1 << 32
-# A sample's details are four numbers: its set, its `idx`, where its tokens start, and its embedding's row.
+# A sample's details are four numbers: its set, its `idx`, and where its tokens and its embedding start.
 OWNER, IDX, TOKENS, EMBEDDING = range(4)
 _ROWS_AT_ONCE = 4096
 _SPLIT_KEY = 0x686F6C646F7574
-_splits: WeakKeyDictionary[CalibrationFile, dict[tuple[float, str], Ints]] = WeakKeyDictionary()
+_splits: WeakKeyDictionary[StoredSet, dict[tuple[float, str], Ints]] = WeakKeyDictionary()
 
 
 class Samples:
     """A stream's samples, numbered from 0 through all of its sets in turn."""
 
-    def __init__(self, settings: CalibrationSettings, files: Sequence[CalibrationFile]) -> None:
+    def __init__(self, settings: CalibrationSettings, files: Sequence[StoredSet]) -> None:
         require_samples(settings, files)
         self.settings, self.files = settings, files
         self.trailers = [as_streamed(file.trailer, settings) for file in files]
-        self._rows = [_rows_in_split(f, settings) if settings.holdout else f.kept for f in files]
-        self.sizes = list(map(len, self._rows))
+        self._rows = [_rows_in_split(one, settings) for one in files if settings.holdout]
+        self.sizes = list(map(len, self._rows)) or [trailer.samples for trailer in self.trailers]
         self._first_sample = np.cumsum([0, *self.sizes])
         self._first_idx = np.cumsum([0] + [trailer.rows for trailer in self.trailers])
 
     def measure(self, samples: Ints, is_query: NDArray[np.bool_]) -> tuple[Ints, Ints]:
-        """Return the samples' lengths in these roles, and a column of details for each sample."""
+        """Return the samples' lengths in these roles, and a column of details for each sample.
+
+        The samples of a set that has no queries are documents, so `is_query` is cleared for those.
+        """
         details = np.zeros((4, len(samples)), np.int64)
         lengths, owners = np.empty(len(samples), np.int64), details[OWNER]
         for first in self._first_sample[1:-1]:
             owners += samples >= first
         for owner, (file, trailer) in enumerate(zip(self.files, self.trailers, strict=True)):
             own = np.flatnonzero(owners == owner) if len(self.files) > 1 else slice(None)
-            roles = is_query[own].view(np.uint8)  # 0 for a document, and 1 for a query
-            rows = samples[own] - self._first_sample[owner]
-            if self.settings.holdout:
-                rows = self._rows[owner].take(rows)
-            elif trailer.samples < trailer.rows:
-                rows = file.take(file.kept, rows)
-            prefix_lengths = np.array([len(trailer.doc_prefix), len(trailer.query_prefix)])
-            start = file.take(file.starts, rows) - prefix_lengths.take(roles)
-            lengths[own] = file.starts[1:].take(rows) - start + 1
+            if not has_queries(trailer):
+                is_query[own] = False
+            numbers = samples[own] - self._first_sample[owner]
+            rows = self._rows[owner].take(numbers) if self._rows else file.rows_of(numbers)
             details[IDX, own] = rows + self._first_idx[owner]
-            details[TOKENS, own] = start
-            first_embeddings = np.array([trailer.rows, 0])
-            details[EMBEDDING, own] = rows + first_embeddings.take(roles)
+            details[TOKENS, own], lengths[own], details[EMBEDDING, own] = file.locate(
+                rows, is_query[own].view(np.uint8), trailer
+            )
         if self.settings.max_length:
             np.minimum(lengths, self.settings.max_length, out=lengths)
         return lengths, details
@@ -69,7 +67,7 @@ class Samples:
         return list(zip(names, rows.tolist(), strict=True))
 
 
-def require_samples(settings: CalibrationSettings, files: Sequence[CalibrationFile]) -> None:
+def require_samples(settings: CalibrationSettings, files: Sequence[StoredSet]) -> None:
     """Raise unless these sets can give the stream an epoch."""
     require_servable([as_streamed(file.trailer, settings) for file in files], settings)
     weights = settings.weights or [1] * len(files)
@@ -88,7 +86,7 @@ def require_samples(settings: CalibrationSettings, files: Sequence[CalibrationFi
         )
 
 
-def _rows_in_split(file: CalibrationFile, settings: CalibrationSettings) -> Ints:
+def _rows_in_split(file: StoredSet, settings: CalibrationSettings) -> Ints:
     """Return the rows in the stream's split. This reads all of the set's tokens, so it is cached."""
     known, key = _splits.setdefault(file, {}), (settings.holdout, settings.split)
     if key not in known:
@@ -96,16 +94,14 @@ def _rows_in_split(file: CalibrationFile, settings: CalibrationSettings) -> Ints
     return known[key]
 
 
-def _has_samples(file: CalibrationFile, settings: CalibrationSettings) -> bool:
+def _has_samples(file: StoredSet, settings: CalibrationSettings) -> bool:
     return not settings.holdout or any(map(len, _in_split(file, settings)))
 
 
-def _in_split(file: CalibrationFile, settings: CalibrationSettings) -> Iterator[Ints]:
+def _in_split(file: StoredSet, settings: CalibrationSettings) -> Iterator[Ints]:
     tokens = file.tokens.data
-    for first in range(0, len(file.kept), _ROWS_AT_ONCE):
-        file.require_unchanged()
-        rows = file.kept[first : first + _ROWS_AT_ONCE]
-        texts = pairwise(file.starts[rows[0] : rows[-1] + 2].tolist())
-        sums = np.array([zlib.crc32(tokens[start:stop]) for start, stop in texts], np.int64)
-        is_held_out = coin_flips(sums[rows - rows[0]], _SPLIT_KEY, chance=settings.holdout)
+    for rows, starts, stops in file.texts(_ROWS_AT_ONCE):
+        bounds = zip(starts.tolist(), stops.tolist(), strict=True)
+        sums = np.array([zlib.crc32(tokens[start:stop]) for start, stop in bounds], np.int64)
+        is_held_out = coin_flips(sums, _SPLIT_KEY, chance=settings.holdout)
         yield rows[is_held_out == settings.is_validation]

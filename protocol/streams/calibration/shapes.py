@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from shardfeed.protocol.errors import UsageError
+from shardfeed.protocol.streams.calibration.layouts import Manifest, Trailer, has_queries
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
-from shardfeed.protocol.streams.calibration.snapshot import Trailer
 
 Shape = dict[str, Any]
 _KEYS = {
@@ -16,6 +16,11 @@ _KEYS = {
     "eos": "calibration.eos",
     "pad": "calibration.pad",
 }
+_KEYS_OF_PARTS = {
+    "tokenizer": "the tokenizer's digest",
+    "has_queries": "whether it has query embeddings",
+}
+"""The keys that only a set in parts has. They are compared only between two versions of such a set."""
 
 
 def as_streamed(trailer: Trailer, settings: CalibrationSettings) -> Trailer:
@@ -30,7 +35,8 @@ def as_streamed(trailer: Trailer, settings: CalibrationSettings) -> Trailer:
 
 
 def shape_of(trailer: Trailer) -> Shape:
-    return {key: getattr(trailer, key) for key in _KEYS}
+    keys = _KEYS | _KEYS_OF_PARTS if isinstance(trailer, Manifest) else _KEYS
+    return {key: getattr(trailer, key) for key in keys}
 
 
 def differences(ours: Sequence[Shape], others: Sequence[Shape]) -> str:
@@ -38,8 +44,8 @@ def differences(ours: Sequence[Shape], others: Sequence[Shape]) -> str:
     found = {
         f"{what} is {other.get(key)!r:.100}, not {own.get(key)!r:.100}": None
         for own, other in zip(ours, others, strict=True)
-        for key, what in _KEYS.items()
-        if own.get(key) != other.get(key)
+        for key, what in (_KEYS | _KEYS_OF_PARTS).items()
+        if own.get(key) != other.get(key) and (key in _KEYS or (key in own and key in other))
     }
     return "; ".join(found)
 
@@ -58,9 +64,15 @@ def require_servable(trailers: Sequence[Trailer], settings: CalibrationSettings)
                 f"as built. Pass dim={trailer.width} or less, or raise calibration.dim if its "
                 "archives are wider."
             )
+        if settings.role == "query" and not has_queries(trailer):
+            raise UsageError(
+                f"The set {trailer.name!r} has one vector for each text, so every sample is a "
+                'document. Leave out role="query", or give its parts the columns query_embedding and '
+                "doc_embedding."
+            )
         prefixes = {"query": trailer.query_prefix, "doc": trailer.doc_prefix}
         longest = max(
-            len(one) for role, one in prefixes.items() if settings.role in (role, "random")
+            len(one or ()) for role, one in prefixes.items() if settings.role in (role, "random")
         )
         if settings.max_length and settings.max_length <= longest:
             raise UsageError(

@@ -7,6 +7,7 @@ upgrade. A new rule that passes files over belongs in the shards job.
 
 import fnmatch
 import functools
+import glob
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
@@ -91,6 +92,7 @@ class NameMatcher:
     def first_matches(self, names: Iterable[str], entries: Sequence[str]) -> list[int]:
         """Return, for each name, the index of the first entry that matches, or else `len(entries)`.
 
+        These are the keys of `mix`. One with no wildcard also matches names that go on with `/` or `__`.
         "*" is tried last. One regular expression for all entries is many times as fast as one for each.
         """
         indexes = sorted(range(len(entries)), key=lambda index: entries[index] == "*")
@@ -102,8 +104,8 @@ class NameMatcher:
 
     def _pattern(self, entry: str) -> str:
         composed = _composed(entry).removeprefix("./")
-        if composed in self._by_composed:
-            return rf"{re.escape(composed)}\Z"
+        if composed in self._by_composed or not glob.has_magic(composed):
+            return rf"{re.escape(composed.removesuffix('/'))}(?:\Z|/|__)"
         return fnmatch.translate(composed)
 
     @functools.cached_property
@@ -123,5 +125,5 @@ def _composed(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _compiled(glob: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(glob))
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(pattern))

@@ -5,7 +5,6 @@ from itertools import compress
 
 from shardfeed.protocol.errors import NotReadyError, UsageError
 from shardfeed.protocol.streams.tokens.mixture import Mixture
-from shardfeed.protocol.streams.tokens.names import NameMatcher
 from shardfeed.protocol.streams.tokens.quotas import NO_STAGE, weights_at
 from shardfeed.protocol.streams.tokens.settings import TokenSettings, sources_of
 from shardfeed.protocol.text import listed
@@ -80,7 +79,10 @@ def _never_had_a_shard(settings: TokenSettings, mixture: Mixture, keys: list[str
 
 
 def _no_shard(key: str, names: Sequence[str]) -> str:
-    if matched := NameMatcher(set(names)).match(key).names:
+    sources = sources_of(tuple(names), (key,)).tolist()
+    if matched := sorted(
+        {name for name, source in zip(names, sources, strict=True) if source == 0}
+    ):
         return (
             f"The source {key!r} of mix has nothing to read. It matches {listed(matched)}, but each "
             "of those belongs to an earlier key, is a copy of an earlier key's shard, is held out, or "
@@ -88,7 +90,7 @@ def _no_shard(key: str, names: Sequence[str]) -> str:
         )
     return (
         f"The key {key!r} of mix matches no shard. The names are {listed(sorted(names), 20)}. "
-        'Give one of those, or a glob such as "web*".'
+        'Give one of those, a folder, or a glob such as "web*".'
     )
 
 

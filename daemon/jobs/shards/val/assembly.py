@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardfeed.daemon.jobs.shards.survey_task import StoredHead
-from shardfeed.daemon.jobs.shards.val_sources import ValSelection
+from shardfeed.daemon.jobs.shards.val_sources import ValSelection, documents_taken
 from shardfeed.daemon.problems import InputError
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.outputs import Output, Published
@@ -59,14 +59,10 @@ def plan_val(selection: ValSelection, heads: Mapping[str, StoredHead], documents
     """
     plan: Plan = []
     for source, shards in selection.sources:
-        parts: tuple[Part, ...] = ()
-        wanted = documents
-        for name in shards:
-            if wanted and (head := heads.get(name)):
-                taken = min(wanted, head.documents)
-                parts += ((head.piece, head.documents, taken),)
-                wanted -= taken
-        if parts:
+        taken = documents_taken(shards, heads, documents)
+        if parts := tuple(
+            [(heads[name].piece, heads[name].documents, count) for name, count in taken]
+        ):
             plan.append((source, parts))
     return plan
 
@@ -142,9 +138,9 @@ def withdraw(progress: Progress, outputs: list[Output]) -> list[Published]:
     return [output.withdraw(lambda _: True) for output in outputs]
 
 
-def pieces_of(manifest: bytes) -> list[str]:
+def pieces_of(store: Store, key: str) -> list[str]:
     """Return the keys of the pieces that a stored manifest refers to."""
-    return [source.piece for source in Manifest.parse(manifest).sources]
+    return [source.piece for source in Manifest.parse(store.read(key)).sources]
 
 
 def _join(store: Store, parts: tuple[Part, ...], width: int) -> str:

@@ -137,6 +137,7 @@ class ValStage(Product):
             one for name, one in surveys.problems_by_shard() if name in surveys.selection.shards
         )
         yield from without_repeats(of_sources)
+        yield from dict.fromkeys(problem for _, problem in surveys.text.problems_by_shard())
 
     def _withdraw(self, outputs: list[Output]) -> Tasks:
         """Take a version out of service that was cut from shards which were read wrongly."""

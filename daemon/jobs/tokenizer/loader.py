@@ -15,14 +15,15 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardfeed.daemon.jobs.bpe import sentencepiece_model
-from shardfeed.daemon.jobs.bpe.alterations import describe_alteration
-from shardfeed.daemon.jobs.bpe.pipeline import Pipeline
-from shardfeed.daemon.jobs.bpe.source import (
+from shardfeed.daemon.jobs.tokenizer import sentencepiece_model
+from shardfeed.daemon.jobs.tokenizer.alterations import describe_alteration
+from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline
+from shardfeed.daemon.jobs.tokenizer.source import (
     SENTENCEPIECE_MODEL,
     TOKENIZER_JSON,
     NotBpeError,
@@ -53,6 +54,8 @@ class LoadedTokenizer:
     """The model's options that are on, none of which the table can carry."""
     end_of_text: int | None
     pipeline: Pipeline
+    of_transformers: Any
+    """The tokenizer as transformers loads it, which knows the chat template and the tokens' roles."""
 
 
 def import_transformers(source: str) -> Any:
@@ -76,17 +79,25 @@ def _broken_installation(source: str, failure: ImportError) -> InputError:
 
 
 def load_tokenizer(
-    source: str, files: dict[str, bytes], scratch: Path, special_tokens: tuple[str, ...]
+    source: str,
+    files: dict[str, bytes],
+    scratch: Path,
+    special_tokens: tuple[str, ...],
+    *,
+    only_bpe: bool = True,
 ) -> LoadedTokenizer:
     """Load the tokenizer in `files`, and add `special_tokens` to it.
 
-    `source` is its name in errors, and `scratch` an empty folder. Raises NotBpeError for a tokenizer of
-    another kind, and InputError for one that cannot be loaded.
+    `source` is its name in errors, and `scratch` an empty folder. Raises InputError for a tokenizer that
+    cannot be loaded. That is a NotBpeError if its kind is at fault, as any but BPE is with `only_bpe`.
     """
-    had_json, files = TOKENIZER_JSON in files, _with_sentencepiece_converted(source, files)
+    had_json = TOKENIZER_JSON in files
+    with suppress(*() if only_bpe else (NotBpeError,)):  # transformers converts a Unigram model
+        files = _with_sentencepiece_converted(source, files)
     if _is_wordpiece_list(files):
         raise NotBpeError.of(source, "a WordPiece vocabulary")
-    saved = _read_tokenizer_json(source, files)
+    if (saved := _read_tokenizer_json(source, files)) is not None and only_bpe:
+        _require_bpe(source, saved)
     tokenizer = _load_with_transformers(source, files, scratch, special_tokens)
     of_class = getattr(tokenizer, "backend_tokenizer", None)
     # The table is made from `backend`, and the pipeline from `for_pipeline`.
@@ -97,7 +108,8 @@ def load_tokenizer(
         for_pipeline = _with_named_tokens(saved, backend, named)
         for_pipeline.encode_special_tokens = tokenizer.split_special_tokens
     elif of_class is not None:
-        _require_bpe(source, of_class)
+        if only_bpe:
+            _require_bpe(source, of_class)
         backend = for_pipeline = of_class
     else:
         raise NotBpeError.of(source, f"a {type(tokenizer).__name__} that is written in Python")
@@ -117,16 +129,20 @@ def load_tokenizer(
     if saved is not None and not had_json:
         description = sentencepiece_model.with_pieces_found_last(pipeline.description, named)
         pipeline = replace(pipeline, description=description)
-    options = [option for option in _MODEL_OPTIONS if getattr(backend.model, option)]
-    return LoadedTokenizer(backend, options, end_of_text, pipeline)
+    options = [option for option in _MODEL_OPTIONS if getattr(backend.model, option, None)]
+    return LoadedTokenizer(backend, options, end_of_text, pipeline, tokenizer)
 
 
 def load_for_command(
-    source: str, files: dict[str, bytes], special_tokens: tuple[str, ...] = ()
+    source: str,
+    files: dict[str, bytes],
+    special_tokens: tuple[str, ...] = (),
+    *,
+    only_bpe: bool = True,
 ) -> LoadedTokenizer:
     """Call `load_tokenizer` with a temporary folder, since a command has no state folder."""
     with tempfile.TemporaryDirectory(prefix="shardfeed-") as scratch:
-        return load_tokenizer(source, files, Path(scratch), special_tokens)
+        return load_tokenizer(source, files, Path(scratch), special_tokens, only_bpe=only_bpe)
 
 
 def _with_sentencepiece_converted(source: str, files: dict[str, bytes]) -> dict[str, bytes]:
@@ -160,7 +176,6 @@ def _read_tokenizer_json(source: str, files: dict[str, bytes]) -> Any:
     except ValueError as failure:
         cause = f"tokenizers cannot load it ({first_line(failure)})"
         raise InputError(source, cause, _SAVE_AGAIN) from None
-    _require_bpe(source, saved)
     return saved
 
 

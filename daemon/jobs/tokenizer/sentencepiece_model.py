@@ -13,8 +13,8 @@ is normalised by itself.
 import re
 from typing import Any
 
-from shardfeed.daemon.jobs.bpe.pipeline import flat_steps
-from shardfeed.daemon.jobs.bpe.source import NotBpeError
+from shardfeed.daemon.jobs.tokenizer.pipeline import flat_steps
+from shardfeed.daemon.jobs.tokenizer.source import NotBpeError
 from shardfeed.daemon.problems import InputError
 
 _SPACE_MARK = "▁"

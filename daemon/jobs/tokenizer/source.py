@@ -16,7 +16,7 @@ MAX_SOURCE_BYTES = 1 << 28
 TOKENIZER_JSON, SENTENCEPIECE_MODEL = "tokenizer.json", "tokenizer.model"
 LONE_FILES = {".json": TOKENIZER_JSON, ".model": SENTENCEPIECE_MODEL}
 """The name under which a source that is a single file is loaded, by the file's suffix."""
-_PATTERNS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.bpe", "*.codes")
+_PATTERNS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.bpe", "*.codes", "*.jinja")
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -67,7 +67,7 @@ def read_files(location: Path) -> dict[str, bytes]:
 
 def _as_utf8(path: Path) -> bytes:
     with open(path, "rb") as file:
-        if path.suffix.lower() not in (".json", ".txt"):
+        if path.suffix.lower() not in (".json", ".txt", ".jinja"):
             return file.read()
         # A stray file that is not text must not fail the rest, and one that matters fails to load.
         return open_text(file, errors="backslashreplace", newline="").read().encode()

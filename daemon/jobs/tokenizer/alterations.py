@@ -8,8 +8,8 @@ Most such changes alter no id, so one is reported only with a text that shows th
 from collections.abc import Iterator
 from typing import Any
 
-from shardfeed.daemon.jobs.bpe.pipeline import STEP_ROLES, Pipeline, flat_steps
-from shardfeed.daemon.jobs.bpe.sample_texts import mixed_texts, vocabulary_texts
+from shardfeed.daemon.jobs.tokenizer.pipeline import STEP_ROLES, Pipeline, flat_steps
+from shardfeed.daemon.jobs.tokenizer.sample_texts import mixed_texts, vocabulary_texts
 from shardfeed.daemon.problems import PathLike, Problem, warning
 from shardfeed.protocol.text import listed
 
@@ -49,7 +49,7 @@ def _text_with_other_ids(saved: Pipeline, loaded: Pipeline) -> str | None:
         return saved.ids_of(text) != loaded.ids_of(text)
 
     added = sorted(_added_tokens(saved.description) | _added_tokens(loaded.description))
-    ids = sorted(saved.description["model"]["vocab"].values())
+    ids = sorted(saved.tokenizer.get_vocab(with_added_tokens=False).values())
     texts = [*mixed_texts(added), *vocabulary_texts(saved.tokenizer, ids)]
     if (text := next(filter(differs, texts), None)) is None:
         return None
