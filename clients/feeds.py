@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.protocol.errors import ProtocolError
+from shardfeed.protocol.records import required
 from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.interface import Location, SegmentReader, uncached
 from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.streams.settings import Settings
 from shardfeed.protocol.streams.world import World
+from shardfeed.protocol.wire.batches import read_steps
 from shardfeed.protocol.wire.pages import pages_of
-from shardfeed.protocol.wire.requests import Opened, read_step
+from shardfeed.protocol.wire.requests import Opened
 
 FIRST_CREDIT = 1
 """A subscription begins with credit for one batch. More is granted once a batch's size is known."""
@@ -48,14 +50,15 @@ def _published_steps(channel: Channel, opened: Cursor, prefetch: int) -> Iterato
     pages = pages_of(opened)
     taken, granted, largest = 0, FIRST_CREDIT, 1
     while True:
-        header, arrays = channel.receive("batch")
+        header, frames = channel.receive("batches")
         if header.get("seq") != taken:
             raise ProtocolError(f"Batch {header.get('seq')} arrived in the place of batch {taken}.")
-        taken += 1
-        step = read_step(header, arrays, pages)
-        largest = max(largest, step.nbytes)
+        steps = len(required(header, "steps", list))
+        largest = max(largest, sum([frame.nbytes for frame in frames.values()]) // (steps or 1))
         ahead = min(prefetch, max(2, _PREFETCH_BYTES // largest))
-        if granted - taken <= 0.75 * ahead:
-            granted = taken + ahead
-            channel.tell("credit", {"upto": granted})
-        yield step
+        for step in read_steps(header, frames, pages):
+            taken += 1
+            if granted - taken <= ahead // 2:  # the daemon sends what one grant allows together
+                granted = taken + ahead
+                channel.tell("credit", {"upto": granted})
+            yield step

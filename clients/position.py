@@ -14,6 +14,7 @@ These rules always hold:
 
 from dataclasses import dataclass
 
+from shardfeed.protocol.records import quickly
 from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from shardfeed.protocol.streams.state import SavedState
@@ -85,15 +86,9 @@ class Position:
 
     def after(self, opened: Cursor, step: Step) -> Cursor:
         """Return the cursor just past `step`, within the segment that was opened at `opened`."""
-        return Cursor(
-            opened.epoch,
-            opened.round,
-            self.cursor.step + step.steps,
-            opened.snapshot,
-            step.block,
-            step.offset,
-            opened.ledger,
-        )
+        epoch, round_, _, snapshot, _, _, ledger = opened
+        steps = self.cursor.step + step.steps
+        return quickly(Cursor, (epoch, round_, steps, snapshot, step.block, step.offset, ledger))
 
     def advance(self, step: Step, after: Cursor) -> None:
         """Move past `step`, which is being handed to the trainer."""

@@ -37,12 +37,14 @@ class Reporter:
         self._needs = sorted(versions - {"", *versions_in(cursor.snapshot or "")})
 
     def took(self, step: Step, after: Cursor, feed: Feed, asked_at: float) -> None:
-        now, rows = time.monotonic(), step.rows
+        now, rows, size = time.monotonic(), 0, 0
+        for array in step.arrays.values():
+            rows, size = len(array), size + array.nbytes
         self._samples += rows
         self._waited += now - asked_at
         if feed.reader:
             self._shortcut_samples += rows
-            self._shortcut_bytes += step.nbytes
+            self._shortcut_bytes += size
         if now >= self._due or step.following:
             self.send(after, feed)
 

@@ -32,6 +32,7 @@ from shardfeed.protocol.errors import (
     StreamExhaustedError,
     UsageError,
 )
+from shardfeed.protocol.records import quickly
 from shardfeed.protocol.streams.cursor import Step
 from shardfeed.protocol.streams.interface import SegmentReader
 from shardfeed.protocol.streams.kinds import KINDS
@@ -269,28 +270,25 @@ class Stream:
 
     def _take(self, feed: Feed, step: Step, asked_at: float) -> Batch:
         """Move past `step`. The batch is empty if the step has no arrays."""
-        position = self._position
-        before, after = position.cursor, position.after(feed.opened, step)
+        # This runs for every batch, so it makes few calls.
+        position, (_, opened, sources, _) = self._position, feed
+        arrays, weight, _, _, following, _, _, totals = step
+        before, after = position.cursor, position.after(opened, step)
         self._reporter.took(step, after, feed, asked_at)
-        info = BatchInfo(after.epoch, before.step, str(after.snapshot), step.weight, feed.sources)
-        taken_at = BatchPosition(
-            self._identity,
-            self.settings,
-            feed.opened,
-            before,
-            step.following or after,
-            step.weight,
-            step.totals,
+        batch = Batch(arrays)
+        batch.info = quickly(BatchInfo, (after.epoch, before.step, after.snapshot, weight, sources))
+        batch.position = quickly(
+            BatchPosition,
+            (self._identity, self.settings, opened, before, following or after, weight, totals),
         )
-        batch = Batch.of(step.arrays, info, taken_at)
         if step.warnings:
             self._subscriber.warn_once(step.warnings)
-        is_last = position.ends_with(step)
+        is_last = following is not None and position.ends_with(step)
         self._pins.check(self.settings, after, is_last=is_last)
         if is_last:
             self._channel.try_once(functools.partial(self._subscriber.ask_for_last_warnings, after))
         position.advance(step, after)
-        if step.following or not step.arrays:
+        if following or not arrays:
             self._leave_segment()
         else:
             self._feed = feed

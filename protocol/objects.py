@@ -11,6 +11,9 @@ from typing import NamedTuple
 from shardfeed.protocol.errors import NotReadyError
 from shardfeed.protocol.files import Stamp
 
+CACHE_FOLDER = "cache"
+"""The store's folder for the files that feeders work out from objects, and can make again."""
+
 
 class StoredObject(NamedTuple):
     key: str

@@ -20,6 +20,10 @@ _MAPS = dict, Mapping  # isinstance recognises a dict much faster than a Mapping
 _FieldReader = Callable[[object, str], Any]
 
 
+quickly = tuple.__new__
+"""`quickly(Record, values)` makes a named tuple in half the usual time. It fills in no default."""
+
+
 def pack(value: object) -> bytes:
     # File names need not be UTF-8; their bytes travel unchanged.
     packed: bytes = msgpack.packb(value, unicode_errors="surrogateescape")

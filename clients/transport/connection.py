@@ -174,10 +174,8 @@ class Connection:
         socket, header, arrays = self._socket, decode(first), {}
         self._established, self._counts = True, None
         try:
-            for name, dtype, shape, size, data in described_arrays(header):
-                if data is not None:
-                    arrays[name] = np.frombuffer(data, dtype).reshape(shape).copy()
-                elif size < _OWN_ALLOCATION_BYTES:
+            for name, dtype, shape, size in described_arrays(header):
+                if size < _OWN_ALLOCATION_BYTES:
                     arrays[name] = array = np.empty(shape, dtype)
                     # recv_into cuts a longer frame in silence, but returns its full length.
                     if (

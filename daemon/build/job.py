@@ -20,6 +20,7 @@ from shardfeed.daemon.clock import Clock
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.problems import Problem, error, hung_volume
 from shardfeed.daemon.store.catalog import Catalog
+from shardfeed.daemon.store.history import History
 from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
@@ -37,6 +38,7 @@ class JobContext:
     config: Config
     catalog: Catalog
     inventory: Inventory
+    history: History
     serving: bool
     """False under `shardfeed build`, which waits for nothing."""
     clock: Clock = time.monotonic

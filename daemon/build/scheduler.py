@@ -14,6 +14,7 @@ from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.problems import ProblemError
 from shardfeed.daemon.store.catalog import Catalog
 from shardfeed.daemon.store.folder import StateFolder
+from shardfeed.daemon.store.history import History
 from shardfeed.daemon.store.inventory import Inventory
 from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.watching.listing import ListingUpdate, WatchSpec
@@ -51,7 +52,11 @@ class Scheduler:
         with suppress(OSError):
             store.clear_scratch()
         inventory = Inventory(catalog, store, wall_clock)
-        self.context = context = JobContext(config, catalog, inventory, serving, clock, wall_clock)
+        forms = {kind.name: kind.as_list for job in jobs for kind in job.stores if kind.as_list}
+        history = History(inventory, forms)
+        self.context = context = JobContext(
+            config, catalog, inventory, history, serving, clock, wall_clock
+        )
         for kind in jobs:  # one by one, so that each finds those before it
             context.jobs.append(kind(context))
         self.runners = {job.name: JobRunner(job, new_slot) for job in context.jobs}

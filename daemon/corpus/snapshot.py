@@ -1,6 +1,6 @@
 """A corpus as it is stored, and what else the daemon knows about its shards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgpack
 
 from shardfeed.daemon.corpus.index_file import INDEX_KIND
-from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.store.objects import Entry, ListForm, Store
 from shardfeed.protocol.errors import NotReadyError
 from shardfeed.protocol.records import pack
 from shardfeed.protocol.streams.documents import Separator
@@ -98,6 +98,24 @@ class Corpus(NamedTuple):
 
 def indexes_of(store: Store, key: str) -> list[str]:
     """Return the keys of the indexes that a stored corpus refers to."""
-    corpus = Corpus.parse(store.read(key))
-    versions = [*corpus.reserved, *(shard.index_version for shard in corpus.shards)]
-    return [f"{INDEX_KIND}/{version}" for version in versions if version]
+    return list(_indexes_in(_split(store.read(key))))
+
+
+def _split(data: bytes) -> list[Entry]:
+    corpus = Corpus.parse(data)
+    return [(corpus.is_indexed, *corpus.reserved), *corpus.shards]
+
+
+def _join(entries: list[Entry]) -> bytes:
+    (is_indexed, *reserved), *shards = entries
+    return Corpus(shards, reserved, is_indexed).dump()  # type: ignore[arg-type]
+
+
+def _indexes_in(entries: Iterable[Entry]) -> Iterator[str]:
+    for entry in entries:
+        versions = entry[1:] if isinstance(entry[0], bool) else [Shard(*entry).index_version]
+        yield from (f"{INDEX_KIND}/{version}" for version in versions if version)
+
+
+CORPUS_AS_LIST = ListForm(_split, _join, _indexes_in)
+"""The first entry has `is_indexed` and the reserved indexes. Each other entry is a shard."""

@@ -1,16 +1,20 @@
 """Answering a trainer's questions about its stream, in the lane of that kind of stream."""
 
+import time
+from functools import partial
+
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.resolve import state_of_pins
+from shardfeed.daemon.feeder.resumable import Work
 from shardfeed.daemon.feeder.segments.interface import SnapshotWanted
 from shardfeed.daemon.feeder.segments.kinds import segments_of
 from shardfeed.daemon.feeder.subscription import open_reader
-from shardfeed.protocol.errors import ProtocolError, VersionMismatchError
-from shardfeed.protocol.streams.cursor import Cursor
+from shardfeed.protocol.errors import NotReadyError, ProtocolError, VersionMismatchError
+from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.interface import SegmentReader
 from shardfeed.protocol.wire.requests import QueryRequest
 
-_ALL_STEPS = 1 << 62
+_FIRST_STEPS, _SKIP_SECONDS = 1024, 0.1
 
 
 class Query:
@@ -42,7 +46,14 @@ class Query:
     def _steps_left(self) -> int:
         """Count the steps left in this segment, and in the epoch's later ones on the newest data."""
         (cursor, reader), world_size = self._open(), self.request.world.size
-        end = reader.skip(cursor, world_size, _ALL_STEPS)
+        key = "steps left", cursor.segment_key, cursor.block, cursor.offset, world_size
+        try:
+            end = self._host.resumable(key, partial(_skip_to_end, reader, cursor, world_size))
+        except NotReadyError as wait:
+            wait.progress = (
+                None  # an epoch may have no end in sight, so the trainer's timeout must run
+            )
+            raise
         assert end.following is not None
         if end.following.epoch > cursor.epoch:
             return end.skipped
@@ -69,3 +80,19 @@ class Query:
             self._host.catch_up()
         wanted = SnapshotWanted(cursor, self.request.world.size)
         return self._segments.choose_snapshot(wanted).snapshot
+
+
+def _skip_to_end(reader: SegmentReader, cursor: Cursor, world_size: int) -> Work[Step]:
+    """Skip the rest of a segment bit by bit, so that the work ends soon after its trainer leaves."""
+    skipped, steps = 0, _FIRST_STEPS
+    while True:
+        began = time.monotonic()
+        step = reader.skip(cursor, world_size, steps)
+        skipped += step.skipped
+        if step.following:
+            return step._replace(skipped=skipped)
+        cursor = cursor._replace(
+            step=cursor.step + step.skipped, block=step.block, offset=step.offset
+        )
+        steps *= 4 if time.monotonic() - began < _SKIP_SECONDS else 1
+        yield f"The daemon is counting the epoch's steps, and has passed {skipped:,}."

@@ -17,7 +17,6 @@ from shardfeed.protocol.wire.messages import MAX_REQUEST_BYTES, Header, encode
 MAX_TURN_BYTES = 2 << 20
 _DOMAIN = "shardfeed"
 _QUEUED_MESSAGES = 512
-_INLINED_BYTES = 1 << 13
 _TRACKED_NOTICES = 16
 _MORE, _LAST = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 
@@ -30,14 +29,8 @@ class Reply(NamedTuple):
     bytes: int = 0
 
 
-def reply(
-    kind: str, request_id: int, body: Header, arrays: Arrays | None = None, *, compact: bool = False
-) -> Reply:
-    """Encode a message. `compact` puts small arrays in the header, since a frame costs more than a copy."""
-    arrays = arrays or {}
-    inlined = [name for name, one in arrays.items() if compact and one.nbytes <= _INLINED_BYTES]
-    frames = [array for name, array in arrays.items() if name not in inlined]
-    return Reply([encode(kind, request_id, body, arrays, inlined), *frames])
+def reply(kind: str, request_id: int, body: Header, arrays: Arrays | None = None) -> Reply:
+    return Reply([encode(kind, request_id, body, arrays), *(arrays or {}).values()])
 
 
 class _AllowedKeys:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Container, Iterator, MutableMapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from shardfeed.daemon.feeder.cache import RecentCache
@@ -18,9 +19,10 @@ from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.streams.paged_ledger import Page
 from shardfeed.protocol.streams.settings import Settings
 from shardfeed.protocol.streams.world import World
+from shardfeed.protocol.wire.batches import write_step, write_steps
 from shardfeed.protocol.wire.messages import MAX_CREDIT, MAX_REQUEST_BYTES, MAX_WHOLE_LEDGER_BYTES
 from shardfeed.protocol.wire.pages import pages_of, with_pages_from
-from shardfeed.protocol.wire.requests import Opened, SubscribeRequest, write_opened, write_step
+from shardfeed.protocol.wire.requests import Opened, SubscribeRequest, write_opened
 
 _QUICK_TURN_SECONDS = 0.02
 _CACHED_PLAN_BYTES = 128 << 20
@@ -93,7 +95,7 @@ class Subscription:
             shortcut, self._finished = segment.location, True
         else:
             reader = open_reader(settings, request.world, segment, self._host)
-            self._steps = reader.steps(segment.cursor, request.world)
+            self._steps = reader.steps(segment.cursor, request.world, narrow=request.compact)
         self._reader, self._previous = reader, None
         opened = Opened(
             segment.cursor,
@@ -109,19 +111,34 @@ class Subscription:
         )
 
     def _batches(self, steps: Iterator[Step], most_bytes: int) -> list[Reply]:
-        replies: list[Reply] = []
+        taken: list[Step] = []
         size, started = 0, time.monotonic()
-        while self.has_work and size < most_bytes:
-            step = next(steps)
-            left_out = self._pages_to_leave_out(step.following) if step.following else None
-            header = {"seq": self._sent, **write_step(step, left_out)}
-            message = reply("batch", self.id, header, step.arrays, compact=self.request.compact)
-            replies.append(Reply(message.frames, step.rows, step.nbytes))
-            size += replies[-1].bytes
-            self._sent += 1
-            self._finished = step.following is not None or not step.arrays
+        for step in islice(steps, self._credit - self._sent):
+            taken.append(step)
+            size += step.nbytes
+            if step.following or not step.arrays:
+                self._finished = True
+            if self._finished or size >= most_bytes:
+                break
+        replies = self._messages(taken, size)
+        self._sent += len(taken)
         was_quick = time.monotonic() - started < _QUICK_TURN_SECONDS
         self.is_quick = was_quick and self._reader is not None and self._reader.is_quick
+        return replies
+
+    def _messages(self, steps: list[Step], size: int) -> list[Reply]:
+        following = steps[-1].following
+        left_out = self._pages_to_leave_out(following) if following else None
+        if self.request.compact:
+            fields, frames = write_steps(steps, left_out)
+            message = reply("batches", self.id, {"seq": self._sent, **fields}, frames)
+            return [Reply(message.frames, sum([step.rows for step in steps]), size)]
+        replies = []
+        for seq, step in enumerate(steps, self._sent):
+            message = reply(
+                "batch", self.id, {"seq": seq, **write_step(step, left_out)}, step.arrays
+            )
+            replies.append(Reply(message.frames, step.rows, step.nbytes))
         return replies
 
     def _pages_to_leave_out(self, cursor: Cursor) -> Container[str] | None:

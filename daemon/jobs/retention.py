@@ -1,4 +1,4 @@
-"""The job that looks after the store. It drops damaged objects, and then removes expired ones.
+"""The job that looks after the store. It drops damaged objects, removes expired ones, and folds idle ones.
 
 An object has expired if no job and no trainer has needed it for `server.retention_days`. So has a
 file in the store's cache, which feeders mark as used once a day.
@@ -6,7 +6,7 @@ file in the store's cache, which feeders mark as used once a day.
 
 import logging
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,11 +14,11 @@ from shardfeed.daemon.build.builds import Tasks
 from shardfeed.daemon.build.job import Job, JobContext
 from shardfeed.daemon.build.task import Outcome, Task
 from shardfeed.daemon.problems import Problem, warning
-from shardfeed.daemon.store.objects import ObjectKind, Store
+from shardfeed.daemon.store.history import IDLE_SECONDS, store_delta
+from shardfeed.daemon.store.objects import ListForm, ObjectKind, Store
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.files import Stamp, stamp_at
-from shardfeed.protocol.objects import DamagedObjectError, kind_of
-from shardfeed.protocol.streams.tokens.tables import CACHE_FOLDER
+from shardfeed.protocol.objects import CACHE_FOLDER, DamagedObjectError, kind_of
 
 log = logging.getLogger(__name__)
 _AUDIT_CORE_FRACTION = 0.003
@@ -34,7 +34,7 @@ class RetentionJob(Job):
 
     def __init__(self, context: JobContext) -> None:
         super().__init__(context)
-        self._started = self._sweep_due = context.clock()
+        self._started = self._sweep_due = self._fold_due = context.clock()
         self._must_audit = True
         """Whether there has been no audit yet, or an object changed during the last."""
         self._distrust = False
@@ -59,6 +59,7 @@ class RetentionJob(Job):
         ):
             yield from self._audit()
         yield from self._expire()
+        yield from self._fold()
 
     def own_problems(self) -> Iterator[Problem]:
         if self.context.catalog.problem:
@@ -129,9 +130,11 @@ class RetentionJob(Job):
             return
         horizon = context.wall_clock() - max(grace, context.config.server.retention_days * 86_400)
         self._sweep_cache(min(horizon, context.wall_clock() - _LEAST_CACHE_SECONDS))
+        for key in context.streamed():  # a delta would not be kept for its version's sake
+            context.history.note_use(key)
         referring = [kind for job in context.jobs for kind in job.stores if kind.refers_to]
         for key in self._expired(horizon):
-            if all(kind.refers_to != kind_of(key) for kind in referring):
+            if all(kind_of(key) not in kind.refers_to for kind in referring):
                 inventory.remove(key)
         if not self._expired(horizon):
             return
@@ -147,6 +150,22 @@ class RetentionJob(Job):
             else:
                 inventory.remove(key)
 
+    def _fold(self) -> Tasks:
+        """Fold the versions that trainers may have read, once those have long been unused."""
+        context, history = self.context, self.context.history
+        if context.clock() < self._fold_due:
+            return
+        self._fold_due = context.clock() + IDLE_SECONDS
+        if not (idle := history.idle_versions(context.wall_clock(), self._needed())):
+            return
+        bases = {key: history.newest[kind_of(key)] for key in idle}
+        for base in set(bases.values()):
+            history.note_use(base)
+        task = Task(store_deltas, context.inventory.store, history.forms, bases)
+        deltas = (yield from self.builds.run_once("fold", task, context.config.state_dir)) or {}
+        for key in history.idle_versions(context.wall_clock(), self._needed()):
+            history.replace(key, deltas.get(key))
+
     def _sweep_cache(self, horizon: float) -> None:
         if (now := self.context.clock()) < self._sweep_due:
             return
@@ -155,10 +174,15 @@ class RetentionJob(Job):
             if stamp.mtime_ns < horizon * 1e9:
                 store.remove(key)
 
+    def _needed(self) -> set[str]:
+        return {
+            *(key for job in self.context.jobs for key in job.objects()),
+            *self.context.streamed(),
+        }
+
     def _expired(self, horizon: float) -> list[str]:
         entries = self.context.inventory.entries
-        needed = {key for job in self.context.jobs for key in job.objects()}
-        unneeded = entries.keys() - needed - set(self.context.streamed())
+        unneeded = entries.keys() - self._needed()
         return [key for key in unneeded if entries[key].used < horizon]
 
 
@@ -178,3 +202,16 @@ def find_references(progress: Progress, store: Store, holders: dict[str, ObjectK
             referred.update(kind.references(store, key))
         progress.advance(1)
     return referred
+
+
+def store_deltas(
+    progress: Progress, store: Store, forms: Mapping[str, ListForm], bases: dict[str, str]
+) -> dict[str, str | None]:
+    """Store a delta for each of these versions against its base, and return their keys. This is a task."""
+    progress.begin("earlier versions", len(bases))
+    deltas = {}
+    for key, base in bases.items():
+        with suppress(DamagedObjectError):  # the audit drops it
+            deltas[key] = store_delta(store, forms[kind_of(key)], key, base, durable=True)
+        progress.advance(1)
+    return deltas

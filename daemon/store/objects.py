@@ -12,14 +12,28 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from shardfeed.daemon.file_io import digest_of_file
 from shardfeed.daemon.store.folder import FOLDER_MODE
-from shardfeed.protocol.files import Stamp, stamp_at, sync_folder, written_whole
+from shardfeed.protocol.files import Stamp, stamp_at, sync_folder, sync_to_disk, written_whole
 from shardfeed.protocol.objects import digest_of, read_object, version_of
 
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 _serial = itertools.count()
+
+
+Entry = tuple[Any, ...]
+
+
+class ListForm(NamedTuple):
+    """How an object is a list of entries, of which one version shares most with the next."""
+
+    split: Callable[[bytes], list[Entry]]
+    """A function from an object's bytes to its entries, which are tuples of strings and numbers."""
+    join: Callable[[list[Entry]], bytes]
+    references: Callable[[Iterable[Entry]], Iterable[str]]
+    """A function from some entries to the keys of the objects that they refer to."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +45,12 @@ class ObjectKind:
     """A noun for error messages, such as "BPE table"."""
     is_mapped: bool = False
     """Whether readers map such an object, and so check its stamp in place of its digest."""
-    refers_to: str | None = None
-    """The kind of the objects that such an object refers to, and so keeps from expiring."""
+    refers_to: tuple[str, ...] = ()
+    """The kinds of the objects that such an object refers to, and so keeps from expiring."""
     references: "Callable[[Store, str], Iterable[str]] | None" = None
     """A function from an object's key to the keys that it refers to. It runs in a builder."""
+    as_list: ListForm | None = None
+    """If this is given, earlier versions are kept as differences. See history.py."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +68,20 @@ class Store:
         """Store a small object, unless a sound copy is there, and return its key."""
         key = f"{kind}/{digest_of(data)}"
         if not self.is_sound(key):
-            with written_whole(
-                self._prepare_path(key), durable=False, temporary=self._scratch_path()
-            ) as file:
-                file.write(data)
+            self.write(key, data)
         return key
+
+    def write(self, key: str, data: bytes) -> None:
+        with written_whole(
+            self._prepare_path(key), durable=False, temporary=self._scratch_path()
+        ) as file:
+            file.write(data)
+
+    def sync(self, key: str) -> None:
+        """Make an object that `put` stored outlast a power cut."""
+        with open(path := self.path(key), "rb") as file:
+            sync_to_disk(file.fileno())
+        sync_folder(Path(path).parent)
 
     def read(self, key: str) -> bytes:
         return read_object(self.folder, key)

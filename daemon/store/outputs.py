@@ -8,6 +8,7 @@ daemon last wrote, and the audience that it wrote them for. `outputs/NAME.audien
 the output from now on. Without that record everyone may, as far as the umask allows.
 """
 
+import functools
 import glob
 import hashlib
 import itertools
@@ -52,14 +53,20 @@ ReadChunk = Callable[[Store, str, int], Chunk]
 """A function that reads a chunk, given a version's key and an offset. It is pickled for a feeder."""
 
 
-def chunk_of(whole: bytes, offset: int) -> Chunk:
-    data = whole[offset : offset + CHUNK_BYTES]
-    return Chunk(data, len(whole), hashlib.sha256(whole).hexdigest())
+def chunk_of(read: Callable[[Store, str], bytes], store: Store, key: str, offset: int) -> Chunk:
+    """Return a chunk of the output that `read` makes of an object."""
+    whole, sha256 = _read_once(read, store, key)
+    return Chunk(whole[offset : offset + CHUNK_BYTES], len(whole), sha256)
+
+
+@functools.lru_cache(maxsize=2)
+def _read_once(read: Callable[[Store, str], bytes], store: Store, key: str) -> tuple[bytes, str]:
+    return (whole := read(store, key)), hashlib.sha256(whole).hexdigest()
 
 
 def read_object_chunk(store: Store, key: str, offset: int) -> Chunk:
     """Read a chunk of an output that is a copy of one stored object."""
-    return chunk_of(store.read(key), offset)
+    return chunk_of(Store.read, store, key, offset)
 
 
 class Published(NamedTuple):

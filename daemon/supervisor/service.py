@@ -48,7 +48,7 @@ class Service(SupervisorService):
         get_status: Callable[[], dict[str, Any]],
         config_watch: ConfigWatch | None = None,
     ) -> None:
-        self._context, self._inventory = context, context.inventory
+        self._context, self._inventory, self._history = context, context.inventory, context.history
         self._rescan, self._get_status, self._config_watch = rescan, get_status, config_watch
         self._pins = Pins(context.config.state_dir)
         self._jobs = {kind: job for job in context.jobs for kind in job.products()}
@@ -71,6 +71,8 @@ class Service(SupervisorService):
                 f"The snapshot {snapshot:.300} has {len(keys)} parts, and this stream reads "
                 f"{len(objects.names)}. Pass a batch.info.snapshot from a stream over the same data."
             )
+        for key in keys:
+            self._history.note_use(key)
         if not all(key in self._inventory for key in keys):
             job = self._jobs[objects.kind]
             raise self._products[objects.kind].explain_wait() or self._missing_snapshot_error(
@@ -96,6 +98,7 @@ class Service(SupervisorService):
 
     def register(self, key: str) -> None:
         self._inventory.register(key)
+        self._history.note_use(key)
 
     def locate_output(self, name: str, version: str | None) -> LocatedOutput:
         if name not in (outputs := self._outputs()):
@@ -105,6 +108,7 @@ class Service(SupervisorService):
         job, output = outputs[name]
         kind = next(iter(job.products()))
         key = f"{kind}/{version}" if version else self._newest_key(kind, None)
+        self._history.note_use(key)
         if key not in self._inventory:
             raise self._missing_snapshot_error(version_of(key), job.may_build(None))
         self._inventory.touch([key])
@@ -202,6 +206,7 @@ class Service(SupervisorService):
         if not (self._jobs[kind].caught_up or product.serves_while_starting):
             raise NotReadyError("The daemon is still looking at its files.")
         if key := product.current(name):
+            self._history.note_use(key)
             return key
         raise product.explain_absence(name) or self._no_object_error(kind)
 

@@ -16,6 +16,8 @@ from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from shardfeed.protocol.streams.settings import MAX_SNAPSHOT_LENGTH
 
 Arrays = dict[str, NDArray[Any]]
+NARROW_IDS = "|u1", "<u2", "<i2"
+"""The types in which ids and positions may cross the wire. A trainer gets them as int32."""
 
 
 def _snapshot_name(message: object, name: str) -> str:

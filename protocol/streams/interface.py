@@ -40,8 +40,11 @@ class SegmentReader(Protocol):
     is_quick: bool
     """Whether a step takes only milliseconds once the store's files are in memory."""
 
-    def steps(self, cursor: Cursor, world: World) -> Iterator[Step]:
-        """Yield one rank's steps from `cursor` to the segment's end."""
+    def steps(self, cursor: Cursor, world: World, *, narrow: bool = False) -> Iterator[Step]:
+        """Yield one rank's steps from `cursor` to the segment's end.
+
+        With `narrow`, an array that a trainer gets as int32 may have one of the types in `NARROW_IDS`.
+        """
 
     def skip(self, cursor: Cursor, world_size: int, steps: int) -> Step:
         """Return where that many steps lead, stopping at the segment's end. No data is read."""

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import repeat
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -70,11 +71,18 @@ def is_cold(read: Callable[[T], object], samples: Iterable[T]) -> bool:
 
 def will_read(descriptor: int, offsets: Iterable[int], length: int) -> None:
     """Have the kernel begin to fetch `length` bytes at each offset."""
+    will_read_ranges(descriptor, zip(offsets, repeat(length)))
+
+
+def will_read_ranges(descriptor: int, ranges: Iterable[tuple[int, int]]) -> None:
+    """Have the kernel begin to fetch these ranges, each an offset and a length."""
+    advise, advice = os.posix_fadvise, os.POSIX_FADV_WILLNEED
     with suppress(OSError):
-        for first in offsets:
-            for at in range(first, first + length, _HINT_BYTES):
-                size = min(_HINT_BYTES, first + length - at)
-                os.posix_fadvise(descriptor, at, size, os.POSIX_FADV_WILLNEED)
+        for offset, length in ranges:
+            while length > _HINT_BYTES:
+                advise(descriptor, offset, _HINT_BYTES, advice)
+                offset, length = offset + _HINT_BYTES, length - _HINT_BYTES
+            advise(descriptor, offset, length, advice)
 
 
 def _blocks_read() -> int:

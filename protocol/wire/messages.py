@@ -4,7 +4,7 @@ Decoding trusts nothing, and ignores fields that it does not know. docs/protocol
 """
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from shardfeed.protocol.errors import (
@@ -23,27 +23,18 @@ VERSION = 2
 MAX_REQUEST_BYTES = 32 << 20
 MAX_WHOLE_LEDGER_BYTES = MAX_REQUEST_BYTES - (1 << 16)
 MAX_CREDIT = 128
-_ITEM_BYTES = {"<i4": 4, "<i8": 8, "<f4": 4, "|b1": 1, "|u1": 1}
+ITEM_BYTES = {"<i4": 4, "<i8": 8, "<f4": 4, "|b1": 1, "|u1": 1}
 
 Header = dict[str, Any]
 
 
 def encode(
-    kind: str,
-    request_id: int,
-    body: Mapping[str, Any],
-    arrays: Arrays | None = None,
-    inlined: Container[str] = (),
+    kind: str, request_id: int, body: Mapping[str, Any], arrays: Arrays | None = None
 ) -> bytes:
-    """Return the header frame. It holds the `inlined` arrays, and the others must follow in order."""
+    """Return the header frame. The arrays must follow it, in order."""
     header = {"v": VERSION, "type": kind, "id": request_id, **body}
     if arrays:
-        header["arrays"] = [
-            (name, array.dtype.str, array.shape, array.tobytes())
-            if name in inlined
-            else (name, array.dtype.str, array.shape)
-            for name, array in arrays.items()
-        ]
+        header["arrays"] = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
     return pack(header)
 
 
@@ -62,18 +53,12 @@ def decode(frame: bytes) -> Header:
     return dict(header)
 
 
-def described_arrays(header: Header) -> list[tuple[str, str, list[int], int, bytes | None]]:
-    """Return each array's name, dtype, shape and size, and its bytes if they are in the header."""
+def described_arrays(header: Header) -> list[tuple[str, str, list[int], int]]:
+    """Return each array's name, dtype, shape and size."""
     try:
         return [
-            (
-                name,
-                dtype,
-                shape,
-                int(math.prod(shape)) * _ITEM_BYTES[dtype],
-                data[0] if data else None,
-            )
-            for name, dtype, shape, *data in header.get("arrays", ())
+            (name, dtype, shape, int(math.prod(shape)) * ITEM_BYTES[dtype])
+            for name, dtype, shape in header.get("arrays", ())
         ]
     except (TypeError, ValueError, KeyError) as error:
         raise ProtocolError(

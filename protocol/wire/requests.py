@@ -1,4 +1,4 @@
-"""The records that open a stream, carry its batches, and report on it.
+"""The records that open a stream and report on it.
 
 A client first sends `resolve` to learn which snapshot a segment reads, and then `subscribe`. The
 daemon answers `opened`, and sends the segment's batches. A `query` asks about a stream without
@@ -11,8 +11,8 @@ from typing import Annotated, NamedTuple, TypeVar
 
 from shardfeed.protocol.checks import MAX_NAME_LENGTH, short_name
 from shardfeed.protocol.errors import ProtocolError
-from shardfeed.protocol.records import count, optional, read_record, required, texts
-from shardfeed.protocol.streams.cursor import Arrays, Cursor, SnapshotName, Step, StepTotals
+from shardfeed.protocol.records import read_record, required, texts
+from shardfeed.protocol.streams.cursor import Cursor, SnapshotName
 from shardfeed.protocol.streams.interface import Location
 from shardfeed.protocol.streams.kinds import settings_from_plain
 from shardfeed.protocol.streams.paged_ledger import Page
@@ -86,7 +86,7 @@ class SubscribeRequest(NamedTuple):
     has_ended: bool = False
     """Whether the stream is at its end, and wants only the daemon's last warnings."""
     compact: bool = False
-    """Whether the client takes outlines of ledgers, and small arrays within a batch's header."""
+    """Whether the client takes outlines of ledgers, and several batches in one message."""
     skip: int = 0
     """The number of steps to pass over. One `batch` with no arrays then says where that leads."""
 
@@ -171,33 +171,3 @@ def write_opened(opened: Opened, left_out: Container[str] | None = None) -> Head
 
 def read_opened(header: Header, known: Mapping[str, Page]) -> Opened:
     return read_record(Opened, header, cursor=read_cursor(required(header, "cursor", dict), known))
-
-
-# A batch's header is written and read by hand, because that is done for every batch.
-
-
-def write_step(step: Step, left_out: Container[str] | None = None) -> Header:
-    header: Header = {"weight": step.weight, "block": step.block, "offset": step.offset}
-    if step.skipped:
-        header["skipped"] = step.skipped
-    if step.warnings:
-        header["warnings"] = step.warnings
-    if step.totals:
-        header["totals"] = step.totals._asdict()
-    if step.following:
-        header["next"] = write_cursor(step.following, left_out)
-    return header
-
-
-def read_step(header: Header, arrays: Arrays, known: Mapping[str, Page]) -> Step:
-    following = optional(header, "next", dict)
-    return Step(
-        arrays,
-        required(header, "weight", float),
-        count(header, "block"),
-        count(header, "offset"),
-        None if following is None else read_cursor(following, known),
-        count(header, "skipped") if "skipped" in header else 0,
-        texts(header, "warnings") if "warnings" in header else (),
-        read_record(StepTotals, header["totals"]) if "totals" in header else None,
-    )

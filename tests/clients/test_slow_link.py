@@ -87,7 +87,7 @@ def test_a_slow_request(path):
 @pytest.mark.slow
 def test_an_answer_behind_the_batches_of_an_earlier_request():
     def script(request):
-        stale = answer({"id": 99}, "batch", {"a": np.zeros(1000, np.uint8)})
+        stale = answer({"id": 99}, "batches", {"a": np.zeros(1000, np.uint8)})
         return [*[stale] * 200, ALIVE, *status_of(1)(request)]
 
     with ScriptedDaemon(script) as daemon, Relay(daemon.endpoint, down=80_000) as relay:

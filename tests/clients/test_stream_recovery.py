@@ -19,8 +19,8 @@ from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from shardfeed.protocol.streams.state import StateWriter
 from shardfeed.protocol.streams.world import World
+from shardfeed.protocol.wire.batches import write_steps
 from shardfeed.protocol.wire.pages import write_cursor
-from shardfeed.protocol.wire.requests import write_step
 from tests.support.in_process import Jobs
 from tests.support.scripted import answer, refusal
 
@@ -50,15 +50,8 @@ class Epochs:
         for seq, offset in enumerate(() if shortcut else range(cursor.offset, 4)):
             arrays = {"idx": np.array([10 * cursor.epoch + offset])}
             step = Step(arrays, 1.0, 0, offset + 1, cursor.next_epoch() if offset == 3 else None)
-            messages.append(
-                answer(
-                    request,
-                    "batch",
-                    arrays,
-                    seq=seq,
-                    **write_step(step),
-                )
-            )
+            fields, frames = write_steps([step])
+            messages.append(answer(request, "batches", frames, seq=seq, **fields))
         fault, self.fault = self.fault, None
         return fault(request, messages) if fault else messages
 
@@ -118,7 +111,7 @@ def test_ctrl_c_between_reading_a_batch_and_handing_it_out_skips_nothing(scripte
     stream = open_stream(scripted(Epochs()))
     next(stream)
     with monkeypatch.context() as patch:
-        patch.setattr(Batch, "of", interrupt)
+        patch.setattr(Batch, "__init__", interrupt)
         with pytest.raises(KeyboardInterrupt):
             next(stream)
     assert taken(stream) == [1, 2, 3]

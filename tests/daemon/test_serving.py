@@ -58,7 +58,7 @@ def test_boundless_credit_gets_a_bounded_number_of_batches(root, start_jobs):
     root.calibration(samples=3 * MAX_CREDIT)
     jobs = start_jobs(CalibrationJob)
     jobs.refresh()
-    subscription = Subscriptions(jobs).open(CALIBRATION, credit=10**9)
+    subscription = Subscriptions(jobs).open(CALIBRATION, credit=10**9, compact=False)
     assert len(batches_of(subscription)) == MAX_CREDIT
     subscription.grant(10**9)
     assert subscription.has_work

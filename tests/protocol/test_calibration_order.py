@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
-from shardfeed.protocol.streams.calibration.ledger import EarlierParts, EpochPart
+from shardfeed.protocol.streams.calibration.handover import end_part, order_after
+from shardfeed.protocol.streams.calibration.ledger import EpochPart
 from shardfeed.protocol.streams.calibration.plan import EpochPlan
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.world import World
@@ -28,16 +29,14 @@ windows = st.sampled_from([1, 7, 30, 65_536])
 class Epoch:
     def __init__(self, sizes, sort_window=65_536, length_of=lambda rows: rows * 7 % 23 + 1):
         self._sizes, self._sort_window, self._length_of = sizes, sort_window, length_of
-        self._ended, self.batches, self.is_over = [], [], False
+        self._ended, self.batches, self.is_over = None, [], False
 
     def take(self, sets, budget, steps=None, world_size=1):
         """Go on from where the last call stopped, under these settings. Return the new samples."""
         weights = list(sets.values()) if isinstance(sets, dict) else None
         settings = CalibrationSettings(list(sets), budget, 0, self._sort_window, 1, weights)
         samples = self._samples(settings)
-        plan = EpochPlan(
-            settings, EarlierParts(0, self._ended).next_order(samples), samples.measure
-        )
+        plan = EpochPlan(settings, order_after(self._ended, 0, samples), samples.measure)
         if not plan.order.windows:
             self.is_over = True
             return []
@@ -50,7 +49,7 @@ class Epoch:
             self.batches += [[(settings.sets[at], row) for at, row in rows]] if weight else []
         if dealt:
             _, _, block, offset, self.is_over = dealt[-1]
-            self._ended.append((EpochPart(settings, 0, "", block, offset), samples))
+            self._ended = end_part(self._ended, EpochPart(settings, 0, "", block, offset), samples)
         return self.samples[before:]
 
     @property
@@ -58,7 +57,7 @@ class Epoch:
         return [sample for batch in self.batches for sample in batch]
 
     def counted(self):
-        return EarlierParts(0, self._ended).dealt()
+        return self._ended.handover.dealt
 
     def _samples(self, settings):
         own = [self._sizes[name] for name in settings.sets]

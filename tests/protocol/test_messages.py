@@ -26,9 +26,7 @@ def test_golden_array_header():
         messages.encode("batch", 2, {"weight": 1.0}, {"tokens": np.zeros((2, 3), np.int32)})
         == golden
     )
-    assert messages.described_arrays(messages.decode(golden)) == [
-        ("tokens", "<i4", [2, 3], 24, None)
-    ]
+    assert messages.described_arrays(messages.decode(golden)) == [("tokens", "<i4", [2, 3], 24)]
 
 
 def test_a_version_mismatch_names_both_versions():

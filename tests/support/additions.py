@@ -29,7 +29,7 @@ class ChangedReader:
         self._reader, self._change = reader, change
         self.sources, self.is_quick = reader.sources, reader.is_quick
 
-    def steps(self, cursor, world):
+    def steps(self, cursor, world, narrow=False):
         for step in self._reader.steps(cursor, world):
             yield step._replace(arrays={k: self._change(v) for k, v in step.arrays.items()})
 
@@ -124,7 +124,7 @@ class LetterReader:
         self._width = settings.width
         self._letters = np.frombuffer(read_object(location["store"], location["key"]), np.uint8)
 
-    def steps(self, cursor, world):
+    def steps(self, cursor, world, narrow=False):
         for start in range(cursor.offset, len(self._letters), self._width):
             stop = start + self._width
             following = cursor.next_epoch() if stop >= len(self._letters) else None

@@ -61,10 +61,10 @@ class LocalJob:
 
     def _open(self):
         if self._ranks is None:
-            shared = WeakCache(), RecentAnswers()
+            host = self.new_host()
             while True:
                 try:
-                    segment = self._start(shared)
+                    segment = self._start(host)
                     break
                 except (
                     NotReadyError
@@ -80,10 +80,14 @@ class LocalJob:
             self._ranks = [reader.steps(cursor, world) for world in worlds]
         return self._ranks
 
-    def _start(self, shared):
-        config, cursor = self.jobs.context.config, self.cursor
+    def new_host(self):
+        config = self.jobs.context.config
         feeder = FeederConfig((), None, config.state_dir, config.root / "tokenized", ())
-        host = DaemonHost(feeder, self.jobs.service, *shared, self.settings, self.run)
+        shared = WeakCache(), RecentAnswers()
+        return DaemonHost(feeder, self.jobs.service, *shared, self.settings, self.run)
+
+    def _start(self, host):
+        cursor = self.cursor
         world, is_first = World(0, self.world_size), cursor == Cursor()
         request = ResolveRequest(
             self.settings, world, cursor, self.run, None, is_first, self.snapshot

@@ -5,9 +5,11 @@ cannot change its width or its prefixes in mid-run. Otherwise the stream keeps i
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 
 from shardfeed.daemon.feeder.segments.interface import Segment, Segments, SnapshotWanted
+from shardfeed.daemon.store.objects import Store
 from shardfeed.daemon.store.pins import Pin
 from shardfeed.protocol.errors import (
     NotReadyError,
@@ -15,19 +17,26 @@ from shardfeed.protocol.errors import (
     SnapshotGoneError,
     UsageError,
 )
-from shardfeed.protocol.objects import versions_in
+from shardfeed.protocol.objects import CACHE_FOLDER, digest_of, versions_in
+from shardfeed.protocol.records import pack
+from shardfeed.protocol.streams.calibration.handover import (
+    HANDOVER_FORMAT,
+    EndedPart,
+    dump_handover,
+    end_part,
+    read_handover,
+)
 from shardfeed.protocol.streams.calibration.layouts import PART_KIND, parts_of
 from shardfeed.protocol.streams.calibration.ledger import (
-    EarlierParts,
     EpochPart,
     LastEpoch,
     dealt_before,
     ended_in_epoch,
     ended_parts,
     last_epoch_of,
-    with_samples,
 )
-from shardfeed.protocol.streams.calibration.samples import require_samples
+from shardfeed.protocol.streams.calibration.order import Handover
+from shardfeed.protocol.streams.calibration.samples import Samples, require_samples
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.shapes import Shape, as_streamed, differences, shape_of
 from shardfeed.protocol.streams.calibration.stored_set import Located, open_sets
@@ -77,7 +86,7 @@ class CalibrationSegments(Segments[CalibrationSettings]):
         last = LastEpoch(snapshot, self._shapes_of_files(location["files"]))
         opened = opened._replace(ledger=PagedLedger.of({**ledger, "last": last.to_plain()}))
         if ended := ended_in_epoch(self.settings, opened):
-            location["ended"] = self._locate_parts(ended)
+            location["handover"], _ = self._handover(ended)
         return Segment(opened, location)
 
     def warnings_about_newest_data(self, cursor: Cursor) -> list[str]:
@@ -139,9 +148,8 @@ class CalibrationSegments(Segments[CalibrationSettings]):
             ledger, parts = dict(cursor.ledger), list(group)
             del ledger["stretches"][: len(parts)]
             with suppress(SnapshotGoneError):  # no batch depends on the count
-                ended = with_samples(parts, self._locate_parts(parts))
-                dealt = dealt_before(cursor, epoch, ended[0][1])
-                dealt += EarlierParts(epoch, ended).dealt()
+                dealt = dealt_before(cursor, epoch, self._samples_of(parts[0]))
+                dealt += self._handover(parts)[1].dealt
                 ledger["dealt"] = dict(sorted(dealt.items()))
             cursor = cursor._replace(ledger=PagedLedger.of(ledger))
         return dict(cursor.ledger or {})
@@ -161,16 +169,35 @@ class CalibrationSegments(Segments[CalibrationSettings]):
             located.append([(f"{host.store_dir}/{key}", stamp) for key, stamp in (stored, *parts)])
         return located
 
-    def _locate_parts(self, parts: list[EpochPart]) -> list[Located]:
-        """Locate each part's files one by one, since a part may have had other sets than the stream."""
-        return [
-            [
-                file
-                for one in versions_in(part.snapshot)
-                for file in self._locate(one, "calibration")
-            ]
-            for part in parts
-        ]
+    def _samples_of(self, part: EpochPart) -> Samples:
+        """Locate the part's sets one by one, since it may have had other sets than the stream has."""
+        versions = versions_in(part.snapshot)
+        located = [files for one in versions for files in self._locate(one, "calibration")]
+        return Samples(part.settings, open_sets(located))
+
+    def _handover(self, parts: list[EpochPart]) -> tuple[str, Handover]:
+        """Return what one epoch's ended parts leave, after the path of the file that holds it.
+
+        That file is named for the parts. It is made from that of the longest start of them which has one.
+        """
+        store, keys, name = Store(self.host.state_dir), [], f"handover {HANDOVER_FORMAT}"
+        for part in parts:
+            name = digest_of(
+                pack([name, replace(part.settings, changed_at=None).to_plain(), *part[1:]])
+            )
+            keys.append(f"{CACHE_FOLDER}/{name}")
+        ended, done = None, len(parts)
+        while done and ended is None:
+            if handover := read_handover(store.path(keys[done - 1])):
+                ended = EndedPart(parts[done - 1], handover)
+            else:
+                done -= 1
+        for part in parts[done:]:
+            ended = end_part(ended, part, self._samples_of(part))
+        assert ended is not None
+        if done < len(parts):
+            store.write(keys[-1], dump_handover(ended.handover))
+        return store.path(keys[-1]), ended.handover
 
 
 def _how_to_take(epoch: int | str) -> str:

@@ -57,7 +57,11 @@ class CalibrationJob(Job, Product):
     name = "calibration"
     stores = (
         ObjectKind(
-            "calibration", "such set", is_mapped=True, refers_to=PART_KIND, references=keys_of_parts
+            "calibration",
+            "such set",
+            is_mapped=True,
+            refers_to=(PART_KIND,),
+            references=keys_of_parts,
         ),
     )
 

@@ -9,7 +9,7 @@ from shardfeed.daemon.build.outputs import OutputJob
 from shardfeed.daemon.build.product import Product, Version
 from shardfeed.daemon.config.schema import Config
 from shardfeed.daemon.corpus.index_file import INDEX_KIND
-from shardfeed.daemon.corpus.snapshot import indexes_of
+from shardfeed.daemon.corpus.snapshot import CORPUS_AS_LIST, indexes_of
 from shardfeed.daemon.jobs.shards.corpus import CorpusStage
 from shardfeed.daemon.jobs.shards.index.job import IndexJob
 from shardfeed.daemon.jobs.shards.survey_stage import (
@@ -18,11 +18,12 @@ from shardfeed.daemon.jobs.shards.survey_stage import (
     shards_spec,
     unset_keys,
 )
-from shardfeed.daemon.jobs.shards.val.assembly import pieces_of
+from shardfeed.daemon.jobs.shards.val.assembly import VAL_AS_LIST, pieces_of
 from shardfeed.daemon.jobs.shards.val.stage import ValStage, val_outputs
 from shardfeed.daemon.jobs.text.job import TextJob
 from shardfeed.daemon.jobs.tokenizer.job import TokenizerJob
 from shardfeed.daemon.problems import Problem
+from shardfeed.daemon.store.history import DELTA_KIND, references_of_delta
 from shardfeed.daemon.store.objects import ObjectKind
 from shardfeed.daemon.store.outputs import Output
 from shardfeed.daemon.watching.listing import Listing, WatchSpec
@@ -33,12 +34,21 @@ class ShardsJob(OutputJob):
     is_quick = True
     stores = (
         ObjectKind("piece", "head of a shard"),
-        ObjectKind("val", "val.bin", refers_to="piece", references=pieces_of),
+        ObjectKind(
+            "val", "val.bin", refers_to=("piece",), references=pieces_of, as_list=VAL_AS_LIST
+        ),
         ObjectKind(
             "corpus",
             "shard that token streams can read",
-            refers_to=INDEX_KIND,
+            refers_to=(INDEX_KIND,),
             references=indexes_of,
+            as_list=CORPUS_AS_LIST,
+        ),
+        ObjectKind(
+            DELTA_KIND,
+            "earlier version",
+            refers_to=("piece", INDEX_KIND),
+            references=references_of_delta,
         ),
     )
 
@@ -73,11 +83,16 @@ class ShardsJob(OutputJob):
         may_write = not self.is_paused(self.val.builds) and (yield from self.narrow_audience())
         if may_write:
             yield from self.make_outputs()
-        self.corpus.update()
+        self._update_corpus()
         if (yield from self.index.index_if_quick()):
-            self.corpus.update()
+            self._update_corpus()
         if may_write:
             yield from self.widen_audience()
+
+    def _update_corpus(self) -> None:
+        self.corpus.update()
+        for product in self.products().values():
+            self.context.history.note_newest(product.current(None))
 
     def follows(self, other: Job) -> bool:
         """A daemon's watcher sees each shard that is made from text. `build` has no watcher."""

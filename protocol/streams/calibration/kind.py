@@ -1,13 +1,13 @@
 """The kind `calibration`, and how a client converts its cursor after a skip or a change of settings."""
 
-from shardfeed.protocol.objects import snapshot_name, versions_in
+from shardfeed.protocol.objects import DamagedObjectError, snapshot_name, versions_in
+from shardfeed.protocol.streams.calibration.handover import EndedPart, read_handover
 from shardfeed.protocol.streams.calibration.ledger import (
     EpochPart,
     LastEpoch,
     ended_in_epoch,
     ended_parts,
     last_epoch_of,
-    with_samples,
 )
 from shardfeed.protocol.streams.calibration.reader import CalibrationReader
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
@@ -20,8 +20,12 @@ from shardfeed.protocol.streams.paged_ledger import PagedLedger
 def open_reader(
     settings: CalibrationSettings, cursor: Cursor, location: Location, cache: Cache
 ) -> CalibrationReader:
-    ended = with_samples(ended_in_epoch(settings, cursor), location.get("ended", []))
-    return CalibrationReader(settings, open_sets(location["files"]), cache, cursor.epoch, ended)
+    earlier = None
+    if ended := ended_in_epoch(settings, cursor):
+        if (handover := read_handover(location["handover"])) is None:
+            raise DamagedObjectError  # the feeder makes it again when it is next asked
+        earlier = EndedPart(ended[-1], handover)
+    return CalibrationReader(settings, open_sets(location["files"]), cache, cursor.epoch, earlier)
 
 
 def other_snapshots(settings: CalibrationSettings, cursor: Cursor) -> list[str]:

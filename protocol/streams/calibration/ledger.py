@@ -4,12 +4,10 @@
     stretches   the parts of epochs that have ended, each with the position where it stopped
     dealt       how many samples of each set the earlier epochs served
 
-An epoch has several parts if its settings change. The current part's order is found by planning each
-earlier part's last sort window again, and handing on the samples that it had not served.
+An epoch has several parts if its settings change. `handover` has what each leaves to the next.
 """
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -17,14 +15,11 @@ from shardfeed.protocol.errors import ProtocolError
 from shardfeed.protocol.objects import snapshot_name, versions_in
 from shardfeed.protocol.records import count, optional, required
 from shardfeed.protocol.streams.calibration.order import EpochOrder
-from shardfeed.protocol.streams.calibration.plan import EpochPlan
 from shardfeed.protocol.streams.calibration.samples import Samples
 from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.shapes import Shape
-from shardfeed.protocol.streams.calibration.stored_set import Located, open_sets
 from shardfeed.protocol.streams.cursor import Cursor
 from shardfeed.protocol.streams.interface import Plain
-from shardfeed.protocol.streams.shuffle import Ints
 
 
 class LastEpoch(NamedTuple):
@@ -92,36 +87,6 @@ def ended_parts(settings: CalibrationSettings, cursor: Cursor) -> list[EpochPart
 
 def ended_in_epoch(settings: CalibrationSettings, cursor: Cursor) -> list[EpochPart]:
     return [part for part in ended_parts(settings, cursor) if part.epoch == cursor.epoch]
-
-
-def with_samples(parts: list[EpochPart], located: list[Located]) -> list[tuple[EpochPart, Samples]]:
-    """Pair each part with its samples, given where each part's sets are stored."""
-    return [
-        (part, Samples(part.settings, open_sets(files)))
-        for part, files in zip(parts, located, strict=True)
-    ]
-
-
-class EarlierParts:
-    """The parts of one epoch that have ended, planned again from their samples."""
-
-    def __init__(self, epoch: int, ended: Sequence[tuple[EpochPart, Samples]]) -> None:
-        self._epoch = epoch
-        self._stops: list[tuple[EpochOrder, int, Ints]] = []
-        for part, samples in ended:
-            plan = EpochPlan(part.settings, self.next_order(samples), samples.measure)
-            self._stops.append((plan.order, part.block, plan.undealt(part.block, part.offset)))
-
-    def next_order(self, samples: Samples) -> EpochOrder:
-        """Return the order of the part that follows these, and that draws on `samples`."""
-        order = EpochOrder(samples.settings, self._epoch, samples.sizes)
-        if self._stops:
-            order.follow(*self._stops[-1])
-        return order
-
-    def dealt(self) -> Counter[str]:
-        counts = (order.dealt(block, undealt) for order, block, undealt in self._stops)
-        return sum(counts, Counter())
 
 
 def dealt_before(cursor: Cursor, epoch: int, samples: Samples) -> Counter[str]:

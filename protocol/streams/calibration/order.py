@@ -49,7 +49,7 @@ class Queue(NamedTuple):
         return int(np.searchsorted(self.first, draw)) + max(0, draw - self.then)
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     name: str | None
     """The set's name, or None if this source is all sets together."""
     first_sample: int
@@ -63,11 +63,22 @@ Queues = Mapping[tuple[str, int], Queue]
 """Each set's queue, keyed by the set's name and size."""
 
 
+class Handover(NamedTuple):
+    """What a part of an epoch leaves to the next. It is all that is needed of the parts before, too."""
+
+    sizes: list[int]
+    sources: list[Source]
+    idle: Queues
+    dealt: Counter[str]
+    """How many samples of each set the epoch has served so far."""
+
+
 class EpochOrder:
     """The rest of an epoch under one set of settings. Samples are numbered across the sets."""
 
     def __init__(self, settings: CalibrationSettings, epoch: int, sizes: Sequence[int]) -> None:
-        self._settings, self._sizes = settings, list(sizes)
+        self._settings, self._epoch, self._sizes = settings, epoch, list(sizes)
+        self._dealt_earlier: Counter[str] = Counter()
         self._first_samples: list[int] = np.cumsum([0, *sizes]).tolist()
         self._seed_and_epoch = (0, 0) if settings.is_validation else (settings.seed, epoch)
         self._idle: Queues = {}
@@ -112,17 +123,22 @@ class EpochOrder:
     def dealt_in_all(self) -> Counter[str]:
         return self.dealt(self.windows - 1, _NONE)
 
-    def follow(self, before: "EpochOrder", window_index: int, undealt: Ints) -> None:
-        """Take over from `before`, which stopped in a window with the indexes `undealt` left."""
-        sources = before._rest(window_index, undealt)
-        old, new = before._settings, self._settings
-        self._idle = before._idle
-        if (old.sets, old.weights) != (new.sets, new.weights):
-            self._idle = queues = {**before._idle, **before._by_set(sources)}
+    def hand_over(self, window_index: int, undealt: Ints) -> Handover:
+        """Return what is left after a stop in this window, where the indexes `undealt` were not served."""
+        dealt = self._dealt_earlier + self.dealt(window_index, undealt)
+        return Handover(self._sizes, self._rest(window_index, undealt), self._idle, dealt)
+
+    def follow(self, earlier: CalibrationSettings, handover: Handover) -> None:
+        """Take over from a part that had the `earlier` settings."""
+        before, sources = EpochOrder(earlier, self._epoch, handover.sizes), handover.sources
+        self._idle, self._dealt_earlier = handover.idle, handover.dealt
+        new = self._settings
+        if (earlier.sets, earlier.weights) != (new.sets, new.weights):
+            self._idle = queues = {**handover.idle, **before._by_set(sources)}
             sources = self._by_weight(queues) if new.weights else [self._merged(queues)]
         self._split(sources)
 
-    def _split(self, sources: list[_Source]) -> None:
+    def _split(self, sources: list[Source]) -> None:
         """Choose the number of windows.
 
         There are enough that none is larger than `sort_window`, and more if that keeps a set's
@@ -161,7 +177,7 @@ class EpochOrder:
         ]
         return interleaving(counts, self.key("sets", window_index))
 
-    def _drawn(self, source: _Source, draws: Ints) -> tuple[Ints, NDArray[np.bool_]]:
+    def _drawn(self, source: Source, draws: Ints) -> tuple[Ints, NDArray[np.bool_]]:
         if source.name is None:
             samples = permute(draws, source.size, self.key("order"))
             return samples, self._roles(samples, self.key("role"))
@@ -179,7 +195,7 @@ class EpochOrder:
         owners = np.searchsorted(self._first_samples, samples, side="right") - 1
         return np.bincount(owners, minlength=len(self._sizes))
 
-    def _rest(self, window_index: int, undealt: Ints) -> list[_Source]:
+    def _rest(self, window_index: int, undealt: Ints) -> list[Source]:
         """Return the sources as they are after a stop in this window, with `undealt` put back."""
         draws = self._draws_in(window_index)
         is_undealt = np.zeros(sum(map(len, draws)), bool)
@@ -199,7 +215,7 @@ class EpochOrder:
         """Return each set's name, first sample and size."""
         return list(zip(self._settings.sets, self._first_samples, self._sizes, strict=False))
 
-    def _by_weight(self, queues: Queues) -> list[_Source]:
+    def _by_weight(self, queues: Queues) -> list[Source]:
         """Return a source for each set. The epoch lasts until each set has finished its first pass."""
         weights, sets = whole_weights(self._settings.weights or ()), self._sets()
         own = [queues.get((name, size), Queue()) for name, _, size in sets]
@@ -209,14 +225,14 @@ class EpochOrder:
         total = max(due.values(), default=0)
         draws = quotas(weights, zeros, total, {at: unread[at] for at in due if due[at] == total})
         return [
-            _Source(*one, queue, count) for one, queue, count in zip(sets, own, draws, strict=True)
+            Source(*one, queue, count) for one, queue, count in zip(sets, own, draws, strict=True)
         ]
 
-    def _together(self, queue: Queue) -> _Source:
+    def _together(self, queue: Queue) -> Source:
         size = self._first_samples[-1]
-        return _Source(None, 0, size, queue, queue.count_below(size))
+        return Source(None, 0, size, queue, queue.count_below(size))
 
-    def _by_set(self, sources: list[_Source]) -> Queues:
+    def _by_set(self, sources: list[Source]) -> Queues:
         """Return a queue for each set, splitting the common queue if the sets had no weights."""
         if self._settings.weights:
             return {(str(source.name), source.size): source.queue for source in sources}
@@ -228,12 +244,12 @@ class EpochOrder:
             queues[name, size] = _queue_of(own, size, self.key("order", name))
         return queues
 
-    def _merged(self, queues: Queues) -> _Source:
+    def _merged(self, queues: Queues) -> Source:
         """Return one source with every set's unread samples, for a stream that has dropped its weights."""
         unread = []
         for name, first, size in self._sets():
             queue = queues.get((name, size), Queue())
-            source = _Source(name, first, size, queue, 0)
+            source = Source(name, first, size, queue, 0)
             own, _ = self._drawn(source, queue.take(0, queue.count_below(size)))
             if len(own):  # a window may hold several passes, and have dealt a later one's draw
                 later = np.setdiff1d(np.arange(size, queue.then), queue.first)

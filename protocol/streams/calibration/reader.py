@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 
-from shardfeed.protocol.streams.calibration.ledger import EarlierParts, EpochPart, dealt_before
+from shardfeed.protocol.streams.calibration.handover import EndedPart, order_after
+from shardfeed.protocol.streams.calibration.ledger import dealt_before
 from shardfeed.protocol.streams.calibration.plan import EpochPlan, PlannedBatch
 from shardfeed.protocol.streams.calibration.rows import Gatherer
 from shardfeed.protocol.streams.calibration.samples import Samples
@@ -24,7 +25,7 @@ _JOB_BATCHES = 256
 
 
 class CalibrationReader:
-    """The `SegmentReader` of an epoch. `ended` are the epoch's earlier parts, if it has any."""
+    """The `SegmentReader` of an epoch. `earlier` is the epoch's last part that has ended, if any has."""
 
     def __init__(
         self,
@@ -32,18 +33,20 @@ class CalibrationReader:
         files: Sequence[StoredSet],
         cache: Cache = uncached,
         epoch: int = 0,
-        ended: Sequence[tuple[EpochPart, Samples]] = (),
+        earlier: EndedPart | None = None,
     ) -> None:
         self._settings, self._files = settings, files
         self._require_unchanged()
         self._samples = samples = Samples(settings, files)
         self._gatherer, self._probe = Gatherer(samples), ColdProbe()
-        self._earlier = EarlierParts(epoch, ended)
-        self._plan = EpochPlan(settings, self._earlier.next_order(samples), samples.measure, cache)
+        self._dealt_in_ended_parts = earlier.handover.dealt if earlier else Counter()
+        self._plan = EpochPlan(
+            settings, order_after(earlier, epoch, samples), samples.measure, cache
+        )
         self.sources = settings.sets if settings.weights else ()
         self.is_quick = settings.sort_window <= _QUICK_SORT_WINDOW
 
-    def steps(self, cursor: Cursor, world: World) -> Iterator[Step]:
+    def steps(self, cursor: Cursor, world: World, *, narrow: bool = False) -> Iterator[Step]:
         if not self._plan.order.windows:  # under its new weights, the epoch has nothing left
             yield self.skip(cursor, world.size, 1)
             return
@@ -90,10 +93,6 @@ class CalibrationReader:
 
     def _dealt_before_part(self, cursor: Cursor) -> Counter[str]:
         return dealt_before(cursor, cursor.epoch, self._samples) + self._dealt_in_ended_parts
-
-    @cached_property
-    def _dealt_in_ended_parts(self) -> Counter[str]:
-        return self._earlier.dealt()
 
     @cached_property
     def _dealt_in_part(self) -> Counter[str]:

@@ -1,5 +1,6 @@
 """Reading ranges of many shards' tokens into rows."""
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from shardfeed.protocol.errors import RejectedInputError
 from shardfeed.protocol.streams.read_ahead import ColdProbe
 from shardfeed.protocol.streams.shuffle import Ints
-from shardfeed.protocol.streams.tokens.shard import Shard, ShardFolder
+from shardfeed.protocol.streams.tokens.shard import TOKEN_BYTES, Shard, ShardFolder
+from shardfeed.protocol.streams.tokens.shard_maps import ShardMaps
 from shardfeed.protocol.streams.tokens.shard_table import ShardTable
 
 Rows = NDArray[np.integer]
@@ -31,48 +33,61 @@ class Ranges(NamedTuple):
 class Gatherer:
     """Fills one rank's rows, a group at a time. It reuses its buffers, to save page faults."""
 
-    def __init__(self, folder: ShardFolder, table: ShardTable, width: int) -> None:
-        self._folder, self._table, self._width = folder, table, width
+    def __init__(self, folder: ShardFolder, table: ShardTable, maps: ShardMaps, width: int) -> None:
+        self._folder, self._table, self._maps, self._width = folder, table, maps, width
         self._probe = ColdProbe()
+        self._are_cold: deque[bool] = deque()
+        """For each group that has been announced and not yet read, whether it comes from the disk."""
         self._buffers: dict[str, Rows] = {}
 
     def announce(self, ranges: Ranges) -> None:
         """Have the kernel start to fetch these ranges, unless they seem to be in memory."""
-        samples = Ranges(*(column[::_RANGES_PER_SAMPLE] for column in ranges))
 
-        def touch(sample: tuple[int, int]) -> None:
-            self._folder.touch(self._table[sample[0]], sample[1])
+        def touch(index: int) -> None:
+            shard = self._table[ranges.entries.item(index)]
+            self._folder.touch(
+                shard, shard.start + ranges.starts.item(index) * TOKEN_BYTES[shard.dtype]
+            )
 
-        offsets = self._in_bytes(samples).starts
-        if self._probe.is_cold(
-            touch, list(zip(samples.entries.tolist(), offsets.tolist(), strict=True))
-        ):
+        is_cold = self._probe.is_cold(touch, range(0, len(ranges.entries), _RANGES_PER_SAMPLE))
+        self._are_cold.append(is_cold)
+        if is_cold:
             order = np.lexsort([ranges.starts, ranges.entries])
             for shard, starts, lengths, _ in self._by_shard(ranges, order):
                 self._folder.will_read(shard, zip(starts, lengths, strict=True))
 
     def read(self, ranges: Ranges, rows: int) -> Rows:
-        """Return the rows, in a type that holds every shard's ids. They last until the next call.
+        """Return the rows of the next group that was announced. They last until the next call.
 
-        Whatever no range fills is left over from earlier rows.
+        Their type holds every shard's ids. What no range fills has any value.
         """
+        entries = np.zeros(rows, np.int64)
+        entries[ranges.places // self._width] = ranges.entries
+        is_cold = self._are_cold.popleft()
+        if self._maps.is_usable and len(ranges.entries) and not is_cold:
+            buffer = self._buffer(self._table[0].dtype, rows)
+            if self._maps.copy(*self._in_bytes(ranges), buffer.reshape(-1).view(np.uint8)):
+                return self._checked(buffer, entries)
         dtypes: set[str] = set()
         order = np.argsort(ranges.entries, kind="stable")
         for shard, starts, lengths, places in self._by_shard(ranges, order):
-            if (dtype := shard.dtype) not in self._buffers:  # no later group is larger
-                self._buffers[dtype] = np.zeros((rows, self._width), dtype)
-            self._folder.read(shard, self._buffers[dtype].data.cast("B"), starts, lengths, places)
-            dtypes.add(dtype)
-        entries = np.zeros(rows, np.int64)
-        entries[ranges.places // self._width] = ranges.entries
+            self._folder.read(
+                shard, self._buffer(shard.dtype, rows).data.cast("B"), starts, lengths, places
+            )
+            dtypes.add(shard.dtype)
         if len(dtypes) == 1:
-            return self._checked(self._buffers[dtypes.pop()][:rows], entries)
+            return self._checked(self._buffer(dtypes.pop(), rows), entries)
         mixed = np.zeros((rows, self._width), np.int32)
         row_dtypes = np.array([self._table[entry].dtype for entry in entries.tolist()])
         for dtype in dtypes:
             own = np.flatnonzero(row_dtypes == dtype)
             mixed[own] = self._checked(self._buffers[dtype][own], entries[own])
         return mixed
+
+    def _buffer(self, dtype: str, rows: int) -> Rows:
+        if dtype not in self._buffers:  # no later group is larger
+            self._buffers[dtype] = np.zeros((rows, self._width), dtype)
+        return self._buffers[dtype][:rows]
 
     def _in_bytes(self, ranges: Ranges) -> Ranges:
         """Return the ranges with each start as an offset in its file, and all else in bytes too."""

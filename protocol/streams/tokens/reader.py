@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator
 from functools import partial
+from operator import methodcaller
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardfeed.protocol.errors import NotReadyError, StateError, UsageError
 from shardfeed.protocol.files import stamp_at
-from shardfeed.protocol.streams.cursor import Cursor, Step
+from shardfeed.protocol.objects import CACHE_FOLDER
+from shardfeed.protocol.records import quickly
+from shardfeed.protocol.streams.cursor import NARROW_IDS, Cursor, Step
 from shardfeed.protocol.streams.interface import Cache, Location, SourceProgress, progress_of
 from shardfeed.protocol.streams.read_ahead import one_ahead
 from shardfeed.protocol.streams.tokens.gather import Gatherer
@@ -16,7 +21,7 @@ from shardfeed.protocol.streams.tokens.plan import RoundPlan, plan_round
 from shardfeed.protocol.streams.tokens.rows import FILLER, PackedRows, Windows
 from shardfeed.protocol.streams.tokens.settings import TokenSettings, sources_of
 from shardfeed.protocol.streams.tokens.shard import folder_at
-from shardfeed.protocol.streams.tokens.tables import CACHE_FOLDER
+from shardfeed.protocol.streams.tokens.shard_maps import ShardMaps
 from shardfeed.protocol.streams.world import World
 
 EDITS_FILE = "edits"
@@ -52,6 +57,13 @@ def too_few_windows(
     )
 
 
+def _batches_of(rows: NDArray[Any], size: int, narrow: bool) -> Iterator[NDArray[Any]]:
+    """Return an iterator that copies each batch only when asked, so that the copy is in the CPU's cache."""
+    keeps_type = rows.dtype == bool or (narrow and rows.dtype.str in NARROW_IDS)
+    batches = rows.reshape(-1, size, *rows.shape[1:])
+    return map(methodcaller("astype", rows.dtype if keeps_type else np.dtype(np.int32)), batches)
+
+
 def _past_the_end() -> StateError:
     return StateError("The cursor lies past its round's end. Use a state from state_dict().")
 
@@ -70,13 +82,15 @@ class TokenReader:
         )
         tables = f"{location['store']}/{CACHE_FOLDER}"
         self._rows = (PackedRows if settings.pack else Windows)(settings, ledger, tables, cache)
+        self._folder = folder_at(location["folder"])
+        self._maps = ShardMaps(self._folder, ledger.table)
         self.sources = settings.sources
         self._source_of = None
         if self.sources:  # the appended source is that of `FILLER`
             self._source_of = np.append(sources_of(ledger.table.names, self.sources), 0)
         self.is_quick = False  # the shards may be on a slow or hung volume
 
-    def steps(self, cursor: Cursor, world: World) -> Iterator[Step]:
+    def steps(self, cursor: Cursor, world: World, *, narrow: bool = False) -> Iterator[Step]:
         plan, size = self._plan(cursor), self._settings.batch_size
         stride = size * world.size
         steps, end = self._steps_and_end(plan, cursor.offset, stride)
@@ -84,8 +98,9 @@ class TokenReader:
             yield self.skip(cursor, world.size, 0)
             return
         offset, warnings = cursor.offset, self._warnings(plan, cursor, stride)
-        folder, width = folder_at(self._location["folder"]), self._settings.seq_len + 1
-        gatherer = Gatherer(folder, self._ledger.table, width)
+        gatherer = Gatherer(
+            self._folder, self._ledger.table, self._maps, self._settings.seq_len + 1
+        )
         groups = self._rows.groups(plan, offset, steps, world)
         for group in one_ahead(groups, lambda group: gatherer.announce(group.ranges)):
             if _last_edit(self._location["store"]) != self._location["edits"]:
@@ -93,20 +108,15 @@ class TokenReader:
             made = group.arrays(gatherer.read(group.ranges, len(group.entries)))
             if self._source_of is not None:
                 made["source"] = self._source_of[group.entries]
-            typed = [
-                (name, rows, bool if name == "mask" else np.int32) for name, rows in made.items()
-            ]
-            for first, (weight, totals) in zip(
-                range(0, len(group.entries), size), group.weights, strict=True
-            ):
-                offset = min(offset + stride, end)
-                following = (
-                    self._following(plan, cursor, steps, end, stride) if offset == end else None
-                )
-                # `astype` always copies, which is needed because the buffer is used again.
-                arrays = {name: rows[first : first + size].astype(to) for name, rows, to in typed}
-                yield Step(
-                    arrays, weight, 0, offset, following, 0, warnings.get(offset, ()), totals
+            batches = zip(*[_batches_of(rows, size, narrow) for rows in made.values()], strict=True)
+            for (weight, totals), batch in zip(group.weights, batches, strict=True):
+                following = None
+                if (offset := offset + stride) >= end:
+                    offset, following = end, self._following(plan, cursor, steps, end, stride)
+                arrays = dict(zip(made, batch))  # noqa: B905 - a keyword would double its time
+                yield quickly(
+                    Step,
+                    (arrays, weight, 0, offset, following, 0, warnings.get(offset, ()), totals),
                 )
 
     def skip(self, cursor: Cursor, world_size: int, steps: int) -> Step:

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from shardfeed.protocol.errors import NotReadyError, ShardChangedError
 from shardfeed.protocol.files import Stamp, stamp_of
-from shardfeed.protocol.streams.read_ahead import will_read
+from shardfeed.protocol.streams.read_ahead import will_read, will_read_ranges
 
 T = TypeVar("T")
 TOKEN_BYTES = {
@@ -128,7 +128,7 @@ class ShardFolder:
             reads = zip(starts, lengths, places, strict=True)
             return sum([os.preadv(file, (into[to : to + size],), at) for at, size, to in reads])
 
-        if self._from_file(shard, read) < sum(lengths):
+        if self.from_file(shard, read) < sum(lengths):
             raise shard_lost(shard, "is shorter than it was")
 
     def digests(self, shard: Shard, lengths: list[int]) -> list[str]:
@@ -136,7 +136,7 @@ class ShardFolder:
         if (known := self._digests.get(key := (shard, tuple(lengths)))) is None:
             if len(self._digests) >= _REMEMBERED:
                 self._digests.clear()
-            known = self._from_file(
+            known = self.from_file(
                 shard, lambda file: [sampled_digest(file, shard.start, one) for one in lengths]
             )
             if len(lengths) <= _LONGEST_PREFIX_BYTES.bit_length():
@@ -158,20 +158,19 @@ class ShardFolder:
             try:
                 if shard not in self._verified:
                     will_read(descriptor, *_sampled_blocks(shard.start, shard.nbytes))
-                for offset, length in ranges:
-                    will_read(descriptor, [offset], length)
+                will_read_ranges(descriptor, ranges)
             finally:
                 os.close(descriptor)
 
     def holds(self, shard: Shard) -> bool:
         """Return whether the shard's file is there, with the content that `shard` describes."""
         try:
-            self._from_file(shard, lambda _: None)
+            self.from_file(shard, lambda _: None)
         except ShardChangedError:
             return False
         return True
 
-    def _from_file(self, shard: Shard, read: Callable[[int], T]) -> T:
+    def from_file(self, shard: Shard, read: Callable[[int], T]) -> T:
         """Call `read` with a descriptor of the shard's file, checking the file before and after."""
         try:
             descriptor = self._open(shard)

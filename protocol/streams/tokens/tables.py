@@ -21,7 +21,6 @@ from shardfeed.protocol.objects import digest_of
 from shardfeed.protocol.streams.runs import Runs
 from shardfeed.protocol.streams.shuffle import Ints
 
-CACHE_FOLDER = "cache"
 TABLE_FORMAT, _SKIPS_FORMAT = b"sfrows01", b"sfskip01"
 _FOOTER = struct.Struct("<Q8s")
 _PAGE_BOUNDS = struct.Struct("<QQ")

@@ -42,7 +42,7 @@ class ValidationReader:
             rows = count_windows(tokens, settings.seq_len)
         self._plan = PassPlan(settings.batch_size, rows)
 
-    def steps(self, cursor: Cursor, world: World) -> Iterator[Step]:
+    def steps(self, cursor: Cursor, world: World, *, narrow: bool = False) -> Iterator[Step]:
         dealt = self._plan.deal(cursor.offset, world)
         groups = iter(lambda: list(islice(dealt, _GROUP_STEPS)), [])
         announced: set[int] = set()

@@ -1,4 +1,4 @@
-"""Text to shards: the CPU that it takes beside datatrove's, how it spreads over processes, and its memory."""
+"""Text to shards: its CPU beside datatrove's, how it spreads over processes, and its memory."""
 
 import json
 import os

@@ -17,12 +17,11 @@ from shardfeed.daemon.feeder.segments.tokens.files import FileGrowth, read_corpu
 from shardfeed.daemon.feeder.segments.tokens.spans import Chunked, RowShape, cut, find_copies
 from shardfeed.daemon.store.objects import Store
 from shardfeed.protocol.errors import ShardChangedError
-from shardfeed.protocol.objects import DamagedObjectError
+from shardfeed.protocol.objects import CACHE_FOLDER, DamagedObjectError
 from shardfeed.protocol.streams.tokens.ledger import MAX_SHARDS, Ledger
 from shardfeed.protocol.streams.tokens.settings import TokenSettings
 from shardfeed.protocol.streams.tokens.shard import Shard, folder_at, shard_lost
 from shardfeed.protocol.streams.tokens.shard_table import Span
-from shardfeed.protocol.streams.tokens.tables import CACHE_FOLDER
 
 T = TypeVar("T")
 _MOST_REMEMBERED = 2 * MAX_SHARDS

@@ -14,13 +14,12 @@ import xxhash
 from shardfeed.daemon.corpus.hashes import Hashes, are_among
 from shardfeed.daemon.corpus.index_file import IndexFile, in_chunks
 from shardfeed.daemon.store.objects import Store
-from shardfeed.protocol.objects import version_of
+from shardfeed.protocol.objects import CACHE_FOLDER, version_of
 from shardfeed.protocol.streams.packing import packed_rows
 from shardfeed.protocol.streams.runs import Runs
 from shardfeed.protocol.streams.shuffle import Ints
 from shardfeed.protocol.streams.tokens.shard_table import Span
 from shardfeed.protocol.streams.tokens.tables import (
-    CACHE_FOLDER,
     TABLE_FORMAT,
     TableWriter,
     count_rows,

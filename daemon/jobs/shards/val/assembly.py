@@ -1,7 +1,7 @@
 """How val.bin is made from pieces: the plan, and the builder's tasks that carry it out."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shardfeed.daemon.jobs.shards.survey_task import StoredHead
 from shardfeed.daemon.jobs.shards.val_sources import ValSelection, documents_taken
 from shardfeed.daemon.problems import InputError
-from shardfeed.daemon.store.objects import Store
+from shardfeed.daemon.store.objects import Entry, ListForm, Store
 from shardfeed.daemon.store.outputs import Output, Published
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.objects import version_of
@@ -141,6 +141,31 @@ def withdraw(progress: Progress, outputs: list[Output]) -> list[Published]:
 def pieces_of(store: Store, key: str) -> list[str]:
     """Return the keys of the pieces that a stored manifest refers to."""
     return [source.piece for source in Manifest.parse(store.read(key)).sources]
+
+
+def _as_entries(manifest: bytes) -> list[Entry]:
+    parsed = Manifest.parse(manifest)
+    sources = [
+        (name, end - start, documents, piece)
+        for name, start, end, documents, piece in parsed.sources
+    ]
+    return [(None, parsed.sha256, *parsed.encoding), *sources]
+
+
+def _as_manifest(entries: list[Entry]) -> bytes:
+    (_, sha256, *encoding), *others = entries
+    sources, end = [], 0
+    for name, length, documents, piece in others:
+        sources.append(Source(name, end, end := end + length, documents, piece))
+    return Manifest(Encoding(*encoding), sha256, sources).dump()
+
+
+def _pieces_in(entries: Iterable[Entry]) -> list[str]:
+    return [entry[-1] for entry in entries if entry[0] is not None]
+
+
+VAL_AS_LIST = ListForm(_as_entries, _as_manifest, _pieces_in)
+"""The first entry has None, the digest and the encoding. Each other one is a source, with its length."""
 
 
 def _join(store: Store, parts: tuple[Part, ...], width: int) -> str:

@@ -10,7 +10,11 @@ from shardfeed.protocol.streams.validation.piece import Piece
 
 
 def read_val_json_chunk(store: Store, key: str, offset: int) -> Chunk:
-    return chunk_of(val_json(version_of(key), store.read(key)), offset)
+    return chunk_of(_val_json, store, key, offset)
+
+
+def _val_json(store: Store, key: str) -> bytes:
+    return val_json(version_of(key), store.read(key))
 
 
 @functools.lru_cache(maxsize=2)
