@@ -35,3 +35,8 @@ def listed(items: Collection[object], most: int = 5) -> str:
     names = [str(item) for item in islice(items, most)]
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(names) + more
+
+
+def counted(number: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 file" or "2,000 files"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

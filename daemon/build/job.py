@@ -208,12 +208,9 @@ class Job(ABC):
 
         Time counts as progress, since one step may take seconds, and a builder that stalls is ended.
         """
-        how_far = (
-            f", and has read {done / 1e6:,.0f} of {total / 1e6:,.0f} MB ({done / (total or 1):.0%})"
-        )
-        return NotReadyError(
-            f"{doing}{how_far if done else ''}.", progress=int(10 * self.context.clock())
-        )
+        size = f" of {total / 1e6:,.0f} MB" if total >= 1e6 else ""
+        how_far = f", and has read {done / (total or 1):.0%}{size}" if done else ""
+        return NotReadyError(f"{doing}{how_far}.", progress=int(10 * self.context.clock()))
 
     def run(self) -> Tasks:
         self._due, self.is_running, began = math.inf, True, self.context.clock()

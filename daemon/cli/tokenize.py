@@ -35,6 +35,7 @@ from shardfeed.daemon.watching.scan import scan
 from shardfeed.daemon.workers.heartbeat import Progress
 from shardfeed.protocol.files import Stamp
 from shardfeed.protocol.streams.world import World
+from shardfeed.protocol.text import counted
 
 
 def tokenize(root: Path, *, again: bool) -> bool:
@@ -113,11 +114,11 @@ def _summary(results: list[Tokenized], world: World) -> str:
     documents, tokens, skipped = (
         sum([getattr(result, key) for result in made]) for key in ("documents", "tokens", "skipped")
     )
-    line = f"Tokenized {len(made):,} files: {documents:,} documents, {tokens:,} tokens."
+    line = f"Tokenized {counted(len(made), 'file')}: {counted(documents, 'document')}, {tokens:,} tokens."
     if skipped:
-        line += f" Skipped {skipped:,} empty records."
+        line += f" Skipped {counted(skipped, 'empty record')}."
     if len(made) < len(results):
-        line += f" {len(results) - len(made):,} files were done already."
+        line += f" Found {counted(len(results) - len(made), 'file')} done already."
     return f"Process {world.rank} of {world.size}: {line}" if world.size > 1 else line
 
 

@@ -52,7 +52,7 @@ def test_a_kill_or_a_full_disk_leaves_no_half_made_shard(root):
     limit = resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)
     full = shardfeed("tokenize", root, preexec_fn=lambda: resource.setrlimit(*limit))
     assert (full.returncode, "b.jsonl.bin: File too large" in full.stderr) == (1, True)
-    assert "1 files were done already" in full.stdout
+    assert "1 file done already" in full.stdout
     assert not list((root / "tokenized").glob("*b.jsonl*"))
 
 

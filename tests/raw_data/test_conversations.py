@@ -92,7 +92,7 @@ def test_a_table_gives_the_same_and_texts_among_conversations_are_trained_on_who
     root, encode, refresh
 ):
     land(root)
-    columns = {"messages": [None, *CHATS, None], "text": ["hello", None, None, None, "world"]}
+    columns = {"messages": [None, *CHATS, []], "text": ["hello", None, None, None, "world"]}
     root.land("text/both.parquet", parquet(columns))
     assert refresh() == ""
     assert documents_in(root, "both.parquet")[1:-1] == documents_in(root, "chat.jsonl")
@@ -121,6 +121,10 @@ FAULTS = {
     "line 1: the chat template refuses.*no such luck": (
         "{{ raise_exception('no such luck') }}",
         [],
+    ),
+    "line 4: its message 2 has tool_calls": (
+        CHATML,
+        [*chat("a"), {"role": "assistant", "tool_calls": [{"name": "f"}]}],
     ),
     "line 1: .*has no chat template": (None, CHATS[0]),
 }

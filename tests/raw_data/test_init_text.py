@@ -58,3 +58,10 @@ def test_another_tokenizer_is_never_overwritten(bare):
     tokenizers.save(bare, tokenizers.byte_level("other words"))
     result = shardfeed_in_process("init", bare, "--tokenizer", bare.path.parent / "tokenizer.json")
     assert (result.returncode, "never overwritten" in result.stderr) == (2, True)
+
+
+def test_a_root_may_be_set_up_before_its_text_lands(bare):
+    assert init(bare).keys() == {"shards", "val"}
+    for number in range(300):
+        bare.land(f"text/{number}.md", f"{number} {TEXTS[4]}".encode())
+    assert (build_in_process(bare), bare.manifest["documents"]) == ("", 100)

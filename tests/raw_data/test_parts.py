@@ -153,7 +153,11 @@ def test_the_rows_of_a_real_tokenizer(root, jobs, refresh):
 def test_ids_need_no_tokenizer_and_texts_do(root, jobs, refresh):
     shutil.rmtree(root / "tokenizer")
     ids = [[2, *range(5, 6 + row)] for row in range(40)]
-    root.land("sets/t/a.parquet", parquet({"input_ids": ids, "emb": VECTORS.tolist()}))
+    padded = {
+        "input_ids": [[*row, *[2] * (50 - len(row))] for row in ids],
+        "attention_mask": [[at < len(row) for at in range(50)] for row in ids],
+    }
+    root.land("sets/t/a.parquet", parquet({**padded, "emb": VECTORS.tolist()}))
     root.land("sets/texts/a.parquet", table())
     assert "there is no tokenizer here" in refresh()
     assert rows_in(stream(jobs).take()) == ids

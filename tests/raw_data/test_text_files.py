@@ -81,7 +81,8 @@ def test_empty_texts_are_skipped_and_counted_and_a_special_spelling_stays_text(
 
 def test_the_column_can_be_named(root, encode, refresh):
     root.configure(text={"column": "body"}).land(
-        "text/a.parquet", parquet(TABLE | {"body": TEXTS[::-1]})
+        "text/a.parquet",
+        parquet(TABLE | {"body": TEXTS[::-1], "messages": [[{"role": "user"}]] * len(TEXTS)}),
     )
     assert refresh() == ""
     assert documents_in(root, "a.parquet")[0] == [*encode(TEXTS[-1]), SEP]
@@ -101,6 +102,7 @@ FAULTS = {
     "a.jsonl.zst: it is cut short or damaged": compressed(LINES, "zstd")[:-20],
     "a.parquet: it is cut short or damaged": parquet(TABLE)[:-20],
     "a.arrow: it is cut short or damaged": arrow(TABLE)[:-200],
+    "b.arrow: .*lacks the mark that ends": arrow(TABLE)[:-8],
     "a.jsonl, line 1: the record passes the limit of 1,000": jsonl(of_texts(["a" * 2000])),
     "a.txt.gz: it unpacks past the limit": gzip.compress(b" " * 10**6),
 }
@@ -135,4 +137,4 @@ def test_a_file_that_is_still_being_written_is_not_taken_for_a_bad_one(root, ref
 
 def test_files_of_another_kind_are_named(root, refresh):
     root.land("text/a.csv", b"text\na\n")
-    assert "no shard is made from a.csv" in refresh()
+    assert "files of other kinds: a.csv" in refresh()

@@ -53,7 +53,7 @@ def test_the_command_makes_the_same_bytes_and_the_daemon_keeps_them(root, jobs, 
     made = {path.name: path.read_bytes() for path in (root / "tokenized").glob("a.*")}
     for folder in ("tokenized", ".shardfeed"):
         shutil.rmtree(root / folder)
-    assert "Tokenized 1 files: 40 documents" in shardfeed_in_process("tokenize", root).stdout
+    assert "Tokenized 1 file: 40 documents" in shardfeed_in_process("tokenize", root).stdout
     assert {path.name: path.read_bytes() for path in (root / "tokenized").glob("a.*")} == made
     with open(root / "tokenized/a.jsonl.bin"), Jobs(root, kinds=[ShardsJob]) as again:
         first = inode(root)

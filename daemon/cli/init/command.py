@@ -40,6 +40,7 @@ from shardfeed.daemon.problems import (
 )
 from shardfeed.daemon.watching.listing import Tally
 from shardfeed.daemon.watching.scan import scan
+from shardfeed.protocol.text import counted
 
 _MOST_EXAMINED = 32
 _SPARE_VAL_PATH = "shardfeed-val.bin"
@@ -59,7 +60,7 @@ def init(root: Path, new_tokenizer: str | None = None) -> None:
     except (InputError, OSError) as failure:
         tokenizer = None
         _warn([problem_of(failure, config.bpe.source)])
-    choices = list(_choose(config, tokenizer))
+    choices = list(_choose(config, tokenizer, is_for_text=new_tokenizer is not None))
     text = as_toml(choices)
     with open(config.file, "x", encoding="utf-8") as stream:
         try:
@@ -74,13 +75,12 @@ def init(root: Path, new_tokenizer: str | None = None) -> None:
     echo(f"Wrote {config.file}." + (f" Check {', '.join(unsure)}." if unsure else ""))
 
 
-def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
+def _choose(config: Config, tokenizer: SpecialIds | None, *, is_for_text: bool) -> Iterator[Choice]:
+    """With `is_for_text`, a root that has no data yet is taken to wait for text."""
     folder, tokenizer_folder = config.resolve(config.text.dir), config.resolve(config.bpe.source)
     texts = {name: stamp.size for name, stamp in scan(text_spec(folder)).files.items()}
-    has_parts = bool(scan(PartsJob.inputs(config)).files)
-    files = (
-        read_files(tokenizer_folder) if (texts or has_parts) and tokenizer_folder.exists() else {}
-    )
+    is_raw = bool(is_for_text or texts or scan(PartsJob.inputs(config)).files)
+    files = read_files(tokenizer_folder) if is_raw and tokenizer_folder.exists() else {}
     shards = _foreign_shards(config)
     if texts and not (files or shards):
         remedy = "Run `shardfeed init ROOT --tokenizer hf:NAME`, or give that option a folder"
@@ -89,12 +89,10 @@ def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
     if files:
         loaded = load_for_command(str(tokenizer_folder), files, only_bpe=False)
         choices |= {choice.key: choice for choice in tokenizer_choices(loaded)}
-    if shards or not (
-        texts or has_parts
-    ):  # the shards that are there know better than the tokenizer
+    if shards or not is_raw:  # the shards that are there know better than the tokenizer
         choices |= {choice.key: choice for choice in _choose_for_shards(config, tokenizer)}
-    if texts and files:
-        echo(f"Found {len(texts):,} files of text in {folder}.")
+    if files and (texts or not shards):
+        echo(f"Found {counted(len(texts), 'file')} of text in {folder}.")
         choices |= {choice.key: choice for choice in text_val_choices(folder, texts, shards)}
     if texts and shards:
         evidence = (
@@ -102,7 +100,7 @@ def _choose(config: Config, tokenizer: SpecialIds | None) -> Iterator[Choice]:
         )
         choices["text.dir"] = Choice("text.dir", None if files else False, evidence, is_sure=False)
     yield from choices.values()
-    if tokenizer and (has_sets(config.root) or not (texts or has_parts)):
+    if tokenizer and (has_sets(config.root) or not is_raw):
         yield from calibration_choices(config.root, tokenizer)
 
 

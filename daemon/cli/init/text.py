@@ -69,6 +69,12 @@ def text_val_choices(folder: Path, texts: Mapping[str, int], shards: list[str]) 
 
 
 def _group_by_choices(texts: list[str], shards: list[str]) -> Iterator[Choice]:
+    if not texts:
+        evidence = (
+            "There is no text yet. Each folder that lands will be a source, as will each ending."
+        )
+        yield Choice("val.group_by", _BY_FOLDER_OR_ENDING, evidence)
+        return
     loose = [name for name in texts if "/" not in name]
     if len(loose) > MOST_SOURCES or any(map(_is_one_document, loose)):
         pattern, how = _BY_FOLDER_OR_ENDING, "By their folders, or else their endings"

@@ -155,7 +155,7 @@ class BpeJob(OutputJob, Product):
         if exported is None or not_bpe:
             return
         yield from (problem for problem in exported.warnings if not concerns_shards(problem))
-        if config.bpe.matches_shards and self.context.job(ShardsJob).surveys.has_shards:
+        if config.bpe.matches_shards and self.context.job(ShardsJob).surveys.has_foreign_shards:
             for problem in _shard_warnings(config, exported):
                 yield problem._replace(remedy=f"{problem.remedy}. {_UNLESS_UNRELATED}")
 

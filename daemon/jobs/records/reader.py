@@ -18,13 +18,15 @@ class Columns(NamedTuple):
     names: Sequence[str]
     key: str
     """The key of the configuration that names another."""
+    hint: str = ""
 
     def missing_error(self, path: Path, present: Collection[str], place: str = "") -> InputError:
         *others, last = map(repr, self.names)
         wanted = f"{', '.join(others)} or {last}" if others else last
         has = f"its columns are {listed([repr(name[:80]) for name in present], 30)}"
         cause = f"it has no column {wanted}: {has if present else 'it has none at all'}"
-        return InputError(path, cause, f"Set {self.key} to the right one, or rename that", place)
+        remedy = f"Set {self.key} to the right one, or rename that"
+        return InputError(path, cause, f"{remedy}. {self.hint}" if self.hint else remedy, place)
 
 
 class Records(NamedTuple):

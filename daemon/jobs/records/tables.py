@@ -11,7 +11,7 @@ from shardfeed.daemon.jobs.records import limits
 from shardfeed.daemon.jobs.records.lines import Advance
 from shardfeed.daemon.jobs.records.names import PARQUET
 
-_ARROW_FILE_MAGIC = b"ARROW1"
+_ARROW_FILE_MAGIC, _ARROW_STREAM_END = b"ARROW1", b"\xff\xff\xff\xff\0\0\0\0"
 _MOST_PARQUET_ROWS = 1024
 """The most rows that are read at once. Repeated values take far less room in the file than in memory."""
 Pieces = Iterator[tuple[Any, float]]
@@ -71,6 +71,9 @@ def _arrow(file: BinaryIO) -> tuple[Any, Callable[[list[str]], Pieces]]:
     if mapped[: len(_ARROW_FILE_MAGIC)] == _ARROW_FILE_MAGIC:
         reader = pyarrow.ipc.open_file(source)
         batches = map(reader.get_batch, range(reader.num_record_batches))
+    elif mapped[-len(_ARROW_STREAM_END) :] != _ARROW_STREAM_END:
+        # A stream that is cut between two batches would still open.
+        raise ValueError("it lacks the mark that ends an Arrow stream")
     else:
         reader = batches = pyarrow.ipc.open_stream(source)
 

@@ -99,10 +99,13 @@ class SurveyStage:
         return self._job.listing
 
     @property
-    def has_shards(self) -> bool:
-        """Whether any surveyed file is a shard, even a rejected one."""
-        records = self._targets.records.values()
-        return any(one.rejection or (one.result and not one.result.not_a_shard) for one in records)
+    def has_foreign_shards(self) -> bool:
+        """Whether any surveyed file is a shard that was not made from text, even a rejected one."""
+        return any(
+            one.rejection
+            or (one.result and not one.result.not_a_shard and one.result.head_ends is None)
+            for one in self._targets.records.values()
+        )
 
     @property
     def is_past_limit(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +36,8 @@ class Documents(NamedTuple):
 
 
 def text_columns(column: str | None) -> Columns:
-    return Columns([_MESSAGES, *([column] if column else ["text", "content"])], "text.column")
+    names = [column, _MESSAGES] if column else [_MESSAGES, "text", "content"]
+    return Columns(names, "text.column", "A prompt and its reply must be written as `messages`")
 
 
 class DocumentReader:
@@ -68,8 +69,8 @@ class DocumentReader:
     def _content(self, records: Records, at: int) -> str | Rendered | None:
         """Return the record's text or its conversation, or None if it is empty."""
         column, value = records.first_value(at, self._columns)
-        if column == _MESSAGES and not isinstance(value, list):  # it may count a thread's messages
-            column, value = records.first_value(at, self._text_columns(records, at, value))
+        if column == _MESSAGES and not (value and isinstance(value, list)):
+            column, value = self._text_beside(records, at, value)
         if value is None or value == []:
             return None
         if not (isinstance(value, list) and (column == _MESSAGES or isinstance(value[0], dict))):
@@ -84,15 +85,15 @@ class DocumentReader:
         records.checked_text(at, column, rendered.text)
         return rendered
 
-    def _text_columns(self, records: Records, at: int, messages: object) -> Columns:
-        """Return the columns for the text of a record whose `messages` are no conversation."""
+    def _text_beside(self, records: Records, at: int, messages: object) -> tuple[str, Any]:
+        """Return the text of a record whose `messages` are empty, or are not a list."""
         names = [name for name in self._columns.names if name != _MESSAGES]
-        if records.records[at].keys().isdisjoint(names):
-            cause = f"its {_MESSAGES!r} is {messages!r:.60}, which is not a list"
-            raise records.error(
-                at, cause, "Write a list of objects, each with a role and a content"
-            )
-        return self._columns._replace(names=names)
+        if not records.records[at].keys().isdisjoint(names):
+            return records.first_value(at, self._columns._replace(names=names))
+        if messages == []:
+            return "", None
+        cause = f"its {_MESSAGES!r} is {messages!r:.60}, which is not a list"
+        raise records.error(at, cause, "Write a list of objects, each with a role and a content")
 
     def _texts(self, texts: list[str]) -> Documents:
         ids, lengths = self._encode(texts)

@@ -45,7 +45,7 @@ def unread_files(folder: Path, listing: Listing) -> Iterator[Problem]:
         more = f" and {tally.count - 5:,} more" if tally.count > 5 else ""
         yield warning(
             folder,
-            f"no shard is made from {listed(tally.first[:5])}{more}, which are of another kind",
+            f"no shard is made from files of other kinds: {listed(tally.first[:5])}{more}",
             "Save them as .jsonl, .parquet, .arrow, .txt or .md, or move them away",
         )
 

@@ -20,8 +20,8 @@ def alteration_warnings(source: PathLike, pipeline: Pipeline) -> list[Problem]:
     if not pipeline.alteration:
         return []
     cause = (
-        "the encoder file follows the tokenizer's own file, but transformers alters its pipeline "
-        f"and gives other ids {pipeline.alteration}"
+        "the encoder file and the shards that are made of text follow the tokenizer's own file, but "
+        f"transformers alters its pipeline and gives other ids {pipeline.alteration}"
     )
     remedy = (
         'For the same ids in transformers, set "tokenizer_class" to "PreTrainedTokenizerFast" in '

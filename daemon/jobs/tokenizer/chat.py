@@ -75,6 +75,7 @@ class Chat:
         text, replies = self._apply(checked, tools, return_assistant_tokens_mask=has_marks)
         self._require_every_prompt(checked, tools)
         turns = [at for at, message in enumerate(checked) if message["role"] == _ASSISTANT]
+        self._require_every_call(text, checked, tools)
         if not has_marks:
             replies = [self._find_reply(text, checked, at, tools) for at in turns]
         elif turns and not replies:
@@ -178,6 +179,18 @@ class Chat:
         for at, mark in marks.items():
             if mark not in text:
                 raise _role_error(messages[at]["role"], at + 1)
+
+    def _require_every_call(self, text: str, messages: list[Message], tools: object) -> None:
+        """Refuse tool calls that the template drops. They would be trained on as empty replies."""
+        calls = [at for at, message in enumerate(messages) if message.get("tool_calls")]
+        without = [
+            {key: one[key] for key in one if key != "tool_calls"} for one in messages if calls
+        ]
+        if calls and self._apply(without, tools).text == text:
+            raise ConversationError(
+                f"its message {calls[0] + 1} has tool_calls, which the chat template leaves out",
+                "Write the calls into the message's content, or use a template that has tools",
+            )
 
     def _find_reply(self, text: str, messages: list[Message], at: int, tools: object) -> Span:
         stand_in = {"role": _ASSISTANT, "content": _PLACEHOLDER}

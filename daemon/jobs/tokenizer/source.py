@@ -84,7 +84,10 @@ class NotBpeError(InputError):
     @classmethod
     def of(cls, source: PathLike, kind: str) -> "NotBpeError":
         cause = f"it is {kind}, not BPE, so it gives no table and no encoder file"
-        remedy = "Set bpe.source to a BPE tokenizer, or to false if you need neither"
+        remedy = (
+            "It still tokenizes the root's text. If there is none, set bpe.source to a BPE tokenizer, "
+            "or to false if you need neither"
+        )
         failure = cls(source, cause, remedy)
         failure.problem = warning(source, cause, remedy)
         return failure

@@ -163,7 +163,10 @@ class PartsJob(Job, Product):
         if view.errors:
             return RejectedInputError(view.refusal(self.context.config.root))
         if view.awaited:
-            return NotReadyError(f"The set {name!r} waits for {listed(view.awaited)}.")
+            return NotReadyError(
+                f"The set {name!r} waits for {listed(view.awaited)}. A part is a Parquet or Arrow table "
+                "with vectors, or a matrix beside the table or the .jsonl file of its texts."
+            )
         return NotReadyError(f"The set {name!r} is landing or being built.")
 
     def problems_for(self, name: str | None) -> Iterator[Problem]:

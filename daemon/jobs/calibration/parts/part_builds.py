@@ -134,7 +134,8 @@ class PartBuilds:
             return Obstacle(error(folder / part.name, cause, remedy))
         if part.missing:
             cause = f"it has no {'matrix' if part.texts else 'texts'} of the same stem beside it"
-            remedy = f"Land {Path(part.missing).name}, or move this file away"
+            unread = "Vectors within JSONL are" if part.texts else "A file that ends in .json is"
+            remedy = f"Land {Path(part.missing).name}, or move this file away. {unread} not read"
             return Obstacle(
                 error(folder / part.name, cause, remedy), (part.missing,), self._landed(part)
             )

@@ -1,7 +1,7 @@
 """A part's texts as rows of ids: tokenized, or as the part has them."""
 
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from shardfeed.daemon.jobs.tokenizer.encoding import Encode, Encoded
 from shardfeed.daemon.jobs.tokenizer.root_tokenizer import Identity
 
 MAX_ROW_TOKENS = 1 << 24
+_ATTENTION_MASK = "attention_mask"
 
 
 def text_columns(named: str | None, *, has_tokenizer: bool) -> Columns:
@@ -24,7 +25,7 @@ def read_rows(
     path: Path, columns: Columns, encode: Callable[[list[str]], Encoded], advance: Advance
 ) -> Iterator[Encoded]:
     """Yield the rows, some at a time. That of a null text has no id."""
-    for records in read_records(path, columns, advance):
+    for records in read_records(path, columns, advance, also=[_ATTENTION_MASK]):
         values = [(at, *records.first_value(at, columns)) for at in range(len(records.records))]
         for are_ids, group in groupby(values, lambda one: isinstance(one[2], list | None)):
             run = list(group)
@@ -60,4 +61,7 @@ def _checked_ids(records: Records, at: int, column: str, ids: list[int] | None) 
         wrong = next(one for one in ids if type(one) is not int or not 0 <= one < 1 << 31)
         cause = f"its {column!r} is a list that holds {wrong!r:.60}, which is not a token id"
         raise records.error(at, cause, "Write each text as a string, or as a list of its ids")
+    mask = records.records[at].get(_ATTENTION_MASK)
+    if ids and isinstance(mask, list) and len(mask) == len(ids):  # the rest is padding
+        return list(compress(ids, mask))
     return ids or []

@@ -86,9 +86,8 @@ def _vector_columns(table: Table, named: str | None) -> tuple[str, ...]:
     for name in filter(types.__contains__, [named] if named else _SINGLE):
         cause = f"its column {name!r} holds {types[name]}, which is not a list of numbers"
         raise InputError(table.path, cause, f"Save each vector as a list of floats, or set {_KEY}")
-    failure = Columns([named] if named else _SINGLE, _KEY).missing_error(table.path, types).problem
-    remedy = f"{failure.remedy}. Or put the vectors beside it, as {table.path.stem}.npy"
-    raise InputError(table.path, failure.cause, remedy)
+    hint = f"Or put the vectors beside it, as {table.path.stem}.npy"
+    raise Columns([named] if named else _SINGLE, _KEY, hint).missing_error(table.path, types)
 
 
 def _item_type(column: Any) -> Any:

@@ -26,6 +26,7 @@ from shardfeed.daemon.jobs.shards.val.assembly import (
 from shardfeed.daemon.jobs.shards.val.fetch import read_val_bin_chunk, read_val_json_chunk
 from shardfeed.daemon.problems import Problem, warning
 from shardfeed.daemon.store.outputs import Output
+from shardfeed.protocol.errors import NotReadyError, ShardfeedError
 from shardfeed.protocol.objects import version_of
 from shardfeed.protocol.streams.validation.format import Encoding
 from shardfeed.protocol.text import listed
@@ -127,6 +128,15 @@ class ValStage(Product):
         for names in _sources_that_share_a_piece(self._plan):
             cause = f"{listed(names)} begin with the same documents, so it holds them twice or more"
             yield warning(path, cause, "Remove the copy, or list it in val.exclude")
+
+    def explain_absence(self, name: str | None) -> ShardfeedError | None:
+        surveys, val = self._surveys, self.context.config.val
+        if not (surveys.names and val.exclude) or surveys.selection.shards or self._job.is_working:
+            return None
+        return NotReadyError(
+            "There is no val.bin, since val.exclude leaves out every shard that val.sources matches. "
+            "Change those keys, or land a shard with more than one document."
+        )
 
     def problems_for(self, name: str | None) -> Iterator[Problem]:
         surveys = self._surveys
