@@ -36,7 +36,7 @@ from shardfeed.protocol.wire.messages import MAX_CREDIT, Header
 
 T = TypeVar("T")
 Mix = Mapping[str, float] | Sequence[tuple[float, Mapping[str, float]]]
-_PREFETCH = 64
+_PREFETCH = 256
 
 
 class Client:

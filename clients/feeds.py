@@ -17,7 +17,7 @@ from shardfeed.protocol.wire.requests import Opened
 
 FIRST_CREDIT = 1
 """A subscription begins with credit for one batch. More is granted once a batch's size is known."""
-_PREFETCH_BYTES = 32 << 20
+_PREFETCH_BYTES = 24 << 20
 
 
 class Feed(NamedTuple):

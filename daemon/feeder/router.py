@@ -12,11 +12,11 @@ import zmq
 
 from shardfeed.daemon.feeder.control import FeederConfig, Keys
 from shardfeed.protocol.streams.cursor import Arrays
-from shardfeed.protocol.wire.messages import MAX_REQUEST_BYTES, Header, encode
+from shardfeed.protocol.wire.messages import MAX_CREDIT, MAX_REQUEST_BYTES, Header, encode
 
 MAX_TURN_BYTES = 2 << 20
 _DOMAIN = "shardfeed"
-_QUEUED_MESSAGES = 512
+_QUEUED_MESSAGES = 4 * MAX_CREDIT
 _TRACKED_NOTICES = 16
 _MORE, _LAST = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 

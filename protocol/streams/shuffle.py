@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 Ints = NDArray[np.int64]
 _Words = NDArray[np.uint64]
 _FEISTEL_ROUNDS = 6
+_WORDS_IN_CACHE = 8192
+"""The network makes many passes, which take half as long over arrays that fit the CPU's cache."""
 _GOLDEN = 0x9E3779B97F4A7C15
 _PASS_STEP = 0xD1B54A32D192ED03
 
@@ -55,11 +57,14 @@ def permute(indexes: Ints, size: ArrayLike, key: ArrayLike) -> Ints:
     over a grid just larger than `size`; a result outside the range goes through it again.
     """
     sizes, keys = np.asarray(size, np.uint64), np.asarray(key, np.uint64)
-    result = _feistel(indexes.astype(np.uint64), sizes, keys)
+    result = indexes.astype(np.uint64)
+    for first in range(0, len(result), _WORDS_IN_CACHE):
+        part = slice(first, first + _WORDS_IN_CACHE)
+        result[part] = _feistel(result[part], _part_of(sizes, part), _part_of(keys, part))
     outside = np.flatnonzero(result >= sizes)
     while len(outside):
-        own_sizes = sizes[outside] if sizes.ndim else sizes
-        again = _feistel(result[outside], own_sizes, keys[outside] if keys.ndim else keys)
+        own_sizes = _part_of(sizes, outside)
+        again = _feistel(result[outside], own_sizes, _part_of(keys, outside))
         result[outside] = again
         outside = outside[again >= own_sizes]
     return result.view(np.int64)
@@ -67,6 +72,10 @@ def permute(indexes: Ints, size: ArrayLike, key: ArrayLike) -> Ints:
 
 def permutation(size: int, key: int) -> Ints:
     return permute(np.arange(size, dtype=np.int64), size, key)
+
+
+def _part_of(words: _Words, part: slice | Ints) -> _Words:
+    return words[part] if words.ndim else words
 
 
 def _feistel(values: _Words, sizes: _Words, keys: _Words) -> _Words:

@@ -22,7 +22,7 @@ VERSION = 2
 """A release raises this when it changes what a cursor means. Only one version is ever served."""
 MAX_REQUEST_BYTES = 32 << 20
 MAX_WHOLE_LEDGER_BYTES = MAX_REQUEST_BYTES - (1 << 16)
-MAX_CREDIT = 128
+MAX_CREDIT = 256
 ITEM_BYTES = {"<i4": 4, "<i8": 8, "<f4": 4, "|b1": 1, "|u1": 1}
 
 Header = dict[str, Any]

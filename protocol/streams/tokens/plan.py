@@ -178,7 +178,8 @@ class RoundPlan:
     def _with_windows(self, slots: Ints) -> Ints:
         """Replace the number of each slot's draw with the window that it draws."""
         indexes, draws = slots.T
-        distinct, which = np.unique(indexes, return_inverse=True)
+        is_drawn = np.bincount(indexes) > 0
+        distinct, which = np.flatnonzero(is_drawn), (np.cumsum(is_drawn) - 1)[indexes]
         renamed, shards = self._ledger.first_names, self._ledger.shards
         names = [renamed.get(index) or shards[index].name for index in distinct.tolist()]
         epoch, windows = self._ledger.first_epoch, self._windows[indexes]

@@ -14,7 +14,7 @@ from tests.tools.benchmarks.page_cache import make_warm
 from tests.tools.benchmarks.ways import OURS, daemons, ways_to
 from tests.tools.benchmarks.workloads import DIM, bind_tcp, write_set
 
-AGAINST_ORIGINAL = {"same host": 16, "TCP": 7}
+AGAINST_ORIGINAL = {"same host": 16, "TCP": 8}
 
 
 def run(folder, options):

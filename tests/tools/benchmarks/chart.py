@@ -3,11 +3,15 @@
 from matplotlib.figure import Figure
 
 OURS = "same host", "TCP", "CURVE"
-LIMITS = "plain copy", "bare ZeroMQ", "memory", "disk"
+LIMITS = "plain copy", "bare ZeroMQ", "memory", "disk", "disk, one thread"
 
 
 def draw(panels, path):
-    """`panels` has each title's rates, by contender."""
+    """`panels` has each title's rates, by contender. A release is no peer, and is left out."""
+    panels = {
+        title: {name: rate for name, rate in rates.items() if not name.startswith("released")}
+        for title, rates in panels.items()
+    }
     heights = [len(rates) + 2 for rates in panels.values()]
     figure = Figure(figsize=(7, 0.24 * sum(heights)), layout="constrained")
     column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]

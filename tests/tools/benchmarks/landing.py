@@ -1,4 +1,4 @@
-"""From a shard's landing to a new val.bin."""
+"""What a shard's landing costs: the time to a new val.bin, and room in the store."""
 
 import itertools
 import os
@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, until
 from tests.support.root import Root
 from tests.tools.benchmarks.measuring import medians, show
 from tests.tools.benchmarks.workloads import shard_bytes
@@ -42,6 +42,20 @@ def run(folder, options):
 
     for length in (1000, 100):
         _many_against_few(folder / f"length {length}", length, 5 * options.runs)
+    _growth_of_store(folder / "growth")
+
+
+def _growth_of_store(folder):
+    root, sizes = _root(folder, ["first.bin"], 200, sources=["first.bin"]), {}
+    with Daemon(root) as daemon:
+        for landings in range(1, 1001):
+            root.land(f"tokenized/{landings:04}.bin", shard_bytes(next(_seeds), 2, 100))
+            until(lambda shards=landings + 1: daemon.status()["corpus"]["shards"] == shards)
+            if landings in (100, 1000):
+                daemon.settle()
+                sizes[landings] = daemon.status()["store"]["bytes"] - len(root.val)
+    detail = f"{sizes[1000]:,} against {sizes[100]:,} bytes, without val.bin"
+    show("The store after 1,000 landings / after 100", sizes[1000] / sizes[100], detail, at_most=12)
 
 
 def _many_against_few(folder, length, runs):

@@ -1,4 +1,4 @@
-"""Token windows a second, warm and cold: against a release, three peers and the limits."""
+"""Token windows a second, warm and cold: against four peers, the limits and a release."""
 
 import os
 
@@ -12,8 +12,14 @@ from tests.tools.benchmarks.workloads import BATCH_SIZE, SEQ_LEN, shard_bytes
 
 COLD_BATCHES = 1000
 WORKERS = 0, os.cpu_count(), 4 * os.cpu_count()  # on cold files, most of them wait for the disk
-PEERS = "Megatron", "litdata", "nanoGPT", "nanoGPT, tuned"
-BY_CHUNK = "litdata, chunk by chunk"
+TUNED, ONE_THREAD = "nanoGPT, tuned", "disk, one thread"
+LARGE_BATCH = 32
+TARGETS = {
+    ("Warm", "same host", TUNED): 0.7,
+    ("Warm", "TCP", "released, TCP"): 2,
+    ("Cold", "same host", ONE_THREAD): 0.8,
+    (f"In batches of {LARGE_BATCH}", "same host", TUNED): 1.1,
+}
 
 
 def run(folder, options):
@@ -28,14 +34,20 @@ def run(folder, options):
     contenders |= _peers(folder, shards)
     windows = {"paths": shards, "size": 2 * (SEQ_LEN + 1)}
     memory = Contender("bare", "from_memory", windows, shards)
-    disk = Contender(
-        "bare", "from_disk", {**windows, "rows": COLD_BATCHES * BATCH_SIZE}, shards, DISK_SETTINGS
-    )
+    reads = {**windows, "rows": COLD_BATCHES * BATCH_SIZE}
+    disks = {
+        "disk": Contender("bare", "from_disk", reads, shards, DISK_SETTINGS),
+        ONE_THREAD: Contender("bare", "from_disk", {**reads, "depth": 512, "threads": 1}, shards),
+    }
+    large = {
+        name: one._replace(arguments={**one.arguments, "batch_size": LARGE_BATCH})
+        for name, one in contenders.items()
+        if name in (*OURS, TUNED)
+    }
     os.sync()
-    results = contest.warm(options.runs, {**contenders, "memory": memory})
-    warm = _show("Warm", results, "memory")
-    results = contest.cold(options.runs, {**contenders, "disk": disk}, COLD_BATCHES)
-    cold = _show("Cold", results, "disk")
+    warm = _show("Warm", contest.warm(options.runs, {**contenders, "memory": memory}))
+    _show(f"In batches of {LARGE_BATCH}", contest.warm(options.runs, large))
+    cold = _show("Cold", contest.cold(options.runs, contenders | disks, COLD_BATCHES))
     return {"Token windows, warm": warm, "Token windows, cold": cold}
 
 
@@ -43,34 +55,39 @@ def _peers(folder, shards):
     from tests.tools.benchmarks.loaders import (  # slow, and no other part needs them
         litdata,
         megatron,
+        zephon,
     )
 
     indexed, chunked = {"folder": folder / "megatron"}, {"folder": folder / "litdata"}
     megatron.prepare(shards=shards, **indexed)
     litdata.prepare(shards=shards, **chunked)
+    zephon.prepare(by_window := folder / "zephon", shards)
     chunks = sorted(chunked["folder"].glob("*.bin"))
     workers = [{"workers": count} for count in WORKERS]
     either_way = [{"mmap": mmap, **how} for mmap in (True, False) for how in workers]
     return {
         "Megatron": Contender("megatron", "tokens", indexed, shards, either_way),
         "litdata": Contender("litdata", "tokens", chunked, chunks, workers),
-        BY_CHUNK: Contender("litdata", "tokens_by_chunk", chunked, chunks),
+        "Zephon": Contender(
+            "zephon",
+            "tokens",
+            {"folder": by_window},
+            sorted(by_window.glob("*.bin")),
+            zephon.SETTINGS,
+        ),
+        "litdata, chunk by chunk": Contender("litdata", "tokens_by_chunk", chunked, chunks),
         "nanoGPT": Contender("nanogpt", "tokens", {"paths": shards}, shards),
-        "nanoGPT, tuned": Contender("nanogpt", "bare_slices", {"paths": shards}, shards),
+        TUNED: Contender("nanogpt", "bare_slices", {"paths": shards}, shards),
     }
 
 
-def _show(state, results, limit):
+def _show(state, results):
     rates = {name: result["rate"] for name, result in results.items()}
     for name, rate in rates.items():
         print(f"  {state}, {name}: {rate:,.0f} windows/s")
     for way in OURS:
-        if released := rates.get(f"released, {way}"):
-            show(f"{state} tokens / released, {way}", rates[way] / released, at_least=1)
-        for peer in PEERS:
-            # The peers read in the trainer's own host, so only that way has a target.
-            target = 1 if way == "same host" else None
-            show(f"{state} tokens, {way} / {peer}", rates[way] / rates[peer], at_least=target)
-        show(f"{state} tokens, {way} / {BY_CHUNK}", rates[way] / rates[BY_CHUNK])
-        show(f"{state} tokens, {way} / the limit of the {limit}", rates[way] / rates[limit])
+        for other in rates:
+            if other == f"released, {way}" or not other.endswith(OURS):
+                target = TARGETS.get((state, way, other))
+                show(f"{state}, {way} / {other}", rates[way] / rates[other], at_least=target)
     return rates

@@ -9,8 +9,8 @@ from tests.tools.benchmarks.consumer import BATCH_TOKENS
 from tests.tools.benchmarks.workloads import BATCH_SIZE, SEQ_LEN
 
 
-def tokens(target, seed, **more):
-    with Client(target).tokens(SEQ_LEN, BATCH_SIZE, seed=seed, epochs=None, **more) as stream:
+def tokens(target, seed, batch_size=BATCH_SIZE, **more):
+    with Client(target).tokens(SEQ_LEN, batch_size, seed=seed, epochs=None, **more) as stream:
         for batch in stream:
             yield batch["tokens"]
 
