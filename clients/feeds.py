@@ -9,6 +9,7 @@ from shardfeed.protocol.records import required
 from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.interface import Location, SegmentReader, uncached
 from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.outlook import Outlook
 from shardfeed.protocol.streams.settings import Settings
 from shardfeed.protocol.streams.world import World
 from shardfeed.protocol.wire.batches import read_steps
@@ -28,6 +29,7 @@ class Feed(NamedTuple):
     sources: tuple[str, ...]
     reader: SegmentReader | None
     """The shortcut's reader, or None if the steps come over the socket."""
+    outlook: Outlook | None
 
 
 def socket_feed(channel: Channel, opened: Opened, prefetch: int) -> Feed:
@@ -37,13 +39,14 @@ def socket_feed(channel: Channel, opened: Opened, prefetch: int) -> Feed:
         opened.cursor,
         tuple(opened.sources),
         None,
+        opened.outlook,
     )
 
 
 def local_feed(settings: Settings, world: World, cursor: Cursor, location: Location) -> Feed:
     """Return the shortcut: this process reads the daemon's files, with the code that a feeder runs."""
     reader = KINDS[settings.kind].open_reader(settings, cursor, location, uncached)
-    return Feed(reader.steps(cursor, world), cursor, reader.sources, reader)
+    return Feed(reader.steps(cursor, world), cursor, reader.sources, reader, reader.outlook(cursor))
 
 
 def _published_steps(channel: Channel, opened: Cursor, prefetch: int) -> Iterator[Step]:

@@ -1,80 +1,165 @@
-"""Telling the daemon where a trainer is, how fast it goes, and whether it waits for its batches.
+"""Telling the daemon where a trainer is, how fast it goes, and how long it waits for its batches.
 
-That feeds `status`, and keeps the snapshots that the trainer needs from being removed.
+That feeds `status`, and keeps the snapshots that the trainer needs from being removed. A report goes out
+with a batch, at most four times a second. A trainer may then compute for minutes, so a timer sends what
+its last few batches have left unreported.
 """
 
+import math
 import os
 import socket
+import threading
 import time
+import weakref
 from contextlib import suppress
 
 from shardfeed.clients.feeds import Feed
 from shardfeed.clients.position import StreamOptions
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.protocol.errors import ShardfeedError
-from shardfeed.protocol.objects import versions_in
+from shardfeed.protocol.objects import digest_of, versions_in
+from shardfeed.protocol.records import pack
 from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.kinds import KINDS
+from shardfeed.protocol.streams.outlook import JobProgress, Outlook
 from shardfeed.protocol.streams.settings import Settings
-from shardfeed.protocol.wire.requests import TrainerReport
+from shardfeed.protocol.wire.requests import TrainerReport, write_report
 
-_REPORT_SECONDS = 0.25
+_REPORT_SECONDS, _TIMER_SECONDS = 0.25, 0.3
+_RECENT_SECONDS = 10
+_WAITING_SHARE = 0.1
+
+
+class _Pace:
+    """Sums of a trainer's time and rows, in which what is `_RECENT_SECONDS` old counts 1/e as much."""
+
+    def __init__(self) -> None:
+        self._since = time.monotonic()
+        self._seconds = self.waited = self.rows = self.job_rows = 0.0
+
+    def fade(self, now: float) -> None:
+        """Count the time up to `now`. Call this just after a report, before more is added."""
+        elapsed, self._since = now - self._since, now
+        kept = math.exp(-elapsed / _RECENT_SECONDS)
+        self._seconds = (self._seconds + elapsed) * kept
+        self.waited, self.rows, self.job_rows = (
+            one * kept for one in (self.waited, self.rows, self.job_rows)
+        )
+
+    def seconds(self, now: float) -> float:
+        return max(self._seconds + now - self._since, _REPORT_SECONDS)
 
 
 class Reporter:
     def __init__(self, channel: Channel, kind: str, options: StreamOptions) -> None:
         self._channel, self._kind, self._options = channel, kind, options
-        self._due = 0.0
+        self.asked_at = time.monotonic()
+        """When the trainer last asked for a batch. The stream sets this."""
+        self._due = self._timer_ends = 0.0
         self._needs: list[str] = []
-        self._since = time.monotonic()
-        self._waited = 0.0
-        self._samples = self._shortcut_samples = self._shortcut_bytes = 0
+        self._pace, self._has_had_batch = _Pace(), False
+        self._stream: str | None = None
+        self._outlook: Outlook | None = None
+        self._rows_in_segment = 0.0
+        """The rows of all ranks since the segment was opened."""
+        self._is_shortcut, self._shortcut_samples, self._shortcut_bytes = False, 0, 0
+        self._unreported: Cursor | None = None
 
-    def needs(self, settings: Settings, cursor: Cursor) -> None:
-        """Have later reports name the snapshots that a stream at `cursor` needs besides its own."""
+    def opening(self, settings: Settings, cursor: Cursor) -> None:
+        """Have later reports name the stream, and the snapshots that it needs besides the cursor's own."""
         snapshots = [*KINDS[self._kind].other_snapshots(settings, cursor), self._options.snapshot]
         versions = {version for one in snapshots if one for version in versions_in(one)}
         self._needs = sorted(versions - {"", *versions_in(cursor.snapshot or "")})
+        if self._options.makes_pins and not settings.is_validation:
+            self._stream = self._stream or digest_of(pack(settings.to_plain()))
 
-    def took(self, step: Step, after: Cursor, feed: Feed, asked_at: float) -> None:
-        now, rows, size = time.monotonic(), 0, 0
-        for array in step.arrays.values():
+    def opened(self, feed: Feed) -> None:
+        self._is_shortcut = feed.reader is not None
+        if feed.outlook:
+            self._outlook, self._rows_in_segment = feed.outlook, 0.0
+
+    def took(self, step: Step, after: Cursor) -> None:
+        # This runs for every batch, so it makes few calls.
+        now, pace, rows, size = time.monotonic(), self._pace, 0, 0
+        arrays, weight, _, _, following, _, _, totals = step
+        for array in arrays.values():
             rows, size = len(array), size + array.nbytes
-        self._samples += rows
-        self._waited += now - asked_at
-        if feed.reader:
+        job_rows = totals.rows if totals else weight and rows * self._options.world.size / weight
+        self._rows_in_segment += job_rows
+        pace.job_rows += job_rows
+        pace.rows += rows
+        pace.waited += now - self.asked_at
+        if self._is_shortcut:
             self._shortcut_samples += rows
             self._shortcut_bytes += size
-        if now >= self._due or step.following:
-            self.send(after, feed)
+        self._unreported = after
+        if now >= self._due or following:
+            self.send_unreported()
+        elif now >= self._timer_ends:
+            self._start_timer(now)
 
     def waiting_at(self, cursor: Cursor) -> None:
-        if time.monotonic() >= self._due:
-            self.send(cursor, None)
+        if (now := time.monotonic()) >= self._due:
+            self._pace.waited += now - self.asked_at
+            self.asked_at = now
+            self._send(cursor, is_waiting=True)
 
-    def send(self, cursor: Cursor, feed: Feed | None) -> None:
-        """Send a report. A trainer is waiting if it has no feed, or spent over half its time in `next`."""
-        now = time.monotonic()
-        elapsed = max(now - self._since, _REPORT_SECONDS)
+    def send_unreported(self) -> None:
+        if self._unreported:
+            self._send(self._unreported, is_waiting=False)
+
+    def _start_timer(self, now: float) -> None:
+        """The timer is a daemon thread only if this one is, so no socket is closed under it at exit."""
+        self._timer_ends = now + _TIMER_SECONDS
+        timer = threading.Timer(_TIMER_SECONDS, _send_unreported, [weakref.ref(self)])
+        timer.name = "shardfeed-report"
+        with suppress(RuntimeError):  # Python is exiting, or the process may have no more threads
+            timer.start()
+
+    def send_from_timer(self) -> None:
+        self._channel.guard.run_between_work(self.send_unreported)
+
+    def _send(self, cursor: Cursor, *, is_waiting: bool) -> None:
+        now, pace, world = time.monotonic(), self._pace, self._options.world
+        seconds = pace.seconds(now)
+        # The wait for the first batch may take hours, and says nothing of the training's pace.
+        share = min(1.0, pace.waited / seconds) if self._has_had_batch else float(is_waiting)
         report = TrainerReport(
             host=socket.gethostname(),
             run=self._options.run,
             kind=self._kind,
             snapshot=cursor.snapshot,
             pid=os.getpid(),
-            rank=self._options.world.rank,
-            world_size=self._options.world.size,
+            rank=world.rank,
+            world_size=world.size,
             epoch=cursor.epoch,
             step=cursor.step,
-            samples_per_second=self._samples / elapsed,
-            waiting=feed is None or self._waited > elapsed / 2,
-            shortcut=feed is not None and feed.reader is not None,
+            samples_per_second=pace.rows / seconds,
+            waiting=is_waiting or share > _WAITING_SHARE,
+            waiting_share=share,
+            shortcut=self._is_shortcut and not is_waiting,
+            stream=self._stream,
+            progress=self._progress(pace.job_rows / seconds),
         )
         read = {"shortcut_samples": self._shortcut_samples, "shortcut_bytes": self._shortcut_bytes}
-        self._since, self._waited = now, 0.0
-        self._samples = self._shortcut_samples = self._shortcut_bytes = 0
-        self._due = now + _REPORT_SECONDS if feed else 0.0
+        self._unreported, self._shortcut_samples, self._shortcut_bytes = None, 0, 0
+        self._due = 0.0 if is_waiting else now + _REPORT_SECONDS
+        pace.fade(now)
+        if not self._has_had_batch:
+            self._pace, self._has_had_batch = _Pace(), not is_waiting
         if report.shortcut and not self._channel.forked:
             self._channel.drain()
         with suppress(ShardfeedError):  # the next request will meet the same fault, and raise it
-            self._channel.tell("report", report._asdict() | read | {"needs": self._needs})
+            self._channel.tell("report", write_report(report) | read | {"needs": self._needs})
+
+    def _progress(self, rows_per_second: float) -> JobProgress | None:
+        if not (self._outlook and self._stream):
+            return None
+        rows, is_first_rank = round(self._rows_in_segment), self._options.world.rank == 0
+        return self._outlook.after(rows, rows_per_second, with_passes=is_first_rank)
+
+
+def _send_unreported(reference: weakref.ref[Reporter]) -> None:
+    """The timer holds the reporter weakly, so that a stream which is dropped closes at once."""
+    if reporter := reference():
+        reporter.send_from_timer()

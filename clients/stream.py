@@ -61,7 +61,7 @@ class Stream:
         self._states = self._state_writer(settings)
         self._channel = Channel(route, options.world.rank)
         self._reporter = Reporter(self._channel, settings.kind, options)
-        self._queries = Queries(Channel(route, guard=self._channel.guard), options)
+        self._queries = Queries(Channel(route, options.world.rank, self._channel.guard), options)
         self._pins = RunPins(self._channel, self._queries, options, receipts)
         self._subscriber = Subscriber(
             self._channel,
@@ -195,9 +195,8 @@ class Stream:
         self._channel.guard.close(self._release)
 
     def _release(self) -> None:
-        feed = self._feed
-        if feed and feed.reader and not self._channel.forked:
-            self._reporter.send(self._position.cursor, feed)
+        if not self._channel.forked:
+            self._reporter.send_unreported()
         self._feed = self._last_reader = None
         self._channel.close()
         self._queries.close()
@@ -248,33 +247,34 @@ class Stream:
         return self._channel.guard.run(self._next_batch, self._release)
 
     def _next_batch(self) -> Batch:
-        asked_at = time.monotonic()
+        self._reporter.asked_at = time.monotonic()
         while not self._position.is_at_end:
             feed, step = self._step_by_shortcut() or self._channel.retry(self._step)
-            if batch := self._take(feed, step, asked_at):
+            if batch := self._take(feed, step):
                 return batch
         self._exhausted = True
         self._release()
         raise StopIteration
 
     def _skip(self, steps: int) -> None:
+        self._reporter.asked_at = time.monotonic()
         if steps:
             self._leave_segment()
         while steps and not self._position.is_at_end:
             attempt = functools.partial(self._step, min(steps, _MOST_STEPS_PER_SKIP))
             feed, step = self._channel.retry(attempt)
-            self._take(feed, step, time.monotonic())
+            self._take(feed, step)
             steps -= step.steps
         if steps:  # so that a loop over what is left raises, and does not train on nothing
             self._exhausted = True
 
-    def _take(self, feed: Feed, step: Step, asked_at: float) -> Batch:
+    def _take(self, feed: Feed, step: Step) -> Batch:
         """Move past `step`. The batch is empty if the step has no arrays."""
         # This runs for every batch, so it makes few calls.
-        position, (_, opened, sources, _) = self._position, feed
+        position, (_, opened, sources, _, _) = self._position, feed
         arrays, weight, _, _, following, _, _, totals = step
         before, after = position.cursor, position.after(opened, step)
-        self._reporter.took(step, after, feed, asked_at)
+        self._reporter.took(step, after)
         batch = Batch(arrays)
         batch.info = quickly(BatchInfo, (after.epoch, before.step, after.snapshot, weight, sources))
         batch.position = quickly(
@@ -313,7 +313,9 @@ class Stream:
         if self._channel.forked:
             self._feed = None
         while self._feed is None:
-            self._feed = self._open(skip)
+            if feed := self._open(skip):
+                self._reporter.opened(feed)
+            self._feed = feed
             if taken := self._step_by_shortcut():
                 return taken
         feed, self._feed = self._feed, None

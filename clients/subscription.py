@@ -51,7 +51,7 @@ class Subscriber:
     def open(self, *, shortcut: bool, skip: int = 0) -> Opened:
         """Make one attempt to open the segment, at the endpoint that should serve it."""
         position, cursor = self._position, self._position.cursor
-        self._reporter.needs(self.settings, cursor)
+        self._reporter.opening(self.settings, cursor)
         if position.is_first and self._options.snapshot:
             self._check_own_snapshot()
         snapshot = position.snapshot or self._resolve()

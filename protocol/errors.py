@@ -41,13 +41,14 @@ class NotReadyError(ShardfeedError, TimeoutError):
     """The data is landing or being built. Clients ask again until their timeout has passed.
 
     `progress` is a count that changes while the daemon gets on with the work. The timeout then starts over.
+    `share` is how much of the work is done, from 0 to 1, or 0 if nobody can tell.
     """
 
     code = "not_ready"
 
-    def __init__(self, *arguments: object, progress: int | None = None) -> None:
+    def __init__(self, *arguments: object, progress: int | None = None, share: float = 0.0) -> None:
         super().__init__(*arguments)
-        self.progress = progress
+        self.progress, self.share = progress, share
 
 
 class AccessError(ShardfeedError, PermissionError):

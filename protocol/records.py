@@ -5,6 +5,7 @@ A record is a `NamedTuple`, whose fields are declared once. It is written with `
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
@@ -66,6 +67,20 @@ def count(message: object, name: str) -> int:
     return value
 
 
+def amount(message: object, name: str) -> float:
+    """Return a field that holds a float for people to read. One that is negative or not finite gives 0."""
+    value = required(message, name, float)
+    return value if 0 <= value < math.inf else 0.0
+
+
+def amounts(message: object, name: str) -> dict[str, float]:
+    """Return a field that maps names to floats, each of which is read as by `amount`."""
+    values = required(message, name, dict)
+    if not all(type(key) is str for key in values):
+        raise ProtocolError(f"The keys of the field '{name}' must be strings.")
+    return {key: amount(values, key) for key in values}
+
+
 def texts(message: object, name: str) -> list[str]:
     """Return a field that holds a list of strings, or an empty list if it is absent."""
     values = optional(message, name, list) or []
@@ -77,8 +92,8 @@ def texts(message: object, name: str) -> list[str]:
 def read_record(kind: type[R], message: object, *, use_defaults: bool = True, **given: Any) -> R:
     """Build a record from a map, checking each field that is not `given`.
 
-    An `int` is read as by `count`, and any other class must be the value's exact type. A field of
-    the type `Annotated[X, read]` is read by `read(message, name)`. A field that is nil or absent
+    An `int` is read as by `count`, and a record from a map. Any other class must be the value's exact type.
+    A field of the type `Annotated[X, read]` is read by `read(message, name)`. A field that is nil or absent
     takes its default, or None if its type allows that.
     """
     values = dict(given)
@@ -107,4 +122,6 @@ def _reader_of(hint: Any) -> _FieldReader:
     if get_origin(hint) is Annotated:
         read: _FieldReader = get_args(hint)[1]
         return read
+    if hasattr(hint, "_fields"):
+        return lambda message, name: read_record(hint, required(message, name, dict))
     return count if hint is int else functools.partial(required, kind=get_origin(hint) or hint)

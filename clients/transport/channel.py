@@ -28,6 +28,7 @@ from shardfeed.clients.transport.connection import Connection, ConnectionLostErr
 from shardfeed.clients.transport.endpoints import Endpoint, Route
 from shardfeed.clients.transport.failover import PASSING_FAILURES, Failover, Spread
 from shardfeed.clients.transport.guard import Guard
+from shardfeed.clients.transport.wait_bar import WaitBar
 from shardfeed.protocol.errors import NotReadyError, ShardfeedError
 from shardfeed.protocol.streams.cursor import Arrays
 from shardfeed.protocol.wire.messages import Header, encode, error_in
@@ -38,7 +39,7 @@ SILENCE_SECONDS = 2.5
 
 class Channel:
     def __init__(self, route: Route, rank: int = 0, guard: Guard | None = None) -> None:
-        self._route = route
+        self._route, self._rank = route, rank
         self.guard = guard or Guard()
         self._clock = WaitClock()
         spread = Spread(rank, len(route.endpoints)) if route.spread else None
@@ -195,6 +196,7 @@ class Channel:
     def retry(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it succeeds, on each replica in turn, for at most the timeout."""
         self._failover.begin_wait()
+        bar: WaitBar | None = None
         try:
             while True:
                 try:
@@ -202,10 +204,11 @@ class Channel:
                 except PASSING_FAILURES as failure:
                     tried, is_lost = self.endpoint, isinstance(failure, ConnectionLostError)
                     reconnect, pause, warning = self._failover.failed(failure)
+                    is_shown = (bar := bar or WaitBar(self._rank)).show(failure)
                 if reconnect:
                     self.losses += 1
                     self.close()
-                if warning:
+                if warning and not is_shown:
                     warn(warning)
                 if is_lost and self._route.autostart and tried.is_root and tried.path:
                     self._starter.start(tried.path, self._has_time_left)
@@ -213,6 +216,9 @@ class Channel:
         except BaseException:
             self.close()
             raise
+        finally:
+            if bar:
+                bar.close()
 
     def _has_time_left(self) -> bool:
         self.guard.raise_if_closing()

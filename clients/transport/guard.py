@@ -24,6 +24,7 @@ T = TypeVar("T")
 _CLOSE_SECONDS = 2.0
 """How long `close` waits for work to end. There is a limit because work may hang on a disk, or need a
 lock held by the code that a signal handler interrupted."""
+_TURN_SECONDS = 0.5
 
 
 class ClosedError(ShardfeedError):
@@ -67,6 +68,15 @@ class Guard:
                 self._is_busy = False
                 if self._is_release_owed:
                     self._release(release)
+
+    def run_between_work(self, work: Callable[[], None]) -> None:
+        """Run a piece of work that never waits, from a thread of its own. Give up if other work goes on."""
+        lock = self._lock
+        if lock.acquire(timeout=_TURN_SECONDS):
+            try:
+                work()
+            finally:
+                lock.release()
 
     def close(self, release: Callable[[], None]) -> None:
         lock, closer = self._lock, object()

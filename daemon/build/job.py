@@ -210,7 +210,8 @@ class Job(ABC):
         """
         size = f" of {total / 1e6:,.0f} MB" if total >= 1e6 else ""
         how_far = f", and has read {done / (total or 1):.0%}{size}" if done else ""
-        return NotReadyError(f"{doing}{how_far}.", progress=int(10 * self.context.clock()))
+        progress = int(10 * self.context.clock())
+        return NotReadyError(f"{doing}{how_far}.", progress=progress, share=done / (total or 1))
 
     def run(self) -> Tasks:
         self._due, self.is_running, began = math.inf, True, self.context.clock()

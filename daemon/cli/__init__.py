@@ -4,10 +4,11 @@
 command with more to do has a module of its own, which `main` imports only when that command runs.
 
     init/                              `shardfeed init`
-    inspection, tokenizer_inspection   `shardfeed inspect`
+    inspection/                        `shardfeed inspect`
     status_view                        `shardfeed status`
     detached                           `shardfeed serve`, when a client has started it
-    show, demo, keygen, c_source       the commands of those names
+    build, tokenize, show              the commands of those names
+    demo, keygen, c_source             likewise
     decoders                           ids as text, for `show` and `inspect`
     terminal                           plain lines, the log and the progress bars
     screen                             wrapped and coloured lines, and tables

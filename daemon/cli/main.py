@@ -5,14 +5,13 @@ import logging
 import os
 import signal
 import sys
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from shardfeed.clients.client import Client
-from shardfeed.daemon.cli.terminal import Terminal, echo, passed_over_lines
+from shardfeed.daemon.cli.terminal import Terminal, echo
 from shardfeed.daemon.problems import ConfigError, ProblemError, problem_of
 from shardfeed.daemon.workers.heartbeat import Report
 from shardfeed.protocol.errors import ShardfeedError, UsageError
@@ -46,12 +45,12 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    """Keep val.bin and a BPE table current, and stream batches to trainers."""
+    """Turn text and token shards into exact, resumable batches for trainers."""
 
 
 @app.command()
 def demo() -> None:
-    """Make a sample root, serve it, subscribe, land a shard, and show the refresh."""
+    """Go from text to batches on made-up data, with no network."""
     from shardfeed.daemon.cli.demo import run_demo
 
     run_demo()
@@ -114,30 +113,10 @@ def serve(
 @app.command()
 def build(root: Root) -> None:
     """Bring all outputs up to date once, without waiting for files to settle."""
-    from shardfeed.daemon.build.scheduler import Scheduler
-    from shardfeed.daemon.jobs.registry import JOBS
-    from shardfeed.daemon.jobs.shards.job import ShardsJob
-    from shardfeed.daemon.store.folder import StateFolder
+    from shardfeed.daemon.cli.build import build as build_root
     from shardfeed.daemon.supervisor.configuration import read_config
-    from shardfeed.daemon.workers.pool import Pool
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    config = read_config(root)
-    with (
-        Terminal() as terminal,
-        closing(StateFolder(config.state_dir, "build")) as folder,
-        closing(Pool(config.server.hang_seconds)) as pool,
-        closing(Scheduler(JOBS, config, folder, pool, terminal.show, serving=False)) as scheduler,
-    ):
-        scheduler.run_until_idle()
-    health = scheduler.health
-    for version in health.versions:
-        echo(version)
-    for line in passed_over_lines(scheduler.context.job(ShardsJob).surveys.status_sections()):
-        echo(line)
-    if not (health.versions or health.problems):
-        echo(f"Nothing to build: {config.root} has no shards, tokenizer or sets yet.")
-    raise typer.Exit(1 if health.count("error") else 0)
+    raise typer.Exit(0 if build_root(read_config(root)) else 1)
 
 
 @app.command()
@@ -149,7 +128,7 @@ def status(
     ] = False,
     timeout: Timeout = 3,
 ) -> None:
-    """Show problems, jobs, the corpus and trainers. Exits with 1 on an error, so it is a health check."""
+    """Show problems, runs, jobs and the corpus. Exits with 1 on an error, so it is a health check."""
     from shardfeed.daemon.cli import status_view
 
     client = Client(target, timeout, autostart=False)  # a health check changes nothing
@@ -166,7 +145,10 @@ def status(
 
 @app.command()
 def inspect(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A file, or a tokenizer's folder.")],
+    file: Annotated[
+        Path,
+        typer.Argument(metavar="ROOT|FILE", help="A data root, a file, or a tokenizer's folder."),
+    ],
     dtype: Annotated[
         str | None, typer.Option(help="uint16 or uint32, for a file with no header.")
     ] = None,
@@ -176,13 +158,29 @@ def inspect(
     text: Annotated[
         bool, typer.Option("--text", help="Decode documents with the root's tokenizer.")
     ] = False,
+    seq_len: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=1 << 22,
+            metavar="N",
+            help="For a root: show what rows of N tokens do to documents.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="For a root: print JSON.")] = False,
 ) -> None:
-    """Say what a shard, a val.bin, a tokenizer, a BPE table or an encoder file holds."""
-    from shardfeed.daemon.cli.inspection import describe
+    """Say what a root holds; or a shard, a val.bin, a tokenizer, a BPE table or an encoder file."""
+    from shardfeed.daemon.cli.inspection import files, root
 
+    if root.is_root(file):
+        if dtype is not None or separator is not None or text:
+            raise typer.BadParameter("--dtype, --separator and --text are for a file, not a root.")
+        raise typer.Exit(0 if root.inspect(file, seq_len, as_json=as_json) else 1)
+    if file.exists() and (seq_len or as_json):
+        raise typer.BadParameter("--seq-len and --json are for a data root.")
     if dtype not in (None, "uint16", "uint32"):
         raise typer.BadParameter("it must be uint16 or uint32.", param_hint="--dtype")
-    for line in describe(file, dtype, separator, text):
+    for line in files.describe(file, dtype, separator, text):
         echo(line)
 
 

@@ -49,7 +49,7 @@ class Screen:
     def table(self, titles: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[Text]:
         """Yield a table's lines. Columns that do not fit go under each row, with their titles.
 
-        A column of numbers is aligned to the right, and an empty cell is shown as a dash.
+        A column of numbers is aligned to the right. A float is a share, and an empty cell is a dash.
         """
         if not rows:
             return
@@ -63,7 +63,9 @@ class Screen:
         ends = accumulate(width + len(_GAP) for width in widths)
         fitting = max(1, sum(end - len(_GAP) <= self.width for end in ends))
         columns = zip(*rows, strict=True)
-        are_numbers = [any(isinstance(value, int) for value in column) for column in columns]
+        are_numbers = [
+            any(isinstance(value, int | float) for value in column) for column in columns
+        ]
         yield Text()
         for number, row in enumerate(cells):
             for cell, width, is_number in zip(row[:fitting], widths, are_numbers, strict=False):
@@ -79,12 +81,24 @@ class Screen:
 
     def bar(self, share: float, length: int = 12) -> Cell:
         """Return a cell that shows a share as a percentage and a bar."""
-        mark = "#" if self.console.options.ascii_only else "\N{FULL BLOCK}"
-        return Cell(f"{share:6.1%} {mark * round(share * length)}", "cyan")
+        return Cell(f"{share:6.1%} {self._marks[0] * round(share * length)}", "cyan")
+
+    def gauge(self, share: float, length: int = 16) -> str:
+        """Return a bar that also shows what is left."""
+        done, left = self._marks
+        return (done * int(share * length)).ljust(length, left)
+
+    @property
+    def _marks(self) -> tuple[str, str]:
+        return (
+            ("#", ".") if self.console.options.ascii_only else ("\N{FULL BLOCK}", "\N{LIGHT SHADE}")
+        )
 
 
 def _text(cell: object) -> Text:
     value, style = cell if isinstance(cell, Cell) else (cell, "")
     if value is None or value == "":
         return Text("-")
+    if isinstance(value, float):
+        return Text(f"{value:.1%}", style)
     return Text(f"{value:,}" if isinstance(value, int) else printable(str(value)), style)

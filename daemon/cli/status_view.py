@@ -14,10 +14,14 @@ from shardfeed.clients.client import Client
 from shardfeed.daemon.cli.screen import Cell, Screen
 from shardfeed.daemon.cli.terminal import passed_over_lines
 from shardfeed.daemon.jobs.calibration.framing import Framing
+from shardfeed.daemon.supervisor.runs import UNITS
 from shardfeed.protocol.errors import UnreachableError
+from shardfeed.protocol.text import counted, listed
 
 Status = dict[str, Any]
 _SOURCES_SHOWN, _SOURCES_WATCHED = 20, 5
+_TRAINERS_SHOWN, _PASSES_SHOWN = 16, 4
+_NOTABLE_WAIT = 0.1
 _STYLES = {"ready": "green", "error": "red", "failing": "red", "rejected": "red"}
 
 
@@ -75,6 +79,8 @@ def _overview(screen: Screen, status: Status, sources: int) -> Iterator[Text]:
     yield from screen.lines(f"Corpus: {corpus['tokens']:,} tokens in {corpus['shards']:,} shards")
     for line in passed_over_lines(status):
         yield from screen.lines(line)
+    for name, run in status["runs"].items():
+        yield from _run_lines(screen, name, run)
     yield from screen.table(
         ("JOB", "STATE", "VERSION", "AGE", "DETAIL"),
         [
@@ -87,10 +93,44 @@ def _overview(screen: Screen, status: Status, sources: int) -> Iterator[Text]:
         ("SET", "STATE", "SNAPSHOT", "SAMPLES", "FULL WIDTH", "WIDTH", "FRAMING", "WAITING FOR"),
         list(map(_set_row, status["sets"])),
     )
-    yield from screen.table(
-        ("TRAINER", "STREAM", "RUN", "RANK", "EPOCH", "STEP", "SAMPLES/S", "WAITING"),
-        sorted(map(_trainer_row, status["subscribers"]), key=str),
+    yield from _trainers_table(screen, status["subscribers"])
+
+
+def _run_lines(screen: Screen, name: str, run: Status) -> Iterator[Text]:
+    ranks = counted(run["world_size"], "rank")
+    if run["ranks"] < run["world_size"]:
+        ranks = f"{run['ranks']:,} of {ranks}"
+    served = " and ".join(
+        f"{_rounded(run[unit])} {unit} at {_rounded(run[f'{unit}_per_second'])}/s"
+        for unit in UNITS
+        if unit in run
     )
+    style = "yellow" if run["waiting"] > _NOTABLE_WAIT else ""
+    yield Text()
+    yield from screen.lines(
+        f"Run {name}: {ranks}, {served}, waits for data {run['waiting']:.0%}", style
+    )
+    by_passes = sorted(run["passes"].items(), key=lambda item: -item[1])
+    passes = [
+        f"{source} {count:,.2f}" if source != "*" or len(by_passes) > 1 else f"{count:,.2f}"
+        for source, count in by_passes
+    ]
+    epoch = f"epoch {run['epoch']} {screen.gauge(run['epoch_share'])} {run['epoch_share']:.0%}"
+    yield from screen.lines(
+        f"{epoch}, passes: {listed(passes, _PASSES_SHOWN)}" if passes else epoch, indent="  "
+    )
+
+
+def _trainers_table(screen: Screen, trainers: list[Status]) -> Iterator[Text]:
+    """Of many trainers, those that wait longest are shown."""
+    shown = sorted(trainers, key=lambda row: -row["waiting_share"])[:_TRAINERS_SHOWN]
+    shown.sort(key=lambda row: (row["run"] or "", row["kind"] or "", row["rank"] or 0))
+    titles = "TRAINER", "STREAM", "RUN", "RANK", "EPOCH", "STEP", "ROWS/S", "WAITS"
+    yield from screen.table(titles, list(map(_trainer_row, shown)))
+    if len(trainers) > len(shown):
+        yield from screen.lines(
+            f"... and {len(trainers) - len(shown):,} that wait less; --json lists all"
+        )
 
 
 def _sources_table(screen: Screen, status: Status, most: int) -> Iterator[Text]:
@@ -122,7 +162,7 @@ def _set_row(row: Status) -> tuple[object, ...]:
 def _trainer_row(row: Status) -> tuple[object, ...]:
     who = f"{row['host']}:{row['pid']}" if row["host"] else None
     position = f"{row['rank']}/{row['world_size']}", row["epoch"], row["step"]
-    pace = round(row["samples_per_second"]), "yes" if row["waiting"] else "no"
+    pace = round(row["samples_per_second"]), row["waiting_share"]
     return who, row["kind"], row["run"], *position, *pace
 
 
@@ -135,6 +175,14 @@ def _detail(job: Status) -> str:
         for key in ("sources", "files", "parts", "shards", "documents", "tokens", "merges")
         if key in job
     ) + (f", {job['skipped']:,} empty records skipped" if job.get("skipped") else "")
+
+
+def _rounded(number: float) -> str:
+    """Return a large number with three digits, such as 12.3M."""
+    for letter, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{letter}"
+    return f"{number:,.0f}"
 
 
 def _age(since: float | None) -> str | None:

@@ -9,4 +9,5 @@ what they have in common. It reads nothing but the store.
     identity     following a shard from one list to the next, through renames, copies and growth
     holdouts     what is kept from training: tokens by their position, and documents by their content
     objections   the reasons why a new token stream may be refused
+    census       what `shardfeed inspect` counts in the indexes
 """

@@ -96,5 +96,10 @@ class Peer:
             )
             row = row._replace(snapshot=request.snapshot)
         if now - self._reported_at > max(_REPORT_HOLDS_SECONDS, 3 * self._report_gap):
-            row = row._replace(samples_per_second=0.0, waiting=self.busy)
+            row = row._replace(
+                samples_per_second=0.0,
+                waiting=self.busy,
+                waiting_share=float(self.busy),
+                progress=row.progress and row.progress._replace(per_second=0.0),
+            )
         return row

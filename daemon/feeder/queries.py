@@ -5,7 +5,7 @@ from functools import partial
 
 from shardfeed.daemon.feeder.host import DaemonHost
 from shardfeed.daemon.feeder.resolve import state_of_pins
-from shardfeed.daemon.feeder.resumable import Work
+from shardfeed.daemon.feeder.resumable import HowFar, Work
 from shardfeed.daemon.feeder.segments.interface import SnapshotWanted
 from shardfeed.daemon.feeder.segments.kinds import segments_of
 from shardfeed.daemon.feeder.subscription import open_reader
@@ -50,9 +50,8 @@ class Query:
         try:
             end = self._host.resumable(key, partial(_skip_to_end, reader, cursor, world_size))
         except NotReadyError as wait:
-            wait.progress = (
-                None  # an epoch may have no end in sight, so the trainer's timeout must run
-            )
+            # An epoch may have no end in sight, so the trainer's timeout must run.
+            wait.progress = None
             raise
         assert end.following is not None
         if end.following.epoch > cursor.epoch:
@@ -95,4 +94,4 @@ def _skip_to_end(reader: SegmentReader, cursor: Cursor, world_size: int) -> Work
             step=cursor.step + step.skipped, block=step.block, offset=step.offset
         )
         steps *= 4 if time.monotonic() - began < _SKIP_SECONDS else 1
-        yield f"The daemon is counting the epoch's steps, and has passed {skipped:,}."
+        yield HowFar(f"The daemon is counting the epoch's steps, and has passed {skipped:,}.")

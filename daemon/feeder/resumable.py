@@ -1,19 +1,26 @@
 """Work that may take longer than a trainer's timeout, and so is done a slice at a time.
 
-Such work is a generator that yields now and then, with a sentence on how far it is. When a request's time
+Such work is a generator that yields now and then, and says how far it is. When a request's time
 is up, the trainer is told that, and asks again. The next request goes on where the last one stopped.
 """
 
 import threading
 import time
 from collections.abc import Callable, Generator
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from shardfeed.protocol.errors import NotReadyError
 
 T = TypeVar("T")
-Work = Generator[str, None, T]
 SLICE_SECONDS = 1.0
+
+
+class HowFar(NamedTuple):
+    sentence: str
+    share: float = 0.0
+
+
+Work = Generator[HowFar, None, T]
 
 
 class Resumable(Generic[T]):
@@ -45,4 +52,4 @@ class Resumable(Generic[T]):
                 self._steps += 1
                 if time.monotonic() > until:
                     self._work = work
-                    raise NotReadyError(how_far, progress=self._steps)
+                    raise NotReadyError(how_far.sentence, progress=self._steps, share=how_far.share)

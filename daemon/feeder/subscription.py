@@ -83,7 +83,7 @@ class Subscription:
         request, settings = self.request, self.request.settings
         segment = _start_segment(request, self._host)
         receipt, pins_lost = check_pins(request, self._host)
-        shortcut, reader = None, None
+        shortcut, reader, outlook = None, None, None
         if request.has_ended:
             self._finished = True
         elif segment.skip_to:
@@ -96,6 +96,7 @@ class Subscription:
         else:
             reader = open_reader(settings, request.world, segment, self._host)
             self._steps = reader.steps(segment.cursor, request.world, narrow=request.compact)
+            outlook = reader.outlook(segment.cursor)
         self._reader, self._previous = reader, None
         opened = Opened(
             segment.cursor,
@@ -105,6 +106,7 @@ class Subscription:
             receipt=receipt,
             pins_lost=pins_lost,
             ends_early=segment.skip_to is not None,
+            outlook=outlook,
         )
         return reply(
             "opened", self.id, write_opened(opened, self._pages_to_leave_out(segment.cursor))

@@ -10,7 +10,7 @@ from shardfeed.daemon.feeder.control import Activity, Answer, Call, SupervisorSe
 from shardfeed.daemon.feeder.peer import Peer
 from shardfeed.daemon.workers.link import Link
 
-_SECONDS_PER_TRAINER, _LONGEST_SILENCE_SECONDS = 0.01, 3.0
+_SECONDS_PER_TRAINER, _LONGEST_SILENCE_SECONDS = 0.01, 0.4
 
 
 class _Remote:

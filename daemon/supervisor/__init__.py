@@ -16,6 +16,7 @@ root on a hung volume, the daemon therefore still answers, and says what is wron
     configuration   reading the configuration, and reloading it
     root_check      noticing that the root, the state folder or the socket has gone
     status          `shardfeed status` and the events; `metrics` has the same for Prometheus
+    runs            the training runs, as their trainers report them
     wakeups         signals, and calls in background threads
     systemd         what systemd is told
     lifetime        ending when idle, for a daemon that a client started

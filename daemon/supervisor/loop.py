@@ -29,6 +29,7 @@ from shardfeed.daemon.supervisor.configuration import (
 )
 from shardfeed.daemon.supervisor.lifetime import Lifetime
 from shardfeed.daemon.supervisor.root_check import RootCheck, RootChecker
+from shardfeed.daemon.supervisor.runs import RunLog, runs_of
 from shardfeed.daemon.supervisor.service import Service
 from shardfeed.daemon.supervisor.status import Traffic, events_of, status_line, status_of
 from shardfeed.daemon.supervisor.systemd import Notifier
@@ -115,7 +116,7 @@ class Supervisor:
         self._root_checker = RootChecker(folder, self._problems, signals.wake)
         self._service = Service(context, self._workers.rescan, self._status, self._reloader.watch)
         self._calls = Calls(self._service, context, self._workers.rescan)
-        self._traffic = Traffic()
+        self._traffic, self._run_log = Traffic(), RunLog()
         context.streamed = self._objects_in_use
         self._health = Health()
         """The versions and problems that the feeders were last told of."""
@@ -201,6 +202,7 @@ class Supervisor:
     def _every_second(self) -> None:
         self._check_root()
         self._check_workers()
+        self._log_runs()
         self._scheduler.context.inventory.touch(self._objects_in_use())
         self._notifier.status(status_line(self._health, self._traffic))
         if self._metrics:
@@ -209,6 +211,9 @@ class Supervisor:
             is_in_use=self._is_in_use(), is_wanted=self._folder.lock.is_wanted()
         ):
             self._signals.stop = True
+
+    def _log_runs(self) -> None:
+        self._run_log.update(runs_of(self._traffic.trainers()), time.monotonic())
 
     def _objects_in_use(self) -> list[str]:
         """Return the keys of the objects that open streams need."""
@@ -260,6 +265,7 @@ class Supervisor:
         match message:
             case Activity():
                 self._traffic.add(slot.process, message)
+                self._log_runs()
                 self._become_ready()
             case DamageFound():
                 self._scheduler.context.inventory.damage_reported = True

@@ -17,8 +17,21 @@ from shardfeed.daemon.build.health import Health
 from shardfeed.daemon.build.scheduler import Scheduler
 from shardfeed.daemon.config.schema import Config, parse_host_and_port
 from shardfeed.daemon.problems import ConfigError
+from shardfeed.daemon.supervisor.runs import Run, runs_of
 from shardfeed.daemon.supervisor.status import Traffic
 from shardfeed.protocol.text import distinct_labels
+
+_RUN_GAUGES = {
+    "ranks": ("shardfeed_run_ranks", "Ranks that are connected"),
+    "tokens": ("shardfeed_run_tokens", "Tokens served to all ranks, resumes included"),
+    "samples": ("shardfeed_run_samples", "Samples served to all ranks, resumes included"),
+    "tokens_per_second": ("shardfeed_run_tokens_per_second", "The recent rate of all ranks"),
+    "samples_per_second": ("shardfeed_run_samples_per_second", "The recent rate of all ranks"),
+    "epoch": ("shardfeed_run_epoch", "The current epoch, from 0"),
+    "epoch_share": ("shardfeed_run_epoch_ratio", "Share of the epoch that has been served"),
+    "waiting": ("shardfeed_run_waiting_ratio", "Share of its time that the slowest rank waits"),
+}
+"""For each key of a run in `status`, its metric's name and meaning."""
 
 
 class Metrics(Collector):
@@ -38,7 +51,11 @@ class Metrics(Collector):
         return self._families
 
     def update(self, scheduler: Scheduler, health: Health, traffic: Traffic) -> None:
-        self._families = [*_serving_metrics(scheduler, traffic), *_build_metrics(scheduler, health)]
+        self._families = [
+            *_serving_metrics(scheduler, traffic),
+            *_run_metrics(runs_of(traffic.trainers())),
+            *_build_metrics(scheduler, health),
+        ]
 
     def close(self) -> None:
         self._server.shutdown()
@@ -55,6 +72,23 @@ def _serving_metrics(scheduler: Scheduler, traffic: Traffic) -> Iterator[Metric]
     yield GaugeMetricFamily(
         "shardfeed_store_bytes", "Size of the store", scheduler.context.inventory.size
     )
+
+
+def _run_metrics(runs: dict[str, Run]) -> Iterator[Metric]:
+    labels = distinct_labels(runs)
+    for key, (name, meaning) in _RUN_GAUGES.items():
+        gauge = GaugeMetricFamily(name, meaning, labels=["run"])
+        for run, values in runs.items():
+            if key in values:
+                gauge.add_metric([labels[run]], values[key])
+        yield gauge
+    passes = GaugeMetricFamily(
+        "shardfeed_run_passes", "Times that a source was read through", labels=["run", "source"]
+    )
+    for run, values in runs.items():
+        for source, label in distinct_labels(values["passes"]).items():
+            passes.add_metric([labels[run], label], values["passes"][source])
+    yield passes
 
 
 def _build_metrics(scheduler: Scheduler, health: Health) -> Iterator[Metric]:

@@ -11,6 +11,7 @@ from shardfeed.daemon.build.runner import JobRunner
 from shardfeed.daemon.build.scheduler import Scheduler
 from shardfeed.daemon.feeder.control import Activity, PinsInUse
 from shardfeed.daemon.problems import Problem
+from shardfeed.daemon.supervisor.runs import runs_of
 from shardfeed.daemon.workers.pool import Pool
 from shardfeed.protocol.objects import digest_of
 from shardfeed.protocol.release import RELEASE
@@ -76,7 +77,8 @@ def status_of(scheduler: Scheduler, health: Health, traffic: Traffic, pool: Pool
     for job in scheduler.context.jobs:
         status |= job.status_sections()
     return status | {
-        "subscribers": [trainer._asdict() for trainer in traffic.trainers()],
+        "runs": runs_of(traffic.trainers()),
+        "subscribers": list(map(_subscriber_row, traffic.trainers())),
         "served": {"samples": traffic.samples, "bytes": traffic.bytes},
         "workers": [{"role": slot.role.name, "pid": one.pid} for slot, one in pool.running()],
         "problems": [_problem(one) for one in health.problems],
@@ -124,6 +126,12 @@ def _job_row(runner: JobRunner, health: Health) -> dict[str, Any]:
     if (report := runner.report).item:
         row["progress"] = {"item": report.item, "done": report.done, "total": report.total}
     return row
+
+
+def _subscriber_row(trainer: TrainerReport) -> dict[str, Any]:
+    return {
+        key: value for key, value in trainer._asdict().items() if key not in ("stream", "progress")
+    }
 
 
 def _problem(one: JobProblem) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from shardfeed.protocol.objects import keys_in
 from shardfeed.protocol.streams.cursor import Cursor, Step
+from shardfeed.protocol.streams.outlook import Outlook
 from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from shardfeed.protocol.streams.settings import Settings
 from shardfeed.protocol.streams.world import World
@@ -54,6 +55,9 @@ class SegmentReader(Protocol):
 
     def progress(self, cursor: Cursor) -> SourceProgress:
         """Return how much of each source the whole job has been served when it reaches `cursor`."""
+
+    def outlook(self, cursor: Cursor) -> Outlook | None:
+        """Return how far the job is at `cursor`, for `status`. A validation stream has no outlook."""
 
 
 def progress_of(

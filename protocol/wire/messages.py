@@ -14,7 +14,7 @@ from shardfeed.protocol.errors import (
     VersionMismatchError,
     error_from_code,
 )
-from shardfeed.protocol.records import optional, pack, required, unpack
+from shardfeed.protocol.records import amount, optional, pack, required, unpack
 from shardfeed.protocol.release import RELEASE
 from shardfeed.protocol.streams.cursor import Arrays
 
@@ -69,7 +69,7 @@ def described_arrays(header: Header) -> list[tuple[str, str, list[int], int]]:
 def error_body(error: ShardfeedError) -> Header:
     body: Header = {"code": error.code, "message": str(error)}
     if isinstance(error, NotReadyError) and error.progress is not None:
-        body["progress"] = error.progress
+        body |= {"progress": error.progress, "share": float(error.share)}
     return body
 
 
@@ -77,4 +77,5 @@ def error_in(header: Header) -> ShardfeedError:
     error = error_from_code(required(header, "code", str), required(header, "message", str))
     if isinstance(error, NotReadyError):
         error.progress = optional(header, "progress", int)
+        error.share = amount(header, "share") if "share" in header else 0.0
     return error

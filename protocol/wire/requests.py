@@ -5,7 +5,6 @@ daemon answers `opened`, and sends the segment's batches. A `query` asks about a
 moving it, and a `report` tells the daemon how a trainer is doing.
 """
 
-import math
 from collections.abc import Callable, Container, Mapping
 from typing import Annotated, NamedTuple, TypeVar
 
@@ -15,6 +14,7 @@ from shardfeed.protocol.records import read_record, required, texts
 from shardfeed.protocol.streams.cursor import Cursor, SnapshotName
 from shardfeed.protocol.streams.interface import Location
 from shardfeed.protocol.streams.kinds import settings_from_plain
+from shardfeed.protocol.streams.outlook import Amount, JobProgress, Outlook
 from shardfeed.protocol.streams.paged_ledger import Page
 from shardfeed.protocol.streams.settings import MAX_SNAPSHOT_LENGTH, Settings
 from shardfeed.protocol.streams.world import World
@@ -32,11 +32,6 @@ def _name(header: Header, name: str) -> str:
 
 def _text_cut_to(longest: int) -> Callable[[Header, str], str]:
     return lambda header, name: required(header, name, str)[:longest]
-
-
-def _rate(header: Header, name: str) -> float:
-    rate = required(header, name, float)
-    return rate if math.isfinite(rate) else 0.0
 
 
 _Name = Annotated[str, _name]
@@ -101,6 +96,8 @@ class Opened(NamedTuple):
     pins_lost: bool = False
     """Whether the run's pins were made anew, and give this segment another snapshot."""
     ends_early: bool = False
+    outlook: Outlook | None = None
+    """This is given with the batches of a stream for training."""
 
 
 class QueryRequest(NamedTuple):
@@ -129,9 +126,15 @@ class TrainerReport(NamedTuple):
     world_size: int | None = None
     epoch: int | None = None
     step: int | None = None
-    samples_per_second: Annotated[float, _rate] = 0.0
+    samples_per_second: Amount = 0.0
     waiting: bool = False
+    """Whether the trainer waits for a segment now, or `waiting_share` is more than a tenth."""
+    waiting_share: Amount = 0.0
+    """The share of its recent time that the trainer spent asking for batches."""
     shortcut: bool = False
+    stream: _Label | None = None
+    """A name that all ranks give to one stream for training. Validation streams and replays have none."""
+    progress: JobProgress | None = None
 
 
 StreamRequest = ResolveRequest | SubscribeRequest | QueryRequest
@@ -166,7 +169,12 @@ def read_request(kind: type[Request], header: Header, known: Mapping[str, Page])
 
 
 def write_opened(opened: Opened, left_out: Container[str] | None = None) -> Header:
-    return {**opened._asdict(), "cursor": write_cursor(opened.cursor, left_out)}
+    outlook = opened.outlook and opened.outlook._asdict()
+    return {**opened._asdict(), "cursor": write_cursor(opened.cursor, left_out), "outlook": outlook}
+
+
+def write_report(report: TrainerReport) -> Header:
+    return {**report._asdict(), "progress": report.progress and report.progress._asdict()}
 
 
 def read_opened(header: Header, known: Mapping[str, Page]) -> Opened:

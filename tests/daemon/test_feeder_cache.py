@@ -11,6 +11,7 @@ import pytest
 from shardfeed import NotReadyError
 from shardfeed.daemon.feeder.cache import RecentAnswers, RecentCache, WeakCache
 from shardfeed.daemon.feeder.host import DaemonHost
+from shardfeed.daemon.feeder.resumable import HowFar
 
 
 def test_ranks_that_ask_together_wait_for_the_first():
@@ -59,7 +60,7 @@ def test_finished_work_is_not_reused_while_a_traceback_holds_it():
     snapshots = iter(["first", "second"])
 
     def choose():
-        yield "It is half done."
+        yield HowFar("It is half done.", 0.5)
         return next(snapshots)
 
     with pytest.raises(NotReadyError) as held:

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from shardfeed.daemon.cli.decoders import decoder_of_root
-from shardfeed.daemon.cli.inspection import describe
+from shardfeed.daemon.cli.inspection.files import describe
 from shardfeed.daemon.problems import InputError
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError
 from tests.support import tokenizers

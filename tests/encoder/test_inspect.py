@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import Tokenizer, models, normalizers
 
-from shardfeed.daemon.cli.inspection import describe
+from shardfeed.daemon.cli.inspection.files import describe
 from shardfeed.daemon.jobs.encoder.compiler import compile_encoder
 from shardfeed.daemon.jobs.tokenizer.pipeline import Pipeline
 from shardfeed.daemon.problems import InputError

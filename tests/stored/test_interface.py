@@ -9,12 +9,17 @@ from tests.stored.archives import RELEASES
 from tests.support.root import Root
 
 RECORDED = json.loads((RELEASES / "4330472/interface.json").read_text())
+STREAMS = {
+    name: RECORDED["shardfeed"][f"Client.{name}"].replace("prefetch=64", "prefetch=256")
+    for name in ("calibration", "tokens", "validation")
+}
 
 CHANGES = {
     "shardfeed": {
-        "Client.tokens": RECORDED["shardfeed"]["Client.tokens"][:-1] + ", pack=False)",
-        "Client.validation": RECORDED["shardfeed"]["Client.validation"][:-1] + ", pack=False)",
-        "NotReadyError.__init__": "(self, *arguments, progress=None)",
+        "Client.calibration": STREAMS["calibration"],
+        "Client.tokens": STREAMS["tokens"][:-1] + ", pack=False)",
+        "Client.validation": STREAMS["validation"][:-1] + ", pack=False)",
+        "NotReadyError.__init__": "(self, *arguments, progress=None, share=0.0)",
         "Stream.step_rows": "(self, batch)",
         "Batch.place": None,  # the manual never showed it
         "Batch.position": "attribute",
@@ -31,6 +36,8 @@ CHANGES = {
     },
     "commands": {
         "init --tokenizer": "default None",
+        "inspect --json": "default False",
+        "inspect --seq-len": "default None",
         "tokenize": "root",
         "tokenize --again": "default False",
     },

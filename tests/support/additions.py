@@ -28,6 +28,7 @@ class ChangedReader:
     def __init__(self, reader, change):
         self._reader, self._change = reader, change
         self.sources, self.is_quick = reader.sources, reader.is_quick
+        self.outlook = reader.outlook
 
     def steps(self, cursor, world, narrow=False):
         for step in self._reader.steps(cursor, world):
@@ -129,6 +130,9 @@ class LetterReader:
             stop = start + self._width
             following = cursor.next_epoch() if stop >= len(self._letters) else None
             yield Step({"letters": self._letters[start:stop].copy()}, 1.0, 0, stop, following)
+
+    def outlook(self, cursor):
+        return None
 
 
 LATER_KINDS = {

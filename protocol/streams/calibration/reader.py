@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 
 from shardfeed.protocol.streams.calibration.handover import EndedPart, order_after
@@ -14,6 +14,7 @@ from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.stored_set import StoredSet
 from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.interface import Cache, SourceProgress, progress_of, uncached
+from shardfeed.protocol.streams.outlook import Outlook, passes_of
 from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from shardfeed.protocol.streams.read_ahead import ColdProbe, one_ahead
 from shardfeed.protocol.streams.world import World
@@ -35,7 +36,7 @@ class CalibrationReader:
         epoch: int = 0,
         earlier: EndedPart | None = None,
     ) -> None:
-        self._settings, self._files = settings, files
+        self._settings, self._files, self._cache = settings, files, cache
         self._require_unchanged()
         self._samples = samples = Samples(settings, files)
         self._gatherer, self._probe = Gatherer(samples), ColdProbe()
@@ -74,13 +75,36 @@ class CalibrationReader:
         return self._samples.origins(window.details[:, start:stop])
 
     def progress(self, cursor: Cursor) -> SourceProgress:
-        self._require_unchanged()
-        dealt = self._dealt_before_part(cursor)
-        if cursor.block or cursor.offset:
-            undealt = self._plan.undealt(cursor.block, cursor.offset)
-            dealt += self._plan.order.dealt(cursor.block, undealt)
+        dealt = self._dealt_before_part(cursor) + self._dealt_in_part_by(cursor)
+        return progress_of(self._with_sizes(dealt), "samples")
+
+    def outlook(self, cursor: Cursor) -> Outlook | None:
+        if self._settings.is_validation or not self._plan.order.windows:
+            return None
+        key = "outlook", cursor.block, cursor.offset
+        return self._cache(key, partial(self._outlook, cursor))
+
+    def _outlook(self, cursor: Cursor) -> Outlook:
+        in_part = self._dealt_in_part_by(cursor)
+        dealt, coming = self._dealt_before_part(cursor) + in_part, self._dealt_in_part - in_part
+        return Outlook(
+            served=dealt.total(),
+            served_per_row=1,
+            epoch_rows_served=self._dealt_in_ended_parts.total() + in_part.total(),
+            epoch_rows_left=coming.total(),
+            passes=passes_of(self._with_sizes(dealt)),
+            passes_per_row=passes_of(self._with_sizes(coming), coming.total()),
+        )
+
+    def _with_sizes(self, counts: Counter[str]) -> dict[str, tuple[int, int]]:
         sizes = zip(self._settings.sets, self._samples.sizes, strict=True)
-        return progress_of({name: (dealt[name], size) for name, size in sizes}, "samples")
+        return {name: (counts[name], size) for name, size in sizes}
+
+    def _dealt_in_part_by(self, cursor: Cursor) -> Counter[str]:
+        self._require_unchanged()
+        if not (cursor.block or cursor.offset):
+            return Counter()
+        return self._plan.order.dealt(cursor.block, self._plan.undealt(cursor.block, cursor.offset))
 
     def _deal(self, cursor: Cursor, world: World) -> Iterator[PlannedBatch]:
         self._require_unchanged()

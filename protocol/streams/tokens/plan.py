@@ -14,6 +14,7 @@ from itertools import accumulate
 import numpy as np
 
 from shardfeed.protocol.streams.interface import Cache, uncached
+from shardfeed.protocol.streams.outlook import Outlook, passes_of
 from shardfeed.protocol.streams.shuffle import (
     Ints,
     derive_key,
@@ -31,6 +32,7 @@ from shardfeed.protocol.streams.world import World
 
 _BLOCK_SLOTS = 65_536
 _MOST_ROUND_ROWS = 1 << 20
+_ENDLESS = 1 << 61
 _ALL = World()
 
 
@@ -81,6 +83,25 @@ class RoundPlan:
         """Return, for each source, the rows that the job is served up to `offset`, and its windows."""
         windows = self._windows * np.array(self._ledger.live, bool)
         return {EVERY_SHARD: (self._ledger.rows + offset, sum(windows.tolist()))}
+
+    def outlook(self, offset: int) -> Outlook:
+        ledger, seq_len, counts = self._ledger, self._settings.seq_len, self.progress(offset)
+        drawn_in_epoch = sum(ledger.mixture.in_epoch if ledger.mixture else ledger.taken)
+        coming = self._sum_by_source(self._quotas - self._drawn_by(offset))
+        return Outlook(
+            served=(ledger.rows + offset) * seq_len,
+            served_per_row=seq_len,
+            epoch_rows_served=max(0, drawn_in_epoch - len(self._carry)) + offset,
+            epoch_rows_left=min(max(0, self.slots_to_epochs_end() - offset), _ENDLESS),
+            passes=passes_of(counts),
+            passes_per_row=passes_of(
+                {name: (rows, counts[name][1]) for name, rows in zip(counts, coming, strict=True)},
+                sum(coming),
+            ),
+        )
+
+    def _sum_by_source(self, by_shard: Ints) -> list[int]:
+        return [int(by_shard.sum())]
 
     def warnings(self, cache: Cache = uncached) -> list[tuple[int, str]]:
         """Return the round's warnings, each with the slot at which it becomes true."""
@@ -151,6 +172,8 @@ class RoundPlan:
 
     def _drawn_by(self, offset: int) -> Ints:
         block, within = self._seek(offset)
+        if not within:  # spares the shuffle at each round's start
+            return self._before(block)
         indexes = self._shuffled_indexes(block)[:within]
         return self._before(block) + np.bincount(indexes, minlength=len(self._quotas))
 
@@ -231,6 +254,9 @@ class MixturePlan(RoundPlan):
         mixture = Mixture(self._settings, self.cut_short(offset))
         counts = zip(mixture.rows_served(), mixture.counts.sizes, strict=True)
         return dict(zip(self._settings.sources, counts, strict=True))
+
+    def _sum_by_source(self, by_shard: Ints) -> list[int]:
+        return self._mixture.by_source(by_shard)
 
     def warnings(self, cache: Cache = uncached) -> list[tuple[int, str]]:
         return cache("warnings", lambda: self._first_repeats(cache))

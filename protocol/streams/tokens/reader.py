@@ -14,6 +14,7 @@ from shardfeed.protocol.objects import CACHE_FOLDER
 from shardfeed.protocol.records import quickly
 from shardfeed.protocol.streams.cursor import NARROW_IDS, Cursor, Step
 from shardfeed.protocol.streams.interface import Cache, Location, SourceProgress, progress_of
+from shardfeed.protocol.streams.outlook import Outlook
 from shardfeed.protocol.streams.read_ahead import one_ahead
 from shardfeed.protocol.streams.tokens.gather import Gatherer
 from shardfeed.protocol.streams.tokens.ledger import Ledger
@@ -146,6 +147,10 @@ class TokenReader:
     def progress(self, cursor: Cursor) -> SourceProgress:
         counts = self._plan(cursor).progress(cursor.offset)
         return progress_of(counts, "tokens", self._settings.seq_len)
+
+    def outlook(self, cursor: Cursor) -> Outlook:
+        plan = self._plan(cursor)
+        return self._cache(("outlook", cursor.offset), partial(plan.outlook, cursor.offset))
 
     def _plan(self, cursor: Cursor) -> RoundPlan:
         plan = self._cache(

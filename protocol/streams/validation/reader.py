@@ -79,6 +79,9 @@ class ValidationReader:
             counts[name] = before[0] + dealt, before[1] + size
         return progress_of(counts, "tokens", self._settings.seq_len)
 
+    def outlook(self, cursor: Cursor) -> None:
+        return None
+
     def _announce(self, announced: set[int], group: list[PlannedStep]) -> None:
         new = sorted(set(range(group[0].sources[0], group[-1].sources[-1] + 1)) - announced)
         announced.update(new)

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardfeed.daemon.corpus.hashes import Hashes
 from shardfeed.daemon.corpus.index_file import INDEX_KIND, IndexFile
-from shardfeed.daemon.feeder.resumable import Work
+from shardfeed.daemon.feeder.resumable import HowFar, Work
 from shardfeed.daemon.feeder.segments.interface import Host
 from shardfeed.daemon.feeder.segments.tokens.files import FileGrowth, read_corpus
 from shardfeed.daemon.feeder.segments.tokens.spans import Chunked, RowShape, cut, find_copies
@@ -45,7 +45,7 @@ class Cutter:
         self._shape = RowShape(settings.seq_len, settings.pack, settings.documents)
         self._host, self._store = host, Store(host.state_dir)
         self._growth = FileGrowth(settings, host)
-        self.how_far = ""
+        self.how_far = HowFar("")
 
     def copies(self, shard: Shard, span: Span, held_out: Hashes, held_out_id: str) -> Work[str]:
         """Return those of the `held_out` hashes that occur in the span, as a ledger lists them."""
@@ -129,8 +129,9 @@ class Cutter:
             yield self.how_far
 
 
-def how_far(done: int, total: int) -> str:
-    return f"The daemon is cutting the shards into this stream's rows, and has done {done:,} of {total:,}."
+def how_far(done: int, total: int) -> HowFar:
+    doing = "The daemon is cutting the shards into this stream's rows"
+    return HowFar(f"{doing}, and has done {done:,} of {total:,}.", done / total)
 
 
 def entries_that_lack_files(ledger: Ledger, store_dir: str) -> list[int]:

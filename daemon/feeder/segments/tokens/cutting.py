@@ -16,7 +16,7 @@ import numpy as np
 
 from shardfeed.daemon.corpus.hashes import Hashes, are_among
 from shardfeed.daemon.corpus.holdouts import HeldOutDocuments
-from shardfeed.daemon.feeder.resumable import Work
+from shardfeed.daemon.feeder.resumable import HowFar, Work
 from shardfeed.daemon.feeder.segments.interface import Host
 from shardfeed.daemon.feeder.segments.tokens.cutter import Cutter, as_text, hashes_in, how_far
 from shardfeed.protocol.errors import RejectedInputError
@@ -111,7 +111,8 @@ def _copies_to_leave_out(
         return bool(order[in_order.searchsorted(own)].max() < span.copies)
 
     for done, entry in enumerate(entries):
-        cutter.how_far = f"The daemon has searched {done:,} of {len(entries):,} shards for copies."
+        searched = f"The daemon has searched {done:,} of {len(entries):,} shards for copies."
+        cutter.how_far = HowFar(searched, done / len(entries))
         span = table.span_of(entry, settings.seq_len)
         found = yield from cutter.copies(table[entry], span, hashes, hashes_id)
         if entry in uncut or (found and not is_left_out(hashes_in(found), span)):

@@ -177,6 +177,7 @@ class IndexJob(Job):
             f"The daemon is indexing the shards, and has read {done / 1e9:,.1f} of "
             f"{total / 1e9:,.1f} GB ({done / total if total else 1:.0%}).",
             progress=done,
+            share=done / (total or 1),
         )
 
     def _is_due(self, name: str) -> bool:

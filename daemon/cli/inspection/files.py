@@ -1,4 +1,4 @@
-"""`shardfeed inspect`. It says what one file holds, and needs no daemon."""
+"""`shardfeed inspect` of one file."""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from shardfeed.daemon.cli.decoders import Decoder, decoder_of_root, root_above
-from shardfeed.daemon.cli.tokenizer_inspection import (
+from shardfeed.daemon.cli.inspection.tokenizers import (
     describe_encoder,
     describe_tokenizer,
     is_tokenizer,
@@ -32,7 +32,9 @@ from shardfeed.protocol.streams.validation.format import Manifest
 
 _DOCUMENTS_SHOWN, _TOKENS_SHOWN, _TOKENS_DECODED = 3, 12, 200
 _MAX_JSON_BYTES = 1 << 28
-_GIVE_A_KNOWN_KIND = "Give a shard, a val.bin, a tokenizer, a BPE table or an encoder file"
+_GIVE_A_KNOWN_KIND = (
+    "Give a data root, a shard, a val.bin, a tokenizer, a BPE table or an encoder file"
+)
 _BEYOND_THE_TABLE = """\
 The encoder file holds the whole tokenizer. With the table alone, a C reader must:
   1. find the added tokens (special tokens among them) in the text first, and emit their ids whole;
@@ -49,7 +51,9 @@ def describe(
         yield from describe_tokenizer(path)
         return
     if path.exists() and not path.is_file():
-        raise InputError(path, "it is not a file", _GIVE_A_KNOWN_KIND)
+        raise InputError(
+            path, "it is not a file, a data root or a tokenizer's folder", _GIVE_A_KNOWN_KIND
+        )
     with open(path, "rb") as file:
         magic = file.read(4)
     if not magic:
