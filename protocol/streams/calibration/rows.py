@@ -121,9 +121,11 @@ def _runs(array: NDArray[T], starts: Ints, length: int) -> NDArray[T]:
 
     numpy copies fastest when it sees each run as a single item.
     """
+    # The CPU waits for all these first items at once, where the copies would wait for each in turn.
+    array.take(starts)
     size, stride = length * array.itemsize, array.strides[0]
     count = (array.nbytes - size) // stride + 1
-    runs: NDArray[np.void] = np.ndarray(count, (np.void, size), array, strides=(stride,))
+    runs: NDArray[np.void] = np.ndarray(count, f"V{size}", array, strides=(stride,))
     return runs[starts].view(array.dtype).reshape(len(starts), length)
 
 

@@ -85,7 +85,7 @@ class Gatherer:
         return mixed
 
     def _buffer(self, dtype: str, rows: int) -> Rows:
-        if dtype not in self._buffers:  # no later group is larger
+        if len(self._buffers.get(dtype, ())) < rows:
             self._buffers[dtype] = np.zeros((rows, self._width), dtype)
         return self._buffers[dtype][:rows]
 

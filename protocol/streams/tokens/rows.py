@@ -56,8 +56,10 @@ class Windows:
 
     def groups(self, plan: RoundPlan, offset: int, steps: int, world: World) -> Iterator[Group]:
         seq_len, size = self._settings.seq_len, self._settings.batch_size
-        together = _steps_together(self._settings, world, _GROUP_ROWS) * size
-        for draws in _regrouped(plan.draws(offset, world, self._cache), steps * size, together):
+        together = _steps_together(self._settings, world, _GROUP_ROWS)
+        for draws in _regrouped(
+            plan.draws(offset, world, self._cache), steps * size, size, together
+        ):
             entries, windows = draws[:, 0], self._skips.windows(draws)
             starts = self._table.firsts[entries] + windows * seq_len
             places = np.arange(len(draws)) * (seq_len + 1)
@@ -132,9 +134,9 @@ class PackedRows:
         size = self._settings.batch_size
         stride = size * world.size
         most_rows = min(_GROUP_ROWS, _JOB_PACKED_ROWS // world.size)
-        together = _steps_together(self._settings, world, most_rows) * stride
+        together = _steps_together(self._settings, world, most_rows)
         total = min(steps * stride, plan.slots - offset)
-        for draws in _regrouped(plan.draws(offset, cache=self._cache), total, together):
+        for draws in _regrouped(plan.draws(offset, cache=self._cache), total, stride, together):
             entries, runs, targets = self._cache(
                 ("runs", offset, len(draws), stride), partial(self._all_ranks, draws, stride)
             )
@@ -186,11 +188,16 @@ def _steps_together(settings: TokenSettings, world: World, most_rows: int) -> in
     return max(1, min(most_rows, tokens // settings.seq_len) // settings.batch_size)
 
 
-def _regrouped(chunks: Iterator[Ints], total: int, together: int) -> Iterator[Ints]:
-    """Yield the first `total` slots, `together` at a time."""
-    slots = np.empty((0, 2), np.int64)
+def _regrouped(
+    chunks: Iterator[Ints], total: int, per_step: int, most_steps: int
+) -> Iterator[Ints]:
+    """Yield the first `total` slots in groups of whole steps.
+
+    The groups begin small and double, so that the first batch comes soon from a cold disk too.
+    """
+    slots, steps = np.empty((0, 2), np.int64), -(-most_steps // 4)
     while total:
-        wanted = min(together, total)
+        wanted, steps = min(steps * per_step, total), min(2 * steps, most_steps)
         while len(slots) < wanted:
             slots = np.concatenate([slots, next(chunks)]) if len(slots) else next(chunks)
         yield slots[:wanted]

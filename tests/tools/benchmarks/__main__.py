@@ -1,11 +1,13 @@
 """The benchmarks: ratios measured side by side, as medians of several runs. They need Linux."""
 
 import argparse
+import compileall
 import os
 import tempfile
 import time
 from pathlib import Path
 
+from tests.support.repository import REPOSITORY
 from tests.tools.benchmarks import (
     calibration,
     chart,
@@ -61,7 +63,12 @@ def parse_options():
     add("--originals", type=os.path.abspath, help="the folder of the original scripts")
     add("--release", type=os.path.abspath, help="the Python of an environment with a release")
     add("--newest-tokenizers", type=os.path.abspath, help="a folder that pip installed it into")
-    add("--samples", type=int, default=200_000, help="in a calibration set")
+    add(
+        "--samples",
+        type=int,
+        default=200_000,
+        help="in a calibration set; the part calibration takes half",
+    )
     add("--shards", type=int, default=16, help="of 200 MB each, in the part tokens")
     add(
         "--ranks",
@@ -80,6 +87,9 @@ def parse_options():
 
 def main():
     options, panels = parse_options(), {}
+    # An installed package has its bytecode. Without that, each first batch would wait for a compiler.
+    for part in ("clients", "daemon", "protocol"):
+        compileall.compile_dir(REPOSITORY / part, quiet=1)
     for name in options.only:
         print(f"== {name}", flush=True)
         started = time.monotonic()

@@ -18,11 +18,10 @@ AGAINST_ORIGINAL = {"same host": 16, "TCP": 8}
 
 
 def run(folder, options):
-    _at_size(folder / "half", options.samples // 2, options)
-    return {"Calibration samples, warm": _at_size(folder / "whole", options.samples, options)}
+    return {"Calibration samples, warm": _rates(folder / "set", options.samples // 2, options)}
 
 
-def _at_size(folder, samples, options):
+def _rates(folder, samples, options):
     print(f"  {samples:,} samples", flush=True)
     root = Root(folder / "data")  # the original loader reads ./data
     write_set(root, samples)

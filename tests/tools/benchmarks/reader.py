@@ -13,12 +13,18 @@ from multiprocessing import get_context
 
 
 def from_opening(batches, count):
-    rows = longest = 0
+    rows = longest = first = 0
     started = asked = time.perf_counter()
     for batch in itertools.islice(batches, count):
         now = time.perf_counter()
         rows, longest, asked = rows + len(batch), max(longest, now - asked), now
-    return {"rate": rows / (asked - started), "longest": longest}
+        first = first or now - started
+    return {
+        "rate": rows / (asked - started),
+        "longest": longest,
+        "first": first,
+        "seconds": asked - started,
+    }
 
 
 def over(batches, seconds):

@@ -47,7 +47,15 @@ def run(folder, options):
     os.sync()
     warm = _show("Warm", contest.warm(options.runs, {**contenders, "memory": memory}))
     _show(f"In batches of {LARGE_BATCH}", contest.warm(options.runs, large))
-    cold = _show("Cold", contest.cold(options.runs, contenders | disks, COLD_BATCHES))
+    results = contest.cold(options.runs, contenders | disks, COLD_BATCHES)
+    cold = _show("Cold", results)
+    for name in ways:
+        first, whole = results[name]["first"], results[name]["seconds"]
+        ratio, detail = (
+            results[ONE_THREAD]["seconds"] / (whole - first),
+            f"the first takes {first * 1000:.0f} ms",
+        )
+        show(f"Cold after the first batch, {name} / {ONE_THREAD}", ratio, detail)
     return {"Token windows, warm": warm, "Token windows, cold": cold}
 
 
