@@ -22,6 +22,8 @@ MAX_EPOCH_SAMPLES = 1 << 32
 # A sample's details are four numbers: its set, its `idx`, and where its tokens and its embedding start.
 OWNER, IDX, TOKENS, EMBEDDING = range(4)
 _ROWS_AT_ONCE = 4096
+_MEASURED_AT_ONCE = 1 << 14
+"""A sort window is measured in pieces, which keeps the temporary arrays small."""
 _SPLIT_KEY = 0x686F6C646F7574
 _splits: WeakKeyDictionary[StoredSet, dict[tuple[float, str], Ints]] = WeakKeyDictionary()
 
@@ -43,8 +45,18 @@ class Samples:
 
         The samples of a set that has no queries are documents, so `is_query` is cleared for those.
         """
-        details = np.zeros((4, len(samples)), np.int64)
-        lengths, owners = np.empty(len(samples), np.int64), details[OWNER]
+        details, lengths = np.zeros((4, len(samples)), np.int64), np.empty(len(samples), np.int64)
+        for first in range(0, len(samples), _MEASURED_AT_ONCE):
+            some = slice(first, first + _MEASURED_AT_ONCE)
+            self._measure_into(lengths[some], details[:, some], samples[some], is_query[some])
+        if self.settings.max_length:
+            np.minimum(lengths, self.settings.max_length, out=lengths)
+        return lengths, details
+
+    def _measure_into(
+        self, lengths: Ints, details: Ints, samples: Ints, is_query: NDArray[np.bool_]
+    ) -> None:
+        owners = details[OWNER]
         for first in self._first_sample[1:-1]:
             owners += samples >= first
         for owner, (file, trailer) in enumerate(zip(self.files, self.trailers, strict=True)):
@@ -57,9 +69,6 @@ class Samples:
             details[TOKENS, own], lengths[own], details[EMBEDDING, own] = file.locate(
                 rows, is_query[own].view(np.uint8), trailer
             )
-        if self.settings.max_length:
-            np.minimum(lengths, self.settings.max_length, out=lengths)
-        return lengths, details
 
     def origins(self, details: Ints) -> list[tuple[str, int]]:
         rows = details[IDX] - self._first_idx[details[OWNER]]
