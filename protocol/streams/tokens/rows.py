@@ -24,7 +24,7 @@ from shardfeed.protocol.streams.tokens.tables import read_rows, read_skips
 from shardfeed.protocol.streams.world import World
 
 # Several steps are read together, so that one open and one check of a shard serve many rows.
-_GROUP_ROWS, _GROUP_TOKENS = 1024, 1 << 20
+_GROUP_ROWS, _GROUP_TOKENS = 512, 1 << 19
 _JOB_TOKENS = 1 << 25
 """The limit on the groups of all ranks together, since a feeder holds one group for each rank."""
 _JOB_PACKED_ROWS = 4096
