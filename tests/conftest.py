@@ -37,6 +37,7 @@ for name in [name for name in os.environ if name.startswith(_LAUNCH_VARIABLES)]:
 os.environ["OMP_NUM_THREADS"] = "1"
 _LONGEST_FIRST = (
     "tests/end_to_end/test_model.py",
+    "tests/manual/test_tutorials.py",
     "tests/frameworks/",
     "tests/end_to_end/",
     "tests/stored/",

@@ -1,4 +1,4 @@
-/* The reader of tokenizer.enc.bin. shardfeed's docs/formats.md specifies the file.
+/* The reader of tokenizer.enc.bin. shardfeed's docs/4-reference/encoder-file.md specifies the file.
  *
  * The file lists the tokenizer's steps. Each takes a piece of text, and hands the pieces that it
  * makes of it to the next. After the last, the merges turn each piece into ids.

@@ -1,4 +1,4 @@
-"""The keys of shardfeed.toml, with their defaults and ranges. docs/configuration.md explains them."""
+"""The keys of shardfeed.toml, with their defaults and ranges. docs/4-reference/configuration.md explains them."""
 
 import os
 import re

@@ -1,6 +1,6 @@
 """A shard's index as it is stored. The index job writes it, and feeders read it.
 
-The file has four parts, and docs/formats.md gives their bytes:
+The file has four parts, and docs/4-reference/shards.md gives their bytes:
 
     documents       the bounds and the hash of each document that is not empty, in order
     mask edges      each offset at which the loss mask changes its value; it starts as true

@@ -38,16 +38,17 @@ class Student(nn.Module):
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("target", help="a data root, or tcp://HOST:PORT")
 parser.add_argument("--name", default="distill-mlx", help="of the run and of its checkpoint")
+parser.add_argument("--set", default="teacher", help="the calibration set")
 parser.add_argument("--epochs", type=int, default=5)
 parser.add_argument("--batch-tokens", type=int, default=2000)
 options = parser.parse_args()
 checkpoint = Path(f"{options.name}.safetensors")
 
 world = mx.distributed.init()
-client = Client(options.target)
-width = next(client.calibration("v6", rank=0, world_size=1))["embedding"].shape[1]
+client = Client(options.target, autostart="://" not in options.target)
+width = next(client.calibration(options.set, rank=0, world_size=1))["embedding"].shape[1]
 stream = client.calibration(
-    "v6",
+    options.set,
     options.batch_tokens,
     epochs=options.epochs,
     rank=world.rank(),

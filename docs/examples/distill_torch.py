@@ -37,6 +37,7 @@ class Student(nn.Module):
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("target", help="a data root, or tcp://HOST:PORT")
 parser.add_argument("--name", default="distill-torch", help="of the run and of its checkpoint")
+parser.add_argument("--set", default="teacher", help="the calibration set")
 parser.add_argument("--epochs", type=int, default=5)
 parser.add_argument("--batch-tokens", type=int, default=2000)
 options = parser.parse_args()
@@ -44,11 +45,11 @@ checkpoint = Path(f"{options.name}.pt")
 
 dist.init_process_group("gloo")
 rank, world_size = dist.get_rank(), dist.get_world_size()
-client = Client(options.target)
-width = next(client.calibration("v6", rank=0, world_size=1))["embedding"].shape[1]
+client = Client(options.target, autostart="://" not in options.target)
+width = next(client.calibration(options.set, rank=0, world_size=1))["embedding"].shape[1]
 loader = Loader(
     client.calibration(
-        "v6",
+        options.set,
         options.batch_tokens,
         epochs=options.epochs,
         rank=rank,

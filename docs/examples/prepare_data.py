@@ -1,6 +1,6 @@
 """Run a teacher over some texts, and save its embeddings as a part of a calibration set.
 
-    python docs/examples/prepare_data.py data/text/prose/docstrings.jsonl data/sets/teacher/part-0.parquet
+    python docs/examples/prepare_data.py texts.jsonl data/sets/teacher/part-0.parquet
 
 It needs torch, and downloads a small teacher model from the Hugging Face hub.
 """

@@ -1,8 +1,8 @@
 """Write some real text to try shardfeed on, from this Python's own library.
 
-    python docs/examples/sample_text.py data
+    python docs/examples/sample_text.py data code prose chat
 
-It writes three sources below data/text: code, prose, and chat.
+It writes the sources that you name below data/text.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import sysconfig
 from pathlib import Path
 
 LIBRARY = Path(sysconfig.get_path("stdlib"))
+FILES = {"code": "functions.jsonl", "prose": "docstrings.jsonl", "chat": "questions.jsonl"}
 
 
 def documented_functions() -> list[tuple[str, str, str]]:
@@ -26,6 +27,11 @@ def documented_functions() -> list[tuple[str, str, str]]:
     return list(found.values())
 
 
+def conversation(name: str, docstring: str) -> dict:
+    question = {"role": "user", "content": f"What does Python's {name} do?"}
+    return {"messages": [question, {"role": "assistant", "content": docstring[:300]}]}
+
+
 def write(path: Path, records: list[dict]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
@@ -35,17 +41,15 @@ def write(path: Path, records: list[dict]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("root", type=Path)
-    folder, functions = parser.parse_args().root / "text", documented_functions()
-    write(folder / "code/functions.jsonl", [{"text": code} for _, _, code in functions])
-    write(folder / "prose/docstrings.jsonl", [{"text": text} for _, text, _ in functions])
-    conversations = [
-        [
-            {"role": "user", "content": f"What does Python's {name} do?"},
-            {"role": "assistant", "content": text[:300]},
-        ]
-        for name, text, _ in functions
-    ]
-    write(folder / "chat/questions.jsonl", [{"messages": one} for one in conversations])
+    parser.add_argument("sources", nargs="+", choices=FILES)
+    options, functions = parser.parse_args(), documented_functions()
+    records = {
+        "code": [{"text": code} for _, _, code in functions],
+        "prose": [{"text": text} for _, text, _ in functions],
+        "chat": [conversation(name, text) for name, text, _ in functions],
+    }
+    for source in options.sources:
+        write(options.root / "text" / source / FILES[source], records[source])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The messages between a client and the daemon. docs/protocol.md is their specification.
+"""The messages between a client and the daemon. docs/4-reference/protocol.md is their specification.
 
 `messages` frames a message and checks its version. `requests` declares the records that open a
 stream, carry its batches and report on it. Most of those hold a cursor, whose ledger may list

@@ -1,6 +1,6 @@
 """Messages: a msgpack header, then one raw frame for each array that the header describes.
 
-Decoding trusts nothing, and ignores fields that it does not know. docs/protocol.md is the spec.
+Decoding trusts nothing, and ignores fields that it does not know. docs/4-reference/protocol.md is the spec.
 """
 
 import math

@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 
-from shardfeed.daemon.config.schema import Sections
 from shardfeed.daemon.problems import ConfigError
 from shardfeed.daemon.supervisor.configuration import read_config
 from tests.support.daemon import shardfeed
@@ -88,11 +87,3 @@ def test_the_example_is_valid(tmp_path):
     config = load(tmp_path, (REPOSITORY / "systemd" / "shardfeed.toml").read_text())
     assert len(config.val.sources) == 17
     assert config.bpe.source == "hf:EleutherAI/gpt-neox-20b"
-
-
-def test_the_manual_has_every_key():
-    manual = (REPOSITORY / "docs" / "configuration.md").read_text()
-    keys = [
-        key for section in Sections.model_fields.values() for key in section.annotation.model_fields
-    ]
-    assert [key for key in keys if f"`{key}`" not in manual] == []

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.daemon import free_port
 from tests.support.repository import REPOSITORY
-from tests.support.root import BOS, SampleSet, val_of
+from tests.support.root import BOS, SampleSet
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +43,7 @@ def test_a_run_resumes_to_the_same_weights(shared, run, tmp_path, framework, suf
     shared.root.calibration(data=learnable_set())
     shared.serve()
     script = EXAMPLES / f"distill_{framework}.py"
-    options = ["--name", run, "--batch-tokens", "150", "--epochs", "2"]
+    options = ["--set", "v6", "--name", run, "--batch-tokens", "150", "--epochs", "2"]
     checkpoint, copy = tmp_path / f"{run}.{suffix}", tmp_path / "copy"
 
     def train():
@@ -64,32 +64,3 @@ def test_a_run_resumes_to_the_same_weights(shared, run, tmp_path, framework, suf
     resumed = train()
     assert "epoch 0" not in resumed
     assert re.findall(r"weights \w{64}", resumed) == re.findall(r"weights \w{64}", whole) != []
-
-
-def test_the_language_model_meets_the_shard_that_lands(shared, tmp_path):
-    pytest.importorskip("torch")
-    ends = [divmod(number, 10) for number in range(100)]  # no document is a copy of another
-    shared.root.configure(val={"docs_per_source": 3})
-    shared.root.shard("up.bin", [range(20 + first, 90 + last) for first, last in ends])
-    down = [range(190 - first, 120 - last, -1) for first, last in ends]
-    (tmp_path / "down.bin").write_bytes(val_of(down))
-    shared.serve()
-    command = [
-        sys.executable,
-        EXAMPLES / "tiny_lm.py",
-        shared.root,
-        "--land",
-        tmp_path / "down.bin",
-        "--vocabulary",
-        "200",
-        "--steps",
-        "120",
-    ]
-    reports = subprocess.run(
-        command, capture_output=True, text=True, check=True
-    ).stdout.splitlines()
-    first, last = (
-        dict(re.findall(r"(\w+)\.bin (\S+)", line)) for line in (reports[0], reports[-1])
-    )
-    assert (list(first), list(last)) == (["up"], ["down", "up"])
-    assert max(map(float, last.values())) < 1 < float(first["up"])

@@ -121,7 +121,7 @@ def test_step_rows_is_the_same_for_a_batch_that_was_weighed(sets):
 
 
 def test_the_manuals_step_for_manual_optimization_counts_samples_equally(sets):
-    manual, names = (REPOSITORY / "docs/frameworks.md").read_text(), {}
+    manual, names = (REPOSITORY / "docs/4-reference/adapters.md").read_text(), {}
     start = manual.index("def training_step(self, batch, batch_idx)")
     exec(manual[start : manual.index("```", start)], names)
 

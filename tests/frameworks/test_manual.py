@@ -1,4 +1,4 @@
-"""The programs of docs/frameworks.md and of the README, as they are written there.
+"""The programs of docs/3-guides/frameworks.md and of the README, as they are written there.
 
 Each program is run alone with `python`, and then again on two ranks with torchrun, where it must resume.
 """
@@ -27,11 +27,11 @@ pytestmark = pytest.mark.slow
 RUNNER = REPOSITORY / "tests/frameworks/run_programs.py"
 # The bare loop comes first, since it sets up a process group whether or not there is one.
 PROGRAMS = {
-    "bare": ("docs/frameworks.md", "A bare loop"),
-    "accelerate": ("docs/frameworks.md", "accelerate"),
-    "transformers": ("docs/frameworks.md", "transformers"),
-    "readme": ("README.md", "Train"),
-    "lightning": ("docs/frameworks.md", "Lightning"),
+    "bare": ("docs/3-guides/frameworks.md", "A bare loop"),
+    "accelerate": ("docs/3-guides/frameworks.md", "accelerate"),
+    "transformers": ("docs/3-guides/frameworks.md", "transformers"),
+    "readme": ("README.md", "From text to a model that resumes"),
+    "lightning": ("docs/3-guides/frameworks.md", "Lightning"),
 }
 SECOND_RUN = {
     "max_steps=10,": "max_steps=15,",

@@ -136,7 +136,7 @@ def plain_runs(root):
 
 
 def mixed_runs(root):
-    """Streams with the settings of docs/mixing.md, and with changes under `allow=`."""
+    """Streams with mixtures and settings of their own, and with changes under `allow=`."""
     add_sets(configure(root))
     add_named_shards(root, "web__0.bin", "web__1.bin", "code__0.bin", "math__0.bin")
     mixture = {**TOKENS, "mix": {"web__*": 3, "code__*": 1}}

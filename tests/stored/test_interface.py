@@ -13,6 +13,16 @@ STREAMS = {
     name: RECORDED["shardfeed"][f"Client.{name}"].replace("prefetch=64", "prefetch=256")
     for name in ("calibration", "tokens", "validation")
 }
+RUN_GAUGES = (
+    "ranks",
+    "tokens",
+    "samples",
+    "tokens_per_second",
+    "samples_per_second",
+    "epoch",
+    "epoch_ratio",
+    "waiting_ratio",
+)
 
 CHANGES = {
     "shardfeed": {
@@ -40,6 +50,10 @@ CHANGES = {
         "inspect --seq-len": "default None",
         "tokenize": "root",
         "tokenize --again": "default False",
+    },
+    "metrics": {
+        **{f"shardfeed_run_{name}": "gauge run" for name in RUN_GAUGES},
+        "shardfeed_run_passes": "gauge run source",
     },
     "configuration": {
         "text.dir": 'default "text", takes [false, "text"]',

@@ -1,4 +1,4 @@
-"""A client written from docs/protocol.md alone."""
+"""A client written from docs/4-reference/protocol.md alone."""
 
 import msgpack
 import zmq

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from shardfeed.protocol.text import printable
 
 Value = bool | int | str | list[int] | list[str]
-_HEADING = "# Written by `shardfeed init`. Every key is optional; see docs/configuration.md."
+_HEADING = (
+    "# Written by `shardfeed init`. Every key is optional; see docs/4-reference/configuration.md."
+)
 
 
 class Choice(NamedTuple):

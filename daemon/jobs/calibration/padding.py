@@ -47,7 +47,7 @@ class Padding:
 
 
 def find_padding(blocks: Iterable[LineBlock], settings: CompileSettings) -> Padding:
-    """Work out how the lines are padded, by the rules under "Padding" in docs/formats.md.
+    """Work out how the lines are padded, by "Padding" in docs/4-reference/calibration-sets.md.
 
     Reading stops at the first block that shows two lengths of line, so most sets cost only one block.
     """

@@ -1,4 +1,4 @@
-"""The encoder file's layout, which docs/formats.md specifies and clients/c reads too.
+"""The encoder file's layout, which docs/4-reference/encoder-file.md specifies and clients/c reads too.
 
 After the header come the fields of `EncoderFile`, in the order of their declarations. An `int` is
 a uint32. An array is its count as a uint32, its items, and zeros up to a multiple of 4 bytes.

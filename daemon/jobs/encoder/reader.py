@@ -1,7 +1,7 @@
 """The Python reader, which encodes and decodes with the encoder file alone, as clients/c does.
 
 The daemon cannot count on a C compiler, so this reader checks each file before it is published. It
-follows "Decoding" and "Encoding" in docs/formats.md.
+follows "Decoding" and "Encoding" in docs/4-reference/encoder-file.md.
 """
 
 import heapq

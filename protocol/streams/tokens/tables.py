@@ -2,7 +2,8 @@
 
 A **skip list** has the windows that are left out. A **row table** has the runs of each row. Both are worked
 out from a shard's index when a stream first needs them, and are kept in the store's `cache` folder, under a
-digest of what they hold. One that is missing or damaged is made again. docs/formats.md has their layouts.
+digest of what they hold. One that is missing or damaged is made again.
+docs/4-reference/shards.md has their layouts.
 """
 
 import functools

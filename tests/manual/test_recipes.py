@@ -1,4 +1,4 @@
-"""The recipes of docs/mixing.md, as they are written there."""
+"""The recipes of the guides, as they are written there."""
 
 import ast
 import shlex
@@ -24,8 +24,8 @@ def root(tmp_path_factory):
         yield root
 
 
-def run_recipe(root, heading):
-    command = [sys.executable, "-c", code_under("docs/mixing.md", heading)]
+def run_recipe(root, page, heading):
+    command = [sys.executable, "-c", code_under(f"docs/3-guides/{page}.md", heading)]
     done = subprocess.run(command, cwd=root.path.parent, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
@@ -36,24 +36,24 @@ def rows_in(progress):
 
 
 def test_annealing(root):
-    rows = rows_in(run_recipe(root, "Anneal onto better data"))
-    assert rows == pytest.approx({"web__*": 840, "code__*": 160, "math__*": 200}, abs=2)
+    rows = rows_in(run_recipe(root, "mix-sources", "Anneal onto better data"))
+    assert rows == pytest.approx({"web": 840, "code": 160, "math": 200}, abs=2)
 
 
 def test_adding_a_source(root):
-    rows = rows_in(run_recipe(root, "Add a source in mid-run"))
-    assert rows == pytest.approx({"web__*": 700, "code__*": 100}, abs=2)
+    rows = rows_in(run_recipe(root, "mix-sources", "Add a source in mid-run"))
+    assert rows == pytest.approx({"web": 700, "code": 100}, abs=2)
 
 
 def test_fewer_gpus(root):
-    before, after = map(int, run_recipe(root, "Resume on fewer GPUs").split())
+    before, after = map(int, run_recipe(root, "resume-and-scale", "Resume on fewer GPUs").split())
     assert before == after > 100
 
 
 def test_finding_a_spike(root):
     heading = "Find the batch behind a spike"
-    origins = ast.literal_eval(run_recipe(root, heading))
-    _, *arguments = shlex.split(code_under("docs/mixing.md", heading, "sh"))
+    origins = ast.literal_eval(run_recipe(root, "watch-a-run", heading))
+    _, *arguments = shlex.split(code_under("docs/3-guides/watch-a-run.md", heading, "sh"))
     shown = shardfeed(*arguments, cwd=root.path.parent).stdout
     for row, (name, offset) in enumerate(origins):
         assert f"Rank 0, row {row}: {name}, offset {offset}\n" in shown

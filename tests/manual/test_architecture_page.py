@@ -1,10 +1,10 @@
-"""docs/architecture.md leads a newcomer through the files, so what it names must exist."""
+"""docs/5-development/architecture.md leads a newcomer through the files, so what it names must exist."""
 
 import re
 
 from tests.support.repository import REPOSITORY
 
-PAGE = (REPOSITORY / "docs/architecture.md").read_text()
+PAGE = (REPOSITORY / "docs/5-development/architecture.md").read_text()
 
 
 def test_each_path_exists():
