@@ -1,4 +1,7 @@
-"""The keys of shardfeed.toml, with their defaults and ranges. docs/4-reference/configuration.md explains them."""
+"""The keys of shardfeed.toml, with their defaults and ranges.
+
+docs/4-reference/configuration.md explains them.
+"""
 
 import os
 import re

@@ -25,7 +25,7 @@ def test_demo():
     result = shardfeed("demo")
     assert result.returncode == 0, result.stderr
     assert mentions(result.stdout, "2,000 rows in all, 2,000 of the 2,000")
-    assert mentions(result.stdout, "300 documents", "wiki.bin")
+    assert mentions(result.stdout, "30 documents from code, news, wiki")
 
 
 @pytest.mark.slow

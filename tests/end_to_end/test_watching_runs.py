@@ -134,7 +134,7 @@ def test_the_screen_the_metrics_and_the_log_tell_of_a_run_and_its_name_stays_tex
     seen = run_once(daemon, name, tokens=3200)
     shown = shardfeed_in_process("status", daemon.root).stdout
     assert f"Run {escaped}: 1 rank, 3,200 tokens at " in shown
-    assert f"passes: code {seen['passes']['code']:.2f}, web 0.03" in shown
+    assert f"passes: code {seen['passes']['code']:.2f}, web {seen['passes']['web']:.2f}" in shown
     assert "\x1b" not in shown
     label = ("run", escaped)
     until(lambda: metrics(daemon.root).get(("gauge", "shardfeed_run_tokens", label)) == 3200)

@@ -1,6 +1,8 @@
 """The job that compiles the encoder file, tokenizer.enc.bin: a whole tokenizer, as data for a reader in C.
 
-docs/4-reference/encoder-file.md specifies the file. It holds a list of **steps**, the model, and the bytes that each id
+docs/4-reference/encoder-file.md specifies the file.
+
+The file holds a list of **steps**, the model, and the bytes that each id
 decodes to. A text is the first **piece**. Each step in turn makes pieces of each piece, and the model then
 encodes each piece by itself. There are only five kinds of step. The steps of a tokenizer.json, such as
 `Metaspace` or `Digits`, are expressed in those five, or refused with `CannotHoldError`.

@@ -35,8 +35,9 @@ if `shards.include` names them.
 The survey, the streams, `init` and `inspect` need no change: try `shardfeed inspect FILE`. To test the
 format, add a writer to `tests/support/shards.py` and an entry to `FORMS` in
 `tests/daemon/test_shard_formats.py`. Add a damaged file to `FAULTS` there, and the format's name to
-`test_inspect`. Describe it in `docs/4-reference/shards.md` and in `CHANGELOG.md`. Whatever the format's own width,
-ids above 65,535 need `shards.dtype = "uint32"`, which is the width of val.bin.
+`test_inspect`. Describe it in `docs/4-reference/shards.md` and in `CHANGELOG.md`.
+Whatever the format's own width, ids above 65,535 need `shards.dtype = "uint32"`,
+which is the width of val.bin.
 
 A root keeps its earlier verdict on a file until the file changes. So if users may have such files
 already, raise `SurveySettings.checks`, the revision of the survey, in `survey_task.py`.
