@@ -131,7 +131,8 @@ class RetentionJob(Job):
         horizon = context.wall_clock() - max(grace, context.config.server.retention_days * 86_400)
         self._sweep_cache(min(horizon, context.wall_clock() - _LEAST_CACHE_SECONDS))
         for key in context.streamed():  # a delta would not be kept for its version's sake
-            context.history.note_use(key)
+            with suppress(OSError):  # on a full disk, the removals below are needed most
+                context.history.note_use(key)
         referring = [kind for job in context.jobs for kind in job.stores if kind.refers_to]
         for key in self._expired(horizon):
             if all(kind_of(key) not in kind.refers_to for kind in referring):

@@ -90,7 +90,7 @@ class History:
     def __init__(self, inventory: Inventory, forms: Mapping[str, ListForm]) -> None:
         self._inventory, self._store, self.forms = inventory, inventory.store, forms
         self.newest: dict[str, str] = {}
-        """The version in service, for each kind."""
+        """The version that is in service, or was last, for each kind."""
         self._heard = {key for key in inventory.entries if kind_of(key) in forms}
         """The versions that may be pinned."""
         self._deltas: dict[str, Delta] = {}
@@ -114,11 +114,15 @@ class History:
                 self.replace(replaced, store_delta(self._store, form, replaced, key, durable=False))
 
     def idle_versions(self, now: float, needed: set[str]) -> list[str]:
-        """Return the whole versions that are due to be folded against the newest."""
+        """Return the whole versions that are due to be folded against the newest.
+
+        While a kind has no version in service, its newest may itself expire, and so is no base.
+        """
+        with_a_base = {kind for kind, key in self.newest.items() if key in needed}
         return [
             key
             for key, entry in self._inventory.entries.items()
-            if kind_of(key) in self.newest and key not in needed
+            if kind_of(key) in with_a_base and key not in needed
             if IDLE_SECONDS < now - entry.used < _OLDEST_SECONDS and self._is_worth_folding(key)
         ]
 
@@ -138,12 +142,18 @@ class History:
                 delta.apply(entries)
             self._inventory.register(self._store.put(kind_of(key), form.join(entries)))
 
+    def _read_new_deltas(self) -> None:
+        """Bring `_deltas` up to date. A damaged one is left to the audit, and the others still serve."""
+        known, self._deltas = self._deltas, {}
+        for key in [one for one in self._inventory.entries if kind_of(one) == DELTA_KIND]:
+            try:
+                self._deltas[key] = known.get(key) or Delta.read(self._store, key)
+            except DamagedObjectError:
+                self._inventory.damage_reported = True
+
     def _chain_to(self, key: str) -> list[Delta]:
         """Return the deltas that lead from a whole version to this one, or none if there is no way."""
-        stored = {one for one in self._inventory.entries if kind_of(one) == DELTA_KIND}
-        self._deltas = {
-            one: self._deltas.get(one) or Delta.read(self._store, one) for one in stored
-        }
+        self._read_new_deltas()
         # A version that has been in service twice has two deltas, which may form a loop.
         of_version: defaultdict[str, list[Delta]] = defaultdict(list)
         for delta in self._deltas.values():

@@ -1,5 +1,7 @@
 """Earlier versions of the corpus and of val.bin take little room, and come back whole."""
 
+import shutil
+
 import pytest
 
 from shardfeed import SnapshotGoneError
@@ -77,3 +79,30 @@ def test_versions_that_take_turns_come_back(root, jobs):
         assert land(root, jobs, 61) == second
     land(root, jobs, 62)
     assert [len(rows(jobs, *one)[1]) for one in (first, second)] == [60, 62]
+
+
+def test_nothing_is_folded_while_no_version_is_in_service(root, jobs):
+    served = {}
+    for number in (60, 61):
+        names = land(root, jobs, number)
+        served[names] = rows(jobs, *names)
+    (root / "tokenized").rename(root / "away")
+    root.land("tokenized/odd.bin", b"odd")
+    jobs.refresh()
+    jobs.wait(700).refresh()
+    shutil.rmtree(root / "tokenized")
+    (root / "away").rename(root / "tokenized")
+    land(root, jobs, 62)
+    assert {names: rows(jobs, *names) for names in served} == served
+
+
+def test_a_lost_delta_takes_no_later_version_with_it(root, jobs):
+    land(root, jobs, 60)
+    land(root, jobs, 61)
+    later = land(root, jobs, 62)
+    earlier = root.stored("delta")
+    land(root, jobs, 63)
+    assert earlier
+    for path in earlier:
+        path.unlink()
+    assert len(rows(jobs, *later)[1]) == 62
