@@ -37,17 +37,17 @@ class _Pace:
         self._since = time.monotonic()
         self._seconds = self.waited = self.rows = self.job_rows = 0.0
 
-    def fade(self, now: float) -> None:
-        """Count the time up to `now`. Call this just after a report, before more is added."""
+    def rates(self, now: float) -> tuple[float, float, float]:
+        """Return the share of the time waited, and this rank's and all ranks' rows a second."""
         elapsed, self._since = now - self._since, now
+        sums = self.waited, self.rows, self.job_rows
+        waited, rows, job_rows = (
+            one / max(self._seconds + elapsed, _REPORT_SECONDS) for one in sums
+        )
         kept = math.exp(-elapsed / _RECENT_SECONDS)
         self._seconds = (self._seconds + elapsed) * kept
-        self.waited, self.rows, self.job_rows = (
-            one * kept for one in (self.waited, self.rows, self.job_rows)
-        )
-
-    def seconds(self, now: float) -> float:
-        return max(self._seconds + now - self._since, _REPORT_SECONDS)
+        self.waited, self.rows, self.job_rows = (one * kept for one in sums)
+        return min(1.0, waited), rows, job_rows
 
 
 class Reporter:
@@ -58,6 +58,7 @@ class Reporter:
         self._due = self._timer_ends = 0.0
         self._needs: list[str] = []
         self._pace, self._has_had_batch = _Pace(), False
+        self._rates = 0.0, 0.0, 0.0
         self._stream: str | None = None
         self._outlook: Outlook | None = None
         self._rows_in_segment = 0.0
@@ -94,6 +95,7 @@ class Reporter:
             self._shortcut_bytes += size
         self._unreported = after
         if now >= self._due or following:
+            self._measure_pace(now, is_waiting=False)
             self.send_unreported()
         elif now >= self._timer_ends:
             self._start_timer(now)
@@ -102,6 +104,7 @@ class Reporter:
         if (now := time.monotonic()) >= self._due:
             self._pace.waited += now - self.asked_at
             self.asked_at = now
+            self._measure_pace(now, is_waiting=True)
             self._send(cursor, is_waiting=True)
 
     def send_unreported(self) -> None:
@@ -119,11 +122,17 @@ class Reporter:
     def send_from_timer(self) -> None:
         self._channel.guard.run_between_work(self.send_unreported)
 
+    def _measure_pace(self, now: float, *, is_waiting: bool) -> None:
+        """This is done only as the trainer asks, since a burst of batches by itself would seem too fast."""
+        self._due = 0.0 if is_waiting else now + _REPORT_SECONDS
+        if self._has_had_batch:
+            self._rates = self._pace.rates(now)
+        else:  # the wait for the first batch may take hours, and says nothing of the training's pace
+            self._pace, self._has_had_batch = _Pace(), not is_waiting
+            self._rates = float(is_waiting), 0.0, 0.0
+
     def _send(self, cursor: Cursor, *, is_waiting: bool) -> None:
-        now, pace, world = time.monotonic(), self._pace, self._options.world
-        seconds = pace.seconds(now)
-        # The wait for the first batch may take hours, and says nothing of the training's pace.
-        share = min(1.0, pace.waited / seconds) if self._has_had_batch else float(is_waiting)
+        (share, rows_per_second, job_rows_per_second), world = self._rates, self._options.world
         report = TrainerReport(
             host=socket.gethostname(),
             run=self._options.run,
@@ -134,19 +143,15 @@ class Reporter:
             world_size=world.size,
             epoch=cursor.epoch,
             step=cursor.step,
-            samples_per_second=pace.rows / seconds,
+            samples_per_second=rows_per_second,
             waiting=is_waiting or share > _WAITING_SHARE,
             waiting_share=share,
             shortcut=self._is_shortcut and not is_waiting,
             stream=self._stream,
-            progress=self._progress(pace.job_rows / seconds),
+            progress=self._progress(job_rows_per_second),
         )
         read = {"shortcut_samples": self._shortcut_samples, "shortcut_bytes": self._shortcut_bytes}
         self._unreported, self._shortcut_samples, self._shortcut_bytes = None, 0, 0
-        self._due = 0.0 if is_waiting else now + _REPORT_SECONDS
-        pace.fade(now)
-        if not self._has_had_batch:
-            self._pace, self._has_had_batch = _Pace(), not is_waiting
         if report.shortcut and not self._channel.forked:
             self._channel.drain()
         with suppress(ShardfeedError):  # the next request will meet the same fault, and raise it

@@ -115,7 +115,7 @@ def _documents(ids: list[int], mask: list[bool], starts: list[int]) -> list[list
     """
     tokens = list(zip(ids, [False, *mask], strict=True))
     repeats = len(list(takewhile((ids[-1], False).__eq__, reversed(tokens))))
-    if repeats > 1:  # one masked token alone may be a document's own
+    if repeats and ids[-2] == ids[-1]:  # one masked separator alone may be a document's own
         del tokens[max(starts[-1], len(tokens) - repeats) :]
     documents = [tokens[start:stop] for start, stop in pairwise([*starts, len(ids)])]
     for document in documents:

@@ -78,7 +78,9 @@ class Peer:
         kind = KINDS.get(report.kind or "")
         self.needs = [key for version in needs for key in kind.keys_needed(version)] if kind else []
         now = time.monotonic()
-        self._report_gap = now - self._reported_at if self._report else 0.0
+        # A trainer that accumulates gradients reports twice in quick succession, and then not for long.
+        gap = now - self._reported_at if self._report else 0.0
+        self._report_gap = max(gap, self._report_gap / 2)
         self._report, self._reported_at = report, now
 
     def describe(self, now: float) -> TrainerReport:

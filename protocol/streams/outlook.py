@@ -11,6 +11,8 @@ from shardfeed.protocol.checks import MAX_NAME_LENGTH
 from shardfeed.protocol.records import amount, amounts
 
 MOST_REPORTED_SOURCES = 64
+MOST_COUNTED = 1 << 61
+"""An outlook's counts stop here, so that they fit in a message however far a stream has skipped."""
 Amount = Annotated[float, amount]
 Amounts = Annotated[dict[str, float], amounts]
 

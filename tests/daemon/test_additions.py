@@ -166,7 +166,7 @@ def test_a_new_job_and_a_new_kind_of_stream_each_take_one_line(later, upgrade_cl
         return later.status()["jobs"]["notes"]["version"]
 
     def letters(stream):
-        return [batch["letters"].tobytes() for batch in stream]
+        return [bytes(batch["letters"].tolist()) for batch in stream]
 
     first = land(b"first notes")
     with open_stream(later, settings, run="pinned") as stream:

@@ -136,7 +136,7 @@ def test_build_and_status_list_what_is_passed_over(root, serve):
             ("lone.idx", "no shard beside it"),
             ("empty.bin", "(empty)"),
             ("corpus", "plain text"),
-            (r"\x1b[31m\udcff.parquet", "token shards"),
+            (r"\x1b[31m\udcff.parquet", "text.dir"),
         ):
             assert mentions(text, "Passed over", *words)
         assert "README" not in text

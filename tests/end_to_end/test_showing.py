@@ -141,7 +141,7 @@ def test_status_watch_shows_a_trainer(served):
     with subprocess.Popen(
         [*COMMAND, "status", served.root, "--watch"], stdout=subprocess.PIPE, text=True
     ) as watch:
-        row = next(line for line in watch.stdout if "watched" in line)
+        row = next(line for line in watch.stdout if "watched" in line and "calibration" in line)
         watch.send_signal(signal.SIGINT)
     assert (row.split()[1:6], watch.returncode) == (["calibration", "watched", "0/1", "0", "1"], 0)
 

@@ -54,7 +54,7 @@ def test_a_hung_root(root, endpoint, serve, tmp_path):
     corpus, first_set = daemon.corpus()["snapshot"], daemon.snapshot()
 
     volume.hang()
-    until(lambda: hung(client).keys() == {"server", "val", "bpe", "encoder", "calibration"})
+    until(lambda: hung(client).keys() == {"server", "val", "bpe", "encoder", "sets", "calibration"})
     assert hung(client)["server"] == str(root)
     assert not client.status()["healthy"]
     with ExitStack() as stack:

@@ -115,6 +115,18 @@ def test_the_rank_that_does_nothing_but_ask_is_the_one_that_waits(daemon, run):
     }
 
 
+def test_one_burst_of_batches_gives_no_rate(daemon, run):
+    stream = daemon.client.tokens(16, 2, run=run)
+    next(stream)
+    began = time.monotonic()
+    take([stream], 7)
+    is_one_burst = time.monotonic() - began < 0.1
+    seen = run_once(daemon, run, tokens=256)
+    if not is_one_burst:
+        pytest.skip("the machine was too busy for a burst")
+    assert seen["tokens_per_second"] == 0
+
+
 def test_validation_and_replays_are_no_runs_and_a_trainer_with_no_name_is_one(daemon, run):
     unnamed = daemon.client.tokens(16, 2)
     others = [

@@ -57,7 +57,7 @@ class Epoch:
         return [sample for batch in self.batches for sample in batch]
 
     def counted(self):
-        return self._ended.handover.dealt
+        return self._ended.handover.dealt if self._ended else Counter()
 
     def _samples(self, settings):
         own = [self._sizes[name] for name in settings.sets]

@@ -52,7 +52,9 @@ def describe(
         return
     if path.exists() and not path.is_file():
         raise InputError(
-            path, "it is not a file, a data root or a tokenizer's folder", _GIVE_A_KNOWN_KIND
+            path,
+            "it is not a file, a data root or a tokenizer's folder",
+            f"{_GIVE_A_KNOWN_KIND}. To make a root of a folder, run `shardfeed init`",
         )
     with open(path, "rb") as file:
         magic = file.read(4)

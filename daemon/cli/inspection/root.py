@@ -31,7 +31,8 @@ from shardfeed.protocol.streams.validation.format import Manifest
 
 Plain = dict[str, Any]
 _OWN_FILES = "shardfeed.toml", ".shardfeed"
-_INPUTS = "tokenized/", "text/", "sets/", "*_tokenize.txt"
+_INPUTS = "tokenized/", "sets/*/", "*_tokenize.txt"
+"""Text is not among these, since it needs the configuration that `init` writes."""
 _POLL_SECONDS, _STARTING_SECONDS = 0.1, 10
 _ROWS_AT_ONCE = 1 << 16
 

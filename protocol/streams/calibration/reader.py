@@ -14,7 +14,7 @@ from shardfeed.protocol.streams.calibration.settings import CalibrationSettings
 from shardfeed.protocol.streams.calibration.stored_set import StoredSet
 from shardfeed.protocol.streams.cursor import Cursor, Step
 from shardfeed.protocol.streams.interface import Cache, SourceProgress, progress_of, uncached
-from shardfeed.protocol.streams.outlook import Outlook, passes_of
+from shardfeed.protocol.streams.outlook import MOST_COUNTED, Outlook, passes_of
 from shardfeed.protocol.streams.paged_ledger import PagedLedger
 from shardfeed.protocol.streams.read_ahead import ColdProbe, one_ahead
 from shardfeed.protocol.streams.world import World
@@ -88,7 +88,7 @@ class CalibrationReader:
         in_part = self._dealt_in_part_by(cursor)
         dealt, coming = self._dealt_before_part(cursor) + in_part, self._dealt_in_part - in_part
         return Outlook(
-            served=dealt.total(),
+            served=min(dealt.total(), MOST_COUNTED),
             served_per_row=1,
             epoch_rows_served=self._dealt_in_ended_parts.total() + in_part.total(),
             epoch_rows_left=coming.total(),

@@ -14,7 +14,7 @@ from itertools import accumulate
 import numpy as np
 
 from shardfeed.protocol.streams.interface import Cache, uncached
-from shardfeed.protocol.streams.outlook import Outlook, passes_of
+from shardfeed.protocol.streams.outlook import MOST_COUNTED, Outlook, passes_of
 from shardfeed.protocol.streams.shuffle import (
     Ints,
     derive_key,
@@ -32,7 +32,6 @@ from shardfeed.protocol.streams.world import World
 
 _BLOCK_SLOTS = 65_536
 _MOST_ROUND_ROWS = 1 << 20
-_ENDLESS = 1 << 61
 _ALL = World()
 
 
@@ -89,10 +88,10 @@ class RoundPlan:
         drawn_in_epoch = sum(ledger.mixture.in_epoch if ledger.mixture else ledger.taken)
         coming = self._sum_by_source(self._quotas - self._drawn_by(offset))
         return Outlook(
-            served=(ledger.rows + offset) * seq_len,
+            served=min((ledger.rows + offset) * seq_len, MOST_COUNTED),
             served_per_row=seq_len,
-            epoch_rows_served=max(0, drawn_in_epoch - len(self._carry)) + offset,
-            epoch_rows_left=min(max(0, self.slots_to_epochs_end() - offset), _ENDLESS),
+            epoch_rows_served=min(max(0, drawn_in_epoch - len(self._carry)) + offset, MOST_COUNTED),
+            epoch_rows_left=min(max(0, self.slots_to_epochs_end() - offset), MOST_COUNTED),
             passes=passes_of(counts),
             passes_per_row=passes_of(
                 {name: (rows, counts[name][1]) for name, rows in zip(counts, coming, strict=True)},
