@@ -1,6 +1,6 @@
 """The two ways in which a segment's steps reach a trainer: over the socket, or from the files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shardfeed.clients.transport.channel import Channel
@@ -32,10 +32,12 @@ class Feed(NamedTuple):
     outlook: Outlook | None
 
 
-def socket_feed(channel: Channel, opened: Opened, prefetch: int) -> Feed:
+def socket_feed(
+    channel: Channel, opened: Opened, prefetch: int, on_wait: Callable[[], None]
+) -> Feed:
     """Return a feed of the batches that the daemon sends. libzmq's thread receives them ahead of time."""
     return Feed(
-        _published_steps(channel, opened.cursor, prefetch),
+        _published_steps(channel, opened.cursor, prefetch, on_wait),
         opened.cursor,
         tuple(opened.sources),
         None,
@@ -49,11 +51,13 @@ def local_feed(settings: Settings, world: World, cursor: Cursor, location: Locat
     return Feed(reader.steps(cursor, world), cursor, reader.sources, reader, reader.outlook(cursor))
 
 
-def _published_steps(channel: Channel, opened: Cursor, prefetch: int) -> Iterator[Step]:
+def _published_steps(
+    channel: Channel, opened: Cursor, prefetch: int, on_wait: Callable[[], None]
+) -> Iterator[Step]:
     pages = pages_of(opened)
     taken, granted, largest = 0, FIRST_CREDIT, 1
     while True:
-        header, frames = channel.receive("batches")
+        header, frames = channel.receive("batches", on_wait=on_wait)
         if header.get("seq") != taken:
             raise ProtocolError(f"Batch {header.get('seq')} arrived in the place of batch {taken}.")
         steps = len(required(header, "steps", list))

@@ -2,7 +2,7 @@
 
 That feeds `status`, and keeps the snapshots that the trainer needs from being removed. A report goes out
 with a batch, at most four times a second. A trainer may then compute for minutes, so a timer sends what
-its last few batches have left unreported.
+its last few batches have left unreported. The timer also reports a trainer that a slow disk holds up.
 """
 
 import math
@@ -11,10 +11,12 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from shardfeed.clients.feeds import Feed
-from shardfeed.clients.position import StreamOptions
+from shardfeed.clients.position import Position, StreamOptions
 from shardfeed.clients.transport.channel import Channel
 from shardfeed.protocol.errors import ShardfeedError
 from shardfeed.protocol.objects import digest_of, versions_in
@@ -25,7 +27,8 @@ from shardfeed.protocol.streams.outlook import JobProgress, Outlook
 from shardfeed.protocol.streams.settings import Settings
 from shardfeed.protocol.wire.requests import TrainerReport, write_report
 
-_REPORT_SECONDS, _TIMER_SECONDS = 0.25, 0.3
+T = TypeVar("T")
+_REPORT_SECONDS, _TIMER_SECONDS, _LONG_WAIT_SECONDS = 0.25, 0.3, 0.5
 _RECENT_SECONDS = 10
 _WAITING_SHARE = 0.1
 
@@ -51,8 +54,10 @@ class _Pace:
 
 
 class Reporter:
-    def __init__(self, channel: Channel, kind: str, options: StreamOptions) -> None:
-        self._channel, self._kind, self._options = channel, kind, options
+    def __init__(
+        self, channel: Channel, kind: str, options: StreamOptions, position: Position
+    ) -> None:
+        self._channel, self._kind, self._options, self._position = channel, kind, options, position
         self.asked_at = time.monotonic()
         """When the trainer last asked for a batch. The stream sets this."""
         self._due = self._timer_ends = 0.0
@@ -71,6 +76,7 @@ class Reporter:
         snapshots = [*KINDS[self._kind].other_snapshots(settings, cursor), self._options.snapshot]
         versions = {version for one in snapshots if one for version in versions_in(one)}
         self._needs = sorted(versions - {"", *versions_in(cursor.snapshot or "")})
+        self._is_shortcut = False
         if self._options.makes_pins and not settings.is_validation:
             self._stream = self._stream or digest_of(pack(settings.to_plain()))
 
@@ -100,12 +106,24 @@ class Reporter:
         elif now >= self._timer_ends:
             self._start_timer(now)
 
-    def waiting_at(self, cursor: Cursor) -> None:
+    def waiting(self) -> None:
+        """Report that the trainer waits for the step at its position, if a report is due."""
         if (now := time.monotonic()) >= self._due:
             self._pace.waited += now - self.asked_at
             self.asked_at = now
             self._measure_pace(now, is_waiting=True)
-            self._send(cursor, is_waiting=True)
+            self._send(self._position.cursor, is_waiting=True)
+
+    def still_waiting(self) -> None:
+        """Report a wait that has grown long. Call this as often as you like while it lasts."""
+        if time.monotonic() - self.asked_at >= _LONG_WAIT_SECONDS:
+            self.waiting()
+
+    def while_reading_files(self, read: Callable[[], T]) -> T:
+        """Call `read`, which uses no socket. If it takes long, the timer reports that the trainer waits."""
+        if (now := time.monotonic()) >= self._timer_ends:
+            self._start_timer(now)
+        return self._channel.guard.lend(read)
 
     def send_unreported(self) -> None:
         if self._unreported:
@@ -114,13 +132,19 @@ class Reporter:
     def _start_timer(self, now: float) -> None:
         """The timer is a daemon thread only if this one is, so no socket is closed under it at exit."""
         self._timer_ends = now + _TIMER_SECONDS
-        timer = threading.Timer(_TIMER_SECONDS, _send_unreported, [weakref.ref(self)])
+        timer = threading.Timer(_TIMER_SECONDS, _send_from_timer, [weakref.ref(self)])
         timer.name = "shardfeed-report"
         with suppress(RuntimeError):  # Python is exiting, or the process may have no more threads
             timer.start()
 
     def send_from_timer(self) -> None:
-        self._channel.guard.run_between_work(self.send_unreported)
+        if not self._channel.guard.run_between_work(self.send_unreported):
+            self._channel.guard.run_while_lent(self._watch_read)
+
+    def _watch_read(self) -> None:
+        self.still_waiting()
+        if (now := time.monotonic()) >= self._timer_ends:
+            self._start_timer(now)
 
     def _measure_pace(self, now: float, *, is_waiting: bool) -> None:
         """This is done only as the trainer asks, since a burst of batches by itself would seem too fast."""
@@ -146,7 +170,7 @@ class Reporter:
             samples_per_second=rows_per_second,
             waiting=is_waiting or share > _WAITING_SHARE,
             waiting_share=share,
-            shortcut=self._is_shortcut and not is_waiting,
+            shortcut=self._is_shortcut,
             stream=self._stream,
             progress=self._progress(job_rows_per_second),
         )
@@ -164,7 +188,7 @@ class Reporter:
         return self._outlook.after(rows, rows_per_second, with_passes=is_first_rank)
 
 
-def _send_unreported(reference: weakref.ref[Reporter]) -> None:
+def _send_from_timer(reference: weakref.ref[Reporter]) -> None:
     """The timer holds the reporter weakly, so that a stream which is dropped closes at once."""
     if reporter := reference():
         reporter.send_from_timer()

@@ -60,7 +60,7 @@ class Stream:
         self._position = Position(options)
         self._states = self._state_writer(settings)
         self._channel = Channel(route, options.world.rank)
-        self._reporter = Reporter(self._channel, settings.kind, options)
+        self._reporter = Reporter(self._channel, settings.kind, options, self._position)
         self._queries = Queries(Channel(route, options.world.rank, self._channel.guard), options)
         self._pins = RunPins(self._channel, self._queries, options, receipts)
         self._subscriber = Subscriber(
@@ -303,7 +303,7 @@ class Stream:
             return None
         self._feed = None
         try:
-            return feed, next(feed.steps)
+            return feed, self._reporter.while_reading_files(feed.steps.__next__)
         except _SHORTCUT_FAULTS:
             self._shortcut_failed = True
             return None
@@ -326,9 +326,14 @@ class Stream:
         shortcut = self.options.shortcut and not (self._shortcut_failed or skip)
         opened = self._subscriber.open(shortcut=shortcut, skip=skip)
         if opened.shortcut is None:
-            return socket_feed(self._channel, opened, self.options.prefetch)
+            return socket_feed(
+                self._channel, opened, self.options.prefetch, self._reporter.still_waiting
+            )
+        open_files = functools.partial(
+            local_feed, self.settings, self.options.world, opened.cursor, opened.shortcut
+        )
         try:
-            feed = local_feed(self.settings, self.options.world, opened.cursor, opened.shortcut)
+            feed = self._reporter.while_reading_files(open_files)
         except _SHORTCUT_FAULTS:
             self._shortcut_failed = True
             return None

@@ -109,22 +109,28 @@ class Channel:
 
     def tell(self, kind: str, body: Header) -> None:
         """Send a message that has no answer, under the id of the last request."""
+        self._connected().send(encode(kind, self._request_id, body))
+
+    def _connected(self) -> Connection:
         if self._connection is None or self.forked:
             self._connection = Connection(self.endpoint, self._route.keys)
-        self._connection.send(encode(kind, self._request_id, body))
+        return self._connection
 
     def request(self, kind: str, body: Header, answer: str) -> tuple[Header, Arrays]:
         """Send a request once, and return the first message of the type `answer` that comes for it."""
         self._request_id += 1
-        self.tell(kind, body)
+        self._connected().send(encode(kind, self._request_id, body), is_request=True)
         message = self.receive(answer)
         self._failover.answered()
         return message
 
-    def receive(self, kind: str, *, patient: bool = False) -> tuple[Header, Arrays]:
+    def receive(
+        self, kind: str, *, patient: bool = False, on_wait: Callable[[], None] | None = None
+    ) -> tuple[Header, Arrays]:
         """Return the next message of the type `kind` that answers the last request.
 
         With `patient`, ignore the timeout, and wait for as long as the daemon shows that it is alive.
+        `on_wait` is called for each slice of a wait but the first, and may `tell` the daemon something.
         """
         if self._connection is None:
             raise ConnectionLostError("is not connected")
@@ -133,7 +139,7 @@ class Channel:
             message = connection.receive(SLICE_SECONDS)
             if message is None:
                 transfer = transfer or Transfer(self._clock)
-                message = self._await_message(connection, transfer, patient)
+                message = self._await_message(connection, transfer, patient, on_wait)
             header, arrays = message
             if header["type"] == "error" and header["id"] in (0, self._request_id):
                 raise error_in(header)
@@ -149,7 +155,11 @@ class Channel:
                 raise NotReadyError("It is still working on the request.")
 
     def _await_message(
-        self, connection: Connection, transfer: Transfer, patient: bool
+        self,
+        connection: Connection,
+        transfer: Transfer,
+        patient: bool,
+        on_wait: Callable[[], None] | None,
     ) -> tuple[Header, Arrays]:
         """Wait for the next message, and watch the link for silence meanwhile.
 
@@ -158,6 +168,8 @@ class Channel:
         try:
             while True:
                 self.guard.raise_if_closing()
+                if on_wait:
+                    on_wait()
                 movement = connection.watch(transfer.slice_seconds)
                 if message := connection.receive(0):
                     return message

@@ -91,8 +91,8 @@ class Connection:
         self._poller.register(socket, zmq.POLLIN)
         self._poller.register(self._monitor, zmq.POLLIN)
 
-    def send(self, frame: bytes) -> None:
-        self._sent_large_request = len(frame) >= _LARGE_REQUEST_BYTES
+    def send(self, frame: bytes, *, is_request: bool = False) -> None:
+        self._sent_large_request = is_request and len(frame) >= _LARGE_REQUEST_BYTES
         self._set_close_at_exit()
         # A send that fails means that the connection has ended, which `receive` reports.
         with suppress(zmq.Again):

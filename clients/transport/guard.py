@@ -10,6 +10,7 @@ Invariants:
 - `close` returns once `release` has run. Where it cannot wait for that, the work that is in its
   way runs `release` as it ends.
 - Afterwards, work may begin again.
+- Work may `lend` the socket while it does something else. It has the socket back before it goes on.
 """
 
 import os
@@ -24,7 +25,7 @@ T = TypeVar("T")
 _CLOSE_SECONDS = 2.0
 """How long `close` waits for work to end. There is a limit because work may hang on a disk, or need a
 lock held by the code that a signal handler interrupted."""
-_TURN_SECONDS = 0.5
+_TURN_SECONDS = 0.25
 
 
 class ClosedError(ShardfeedError):
@@ -45,6 +46,8 @@ class Guard:
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
+        self._loan_lock = threading.Lock()
+        self._is_lent = False
         self._closers: set[object] = set()
         self._is_busy = False
         self._is_release_owed = False
@@ -69,14 +72,32 @@ class Guard:
                 if self._is_release_owed:
                     self._release(release)
 
-    def run_between_work(self, work: Callable[[], None]) -> None:
-        """Run a piece of work that never waits, from a thread of its own. Give up if other work goes on."""
+    def run_between_work(self, work: Callable[[], None]) -> bool:
+        """Run work that never waits, from a thread of its own. Return False if other work goes on."""
         lock = self._lock
-        if lock.acquire(timeout=_TURN_SECONDS):
-            try:
+        if not lock.acquire(timeout=_TURN_SECONDS):
+            return False
+        try:
+            work()
+        finally:
+            lock.release()
+        return True
+
+    def lend(self, read: Callable[[], T]) -> T:
+        """Call `read`, which is within `run` and uses no socket. `run_while_lent` may use it meanwhile."""
+        try:
+            self._is_lent = True
+            return read()
+        finally:
+            self._is_lent = False
+            with self._loan_lock:  # wait for a borrower that has begun
+                pass
+
+    def run_while_lent(self, work: Callable[[], None]) -> None:
+        """Run work that never waits, from a thread of its own, if the socket is lent now."""
+        with self._loan_lock:
+            if self._is_lent:
                 work()
-            finally:
-                lock.release()
 
     def close(self, release: Callable[[], None]) -> None:
         lock, closer = self._lock, object()

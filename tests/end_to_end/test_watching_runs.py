@@ -1,15 +1,20 @@
 """What `status`, the metrics and the log say of a run."""
 
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 
 import pytest
 
-from shardfeed import Client
+from shardfeed import Client, ShardfeedError
+from shardfeed.protocol.streams.tokens.gather import Gatherer
 from tests.support.commands import shardfeed_in_process
 from tests.support.daemon import until
 from tests.support.metrics import metrics, with_metrics
+from tests.support.relay import Relay
 from tests.support.root import documents
 
 pytestmark = pytest.mark.slow
@@ -113,6 +118,49 @@ def test_the_rank_that_does_nothing_but_ask_is_the_one_that_waits(daemon, run):
         0: False,
         1: True,
     }
+
+
+def read_on(stream):
+    with suppress(ShardfeedError):  # the test closes the stream
+        for _ in stream:
+            time.sleep(0.1)  # stands for a training step
+
+
+def waits_now(daemon, run):
+    return daemon.status()["runs"].get(run, {}).get("waiting", 0) > 0.34
+
+
+def test_a_trainer_whose_disk_hangs_shows_as_waiting_while_it_waits(daemon, run, monkeypatch):
+    recovered, read = threading.Event(), Gatherer.read
+    stream = daemon.client.tokens(16, 2, run=run)
+    next(stream)
+    run_once(daemon, run, tokens=32, waiting=0)
+    monkeypatch.setattr(Gatherer, "read", lambda *given: recovered.wait() and read(*given))
+    with ThreadPoolExecutor() as pool:
+        taken = pool.submit(take, [stream], 200)
+        try:
+            until(lambda: waits_now(daemon, run), 20)
+            assert not taken.done()
+        finally:
+            recovered.set()
+        taken.result()
+
+
+def test_a_trainer_whose_link_is_slow_shows_as_waiting_while_it_waits(daemon, run):
+    daemon.root.shard("long/a.bin", documents(2, 300, longest=2000))
+    until(lambda: daemon.client.tokens(1024, 32).steps_left() > 5)
+    with Relay(daemon.endpoint, down=50_000) as relay, Client(relay.endpoint) as client:
+        stream = client.tokens(1024, 32, epochs=None, prefetch=1, run=run)
+        next(stream)
+        run_once(daemon, run, tokens=32 * 1024, waiting=0)
+        relay.rates["down"] = 1000  # a batch then takes a minute
+        with ThreadPoolExecutor() as pool:
+            pool.submit(read_on, stream)
+            try:
+                until(lambda: waits_now(daemon, run), 20)
+            finally:
+                stream.close()
+        assert relay.connections == 1
 
 
 def test_one_burst_of_batches_gives_no_rate(daemon, run):
