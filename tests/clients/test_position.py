@@ -11,7 +11,6 @@ from shardfeed.protocol.streams.world import World
 OPENED = Cursor(snapshot="old", ledger=PagedLedger.of({"taken": [3]}))
 BATCH = Step({"idx": [7]}, 1.0, 0, 1)
 LAST_BATCH = Step({"idx": [8]}, 1.0, 0, 2, following=Cursor(epoch=1))
-NO_BATCH = Step({}, 0.0, 0, 0, following=Cursor(round=1))
 
 
 def new_position(epochs=2, run=None, snapshot=None):

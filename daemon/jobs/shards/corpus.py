@@ -26,7 +26,7 @@ from shardfeed.daemon.jobs.shards.val_sources import (
     source_names,
 )
 from shardfeed.daemon.jobs.text.recipe import shards_named_for_texts
-from shardfeed.daemon.problems import Problem, hung_volume, warning
+from shardfeed.daemon.problems import Problem, warning
 from shardfeed.protocol.errors import NotReadyError, RejectedInputError, ShardfeedError
 from shardfeed.protocol.files import written_whole
 from shardfeed.protocol.objects import DamagedObjectError, snapshot_name, version_of
@@ -175,14 +175,13 @@ class CorpusStage(Product):
     def problems_for(self, name: str | None) -> Iterator[Problem]:
         """Yield the problems of the folder as a whole. A stream finds those of its shards in `facts`."""
         config, surveys = self.context.config, self._surveys
-        whole = {str(config.file), str(shards_folder(config))}
+        hung = surveys.listing and surveys.listing.hung
+        whole = {str(path) for path in (config.file, shards_folder(config), hung) if path}
         yield from self.builds.problems()
         yield from (problem for problem in self.problems() if problem not in self._holdout_warnings)
         of_listing = problems_of_listing(surveys.listing, shards_spec(config))
         of_surveys = (*of_listing, *surveys.builds.problems(), *surveys.problems())
         yield from (problem for problem in of_surveys if problem.file in whole)
-        if surveys.listing and surveys.listing.hung:
-            yield hung_volume(surveys.listing.hung)
 
     def _is_of_another_folder(self) -> bool:
         """Return whether the corpus in service lists a folder that is no longer `shards.dir`."""
