@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from shardfeed.clients.feeds import Feed
 from shardfeed.clients.position import Position, StreamOptions
@@ -33,6 +33,21 @@ _RECENT_SECONDS = 10
 _WAITING_SHARE = 0.1
 
 
+class _Rates(NamedTuple):
+    waiting_share: float = 0.0
+    rows_per_second: float = 0.0
+    job_rows_per_second: float = 0.0
+    """The rate of all ranks together."""
+
+    def after_waiting(self, seconds: float) -> "_Rates":
+        kept = math.exp(-seconds / _RECENT_SECONDS)
+        return _Rates(
+            1 - (1 - self.waiting_share) * kept,
+            self.rows_per_second * kept,
+            self.job_rows_per_second * kept,
+        )
+
+
 class _Pace:
     """Sums of a trainer's time and rows, in which what is `_RECENT_SECONDS` old counts 1/e as much."""
 
@@ -40,8 +55,8 @@ class _Pace:
         self._since = time.monotonic()
         self._seconds = self.waited = self.rows = self.job_rows = 0.0
 
-    def rates(self, now: float) -> tuple[float, float, float]:
-        """Return the share of the time waited, and this rank's and all ranks' rows a second."""
+    def rates(self, now: float) -> _Rates:
+        """Call this only as a batch is taken, so that a step's time and its rows grow old together."""
         elapsed, self._since = now - self._since, now
         sums = self.waited, self.rows, self.job_rows
         waited, rows, job_rows = (
@@ -50,7 +65,7 @@ class _Pace:
         kept = math.exp(-elapsed / _RECENT_SECONDS)
         self._seconds = (self._seconds + elapsed) * kept
         self.waited, self.rows, self.job_rows = (one * kept for one in sums)
-        return min(1.0, waited), rows, job_rows
+        return _Rates(min(1.0, waited), rows, job_rows)
 
 
 class Reporter:
@@ -59,11 +74,11 @@ class Reporter:
     ) -> None:
         self._channel, self._kind, self._options, self._position = channel, kind, options, position
         self.asked_at = time.monotonic()
-        """When the trainer last asked for a batch. The stream sets this."""
-        self._due = self._timer_ends = 0.0
+        """When the trainer began to wait for its next step. The stream sets this as the trainer asks."""
+        self._due = self._timer_ends = self._sent_at = 0.0
         self._needs: list[str] = []
         self._pace, self._has_had_batch = _Pace(), False
-        self._rates = 0.0, 0.0, 0.0
+        self._rates = _Rates(waiting_share=1.0)
         self._stream: str | None = None
         self._outlook: Outlook | None = None
         self._rows_in_segment = 0.0
@@ -96,28 +111,27 @@ class Reporter:
         pace.job_rows += job_rows
         pace.rows += rows
         pace.waited += now - self.asked_at
+        self.asked_at = now
         if self._is_shortcut:
             self._shortcut_samples += rows
             self._shortcut_bytes += size
         self._unreported = after
         if now >= self._due or following:
-            self._measure_pace(now, is_waiting=False)
+            self._measure_pace(now)
             self.send_unreported()
         elif now >= self._timer_ends:
             self._start_timer(now)
 
-    def waiting(self) -> None:
+    def report_wait(self) -> None:
         """Report that the trainer waits for the step at its position, if a report is due."""
         if (now := time.monotonic()) >= self._due:
-            self._pace.waited += now - self.asked_at
-            self.asked_at = now
-            self._measure_pace(now, is_waiting=True)
-            self._send(self._position.cursor, is_waiting=True)
+            rates = self._rates.after_waiting(now - self.asked_at)
+            self._send(self._position.cursor, rates, is_waiting=True)
 
-    def still_waiting(self) -> None:
+    def report_long_wait(self) -> None:
         """Report a wait that has grown long. Call this as often as you like while it lasts."""
-        if time.monotonic() - self.asked_at >= _LONG_WAIT_SECONDS:
-            self.waiting()
+        if time.monotonic() - max(self.asked_at, self._sent_at) >= _LONG_WAIT_SECONDS:
+            self.report_wait()
 
     def while_reading_files(self, read: Callable[[], T]) -> T:
         """Call `read`, which uses no socket. If it takes long, the timer reports that the trainer waits."""
@@ -127,7 +141,7 @@ class Reporter:
 
     def send_unreported(self) -> None:
         if self._unreported:
-            self._send(self._unreported, is_waiting=False)
+            self._send(self._unreported, self._rates, is_waiting=False)
 
     def _start_timer(self, now: float) -> None:
         """The timer is a daemon thread only if this one is, so no socket is closed under it at exit."""
@@ -142,21 +156,20 @@ class Reporter:
             self._channel.guard.run_while_lent(self._watch_read)
 
     def _watch_read(self) -> None:
-        self.still_waiting()
+        self.report_long_wait()
         if (now := time.monotonic()) >= self._timer_ends:
             self._start_timer(now)
 
-    def _measure_pace(self, now: float, *, is_waiting: bool) -> None:
-        """This is done only as the trainer asks, since a burst of batches by itself would seem too fast."""
-        self._due = 0.0 if is_waiting else now + _REPORT_SECONDS
+    def _measure_pace(self, now: float) -> None:
+        self._due = now + _REPORT_SECONDS
         if self._has_had_batch:
             self._rates = self._pace.rates(now)
         else:  # the wait for the first batch may take hours, and says nothing of the training's pace
-            self._pace, self._has_had_batch = _Pace(), not is_waiting
-            self._rates = float(is_waiting), 0.0, 0.0
+            self._pace, self._rates, self._has_had_batch = _Pace(), _Rates(), True
 
-    def _send(self, cursor: Cursor, *, is_waiting: bool) -> None:
-        (share, rows_per_second, job_rows_per_second), world = self._rates, self._options.world
+    def _send(self, cursor: Cursor, rates: _Rates, *, is_waiting: bool) -> None:
+        (share, rows_per_second, job_rows_per_second), world = rates, self._options.world
+        self._sent_at = time.monotonic()
         report = TrainerReport(
             host=socket.gethostname(),
             run=self._options.run,

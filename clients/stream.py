@@ -327,7 +327,7 @@ class Stream:
         opened = self._subscriber.open(shortcut=shortcut, skip=skip)
         if opened.shortcut is None:
             return socket_feed(
-                self._channel, opened, self.options.prefetch, self._reporter.still_waiting
+                self._channel, opened, self.options.prefetch, self._reporter.report_long_wait
             )
         open_files = functools.partial(
             local_feed, self.settings, self.options.world, opened.cursor, opened.shortcut

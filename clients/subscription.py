@@ -78,7 +78,7 @@ class Subscriber:
 
     def _open_here(self, snapshot: str, *, recover: bool, shortcut: bool, skip: int) -> Opened:
         position, cursor = self._position, self._position.cursor
-        self._reporter.waiting()
+        self._reporter.report_wait()
         shortcut = shortcut and self._channel.endpoint.path is not None
         opened = self._subscribe(cursor, snapshot, recover=recover, shortcut=shortcut, skip=skip)
         if opened.shortcut is not None and not shortcut:
@@ -135,7 +135,7 @@ class Subscriber:
 
     def _ask_to_resolve(self, run: str | None, receipt: str | None = None) -> Resolved:
         position, options = self._position, self._options
-        self._reporter.waiting()
+        self._reporter.report_wait()
         request = ResolveRequest(
             self.settings,
             options.world,

@@ -84,14 +84,20 @@ class Guard:
         return True
 
     def lend(self, read: Callable[[], T]) -> T:
-        """Call `read`, which is within `run` and uses no socket. `run_while_lent` may use it meanwhile."""
+        """Within `run`, call `read`, which uses no socket. Meanwhile `run_while_lent` may use the socket."""
         try:
             self._is_lent = True
-            return read()
-        finally:
-            self._is_lent = False
-            with self._loan_lock:  # wait for a borrower that has begun
-                pass
+            result = read()
+            self._end_loan()
+        except BaseException:  # `finally` would not serve, since Ctrl-C may interrupt `_end_loan` too
+            self._end_loan()
+            raise
+        return result
+
+    def _end_loan(self) -> None:
+        self._is_lent = False
+        with self._loan_lock:  # wait for a borrower that has begun
+            pass
 
     def run_while_lent(self, work: Callable[[], None]) -> None:
         """Run work that never waits, from a thread of its own, if the socket is lent now."""

@@ -78,9 +78,11 @@ class Peer:
         kind = KINDS.get(report.kind or "")
         self.needs = [key for version in needs for key in kind.keys_needed(version)] if kind else []
         now = time.monotonic()
-        # A trainer that accumulates gradients reports twice in quick succession, and then not for long.
-        gap = now - self._reported_at if self._report else 0.0
-        self._report_gap = max(gap, self._report_gap / 2)
+        if last := self._report:
+            # A trainer reports often while it waits or accumulates gradients, and then not for long.
+            gap, has_moved = now - self._reported_at, report.step != last.step
+            kept = 0.5 ** (gap / _GAP_HALF_LIFE_SECONDS) if has_moved else 1.0
+            self._report_gap = max(gap, self._report_gap * kept)
         self._report, self._reported_at = report, now
 
     def describe(self, now: float) -> TrainerReport:
