@@ -13,7 +13,7 @@ from shardfeed.protocol.streams.kinds import KINDS
 from shardfeed.protocol.streams.paged_ledger import Page
 from shardfeed.protocol.wire.requests import TrainerReport
 
-_REPORT_HOLDS_SECONDS = 5
+_REPORT_HOLDS_SECONDS, _GAP_HALF_LIFE_SECONDS = 5, 10
 
 
 def lane_of(kind: str, *, is_first: bool) -> str:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import Future
 
@@ -160,6 +161,25 @@ def test_close_does_not_wait_for_work_that_hangs(monkeypatch):
     assert log == []
     may_end.set()
     assert (worker.result(30), log) == ("result", ["worked", "released"])
+
+
+def test_ctrl_c_does_not_take_a_lent_socket_from_its_borrower():
+    guarded, log, borrowed = guard.Guard(), [], threading.Event()
+
+    def borrow():
+        borrowed.set()
+        time.sleep(0.2)  # the lender has then begun to wait for its socket
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.2)
+        log.append("given back")
+
+    def read():
+        on_a_thread(lambda: guarded.run_while_lent(borrow))
+        borrowed.wait(30)
+
+    with pytest.raises(KeyboardInterrupt):
+        guarded.lend(read)
+    assert log == ["given back"]
 
 
 def test_a_client_holds_nothing_alive_and_can_be_pickled(tmp_path):
