@@ -84,7 +84,7 @@ class Guard:
         return True
 
     def lend(self, read: Callable[[], T]) -> T:
-        """Within `run`, call `read`, which uses no socket. Meanwhile `run_while_lent` may use the socket."""
+        """Within `run`, call `read`, which uses no socket, and let `run_while_lent` use the socket."""
         try:
             self._is_lent = True
             result = read()

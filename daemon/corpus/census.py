@@ -120,9 +120,7 @@ class Census:
             for _, source, index in self._indexes("looking for copies", sweep, sweeps):
                 for documents in in_chunks(index.documents):
                     own = documents["hash"][(documents["hash"] >> 1) % sweeps == sweep]
-                    distinct = np.unique(
-                        own
-                    )  # so that a document with a billion copies takes no room
+                    distinct = np.unique(own)  # a document's copies then take no room
                     by_source[source].duplicates += len(own)
                     parts.append(distinct)
                     owners.append(np.full(len(distinct), numbers[source], np.int32))
