@@ -55,6 +55,16 @@ def launched_world() -> World:
     return World()
 
 
+def require_joined(processes: int, framework: str, remedy: str) -> None:
+    """Refuse a training whose framework counts one process, where a launcher has started several."""
+    if processes == 1 and (launched := launched_world().size) > 1:
+        raise UsageError(
+            f"A launcher has started {launched} processes, but {framework} has not joined them, so each "
+            f"would train a model of its own on the same batches. {remedy}. If each process is meant "
+            "to train alone, set RANK=0 and WORLD_SIZE=1 in its environment."
+        )
+
+
 def _signs_of_other_ranks() -> Iterator[str]:
     """Yield each sign that this process is one of several, worded for an error message."""
     for name in (*_SIZE_VARIABLES, *_srun_size_variables()):

@@ -18,6 +18,7 @@ from shardfeed.clients._training.factory import (
 )
 from shardfeed.clients._training.lightning_batches import InfoKeeper, InfoKeepingLoader
 from shardfeed.clients._training.lightning_loader import CheckpointState, TrainingLoader
+from shardfeed.clients.launch import require_joined
 from shardfeed.clients.torch import Loader
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.streams.state import Allow, checked_allow
@@ -65,6 +66,8 @@ class StreamDataModule(LightningDataModule):
                 "ones. Leave it out, and in place of the data module write: "
                 "DataLoader(list(itertools.islice(Loader(stream), 2)), batch_size=None)"
             )
+        remedy = "Set its devices= to the processes on each host, and num_nodes= to the hosts"
+        require_joined(self.trainer.world_size, "Lightning's Trainer", remedy)
         if self._val:
             self._val_dataloader()  # this refuses a wrong stream before the first step
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]

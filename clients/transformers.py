@@ -45,6 +45,7 @@ from shardfeed.clients._training.progress import (
 )
 from shardfeed.clients.accumulation import weigh_step
 from shardfeed.clients.batch import Batch
+from shardfeed.clients.launch import require_joined
 from shardfeed.clients.torch import Loader
 from shardfeed.protocol.errors import UsageError
 from shardfeed.protocol.streams.state import Allow, checked_allow
@@ -129,6 +130,10 @@ class StreamTrainer(StreamEvaluator):
                 "auto_find_batch_size cannot change the batch size of a stream. Leave it out. To need "
                 "less memory, lower the stream's batch size and raise gradient_accumulation_steps."
             )
+        remedy = (
+            "Start them with torchrun, and with no GPU write: TrainingArguments(..., use_cpu=True)"
+        )
+        require_joined(self.args.world_size, "the Trainer", remedy)
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)

@@ -26,6 +26,12 @@ separator = 0
 group_by = '^([^/]+)/'
 docs_per_source = 10
 """
+_WHAT_IS_BUILT = {
+    "val": "the validation documents",
+    "bpe": "the tokenizer's table of merges",
+    "encoder": "the whole tokenizer, for C",
+    "calibration": "a set of texts with a teacher's embeddings",
+}
 
 
 class _SampleRoot:
@@ -73,10 +79,10 @@ def run_demo() -> None:
                 "2. Started `shardfeed serve` on it. It tokenizes the text, and builds:", flush=True
             )
             events = client.events()
-            _show_events(events, {"val", "bpe", "encoder", "calibration"})
+            _show_events(events, set(_WHAT_IS_BUILT))
             _train(client)
             print(f"   {_val_summary(root.path)}")
-            print("5. Landed more text, in text/wiki. With no restart:", flush=True)
+            print("5. Added more text, in text/wiki. With no restart:", flush=True)
             root.land_text("wiki")
             while "wiki" not in _val_summary(root.path):
                 _show_events(events, {"val"})
@@ -106,7 +112,10 @@ def _show_events(events: Iterator[Event], kinds: set[str]) -> None:
             raise ProblemError(event.name, "the demo's build failed", "See the daemon's log above")
         if event.type in kinds:
             kinds = kinds - {event.type}
-            print(f"   {event.type}: {event.name} is at version {event.version}", flush=True)
+            print(
+                f"   {event.name}, {_WHAT_IS_BUILT[event.type]}: version {event.version[:8]}",
+                flush=True,
+            )
 
 
 def _train(client: Client) -> None:

@@ -170,6 +170,8 @@ def _detail(job: Status) -> str:
     if progress := job.get("progress"):
         share = f" {progress['done'] / progress['total']:.0%}" if progress["total"] else ""
         return f"{progress['item']}{share}"
+    if job["state"] == "waiting":
+        return "no input yet"
     return ", ".join(
         f"{job[key]:,} {key}"
         for key in ("sources", "files", "parts", "shards", "documents", "tokens", "merges")

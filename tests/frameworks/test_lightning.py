@@ -296,6 +296,13 @@ def test_a_compiled_step_is_compiled_once(streams):
     assert (trainer.global_step, len(graphs)) == (12, 1)
 
 
+def test_processes_that_the_trainer_has_not_joined_are_refused(fit, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UsageError, match=r"started 2 processes.*devices="):
+        fit(max_steps=1)
+
+
 def test_overfit_batches_is_refused_with_a_remedy_that_works(fit, streams):
     options = {"overfit_batches": 2, "max_epochs": 3, "enable_checkpointing": False}
     with pytest.raises(UsageError, match=r"overfit_batches.*write: DataLoader") as refusal:

@@ -410,6 +410,19 @@ def test_a_learnt_prompt_has_no_targets(trainer_of, streams, smoothing):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(validation_loss(direct, streams.val()))
 
 
+def test_processes_that_the_trainer_has_not_joined_are_refused(trainer_of, monkeypatch):
+    trainer = trainer_of(Bigram(), max_steps=1)
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    with pytest.raises(
+        UsageError, match=r"started 2 processes.*use_cpu=True.*RANK=0 and WORLD_SIZE=1"
+    ):
+        trainer.train()
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert trainer.train().global_step == 1
+
+
 def test_an_option_that_cannot_work_is_refused_by_name(trainer_of, streams):
     sets = partial(streams.client.calibration, "v6", 300)
     evaluating = {"eval_strategy": "steps", "eval_steps": 2}

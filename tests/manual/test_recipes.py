@@ -1,6 +1,7 @@
 """The recipes of the guides, as they are written there."""
 
 import ast
+import re
 import shlex
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from tests.support.daemon import serving, shardfeed
 from tests.support.manual import code_under
-from tests.support.root import Root, documents
+from tests.support.root import Root, documents, val_of
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +42,7 @@ def test_annealing(root):
 
 
 def test_adding_a_source(root):
-    rows = rows_in(run_recipe(root, "mix-sources", "Add a source in mid-run"))
+    rows = rows_in(run_recipe(root, "mix-sources", "Change the weights, or add a source"))
     assert rows == pytest.approx({"web": 700, "code": 100}, abs=2)
 
 
@@ -58,3 +59,16 @@ def test_finding_a_spike(root):
     for row, (name, offset) in enumerate(origins):
         assert f"Rank 0, row {row}: {name}, offset {offset}\n" in shown
     assert shown.count("Rank 1") == len(origins) == 2
+
+
+def test_validating_on_ones_own_shards(tmp_path):
+    root = Root(tmp_path / "data")
+    root.shard("web/train.bin", documents(0, 2000))
+    own = root.shard("web/val.bin", documents(1, 300))
+    assert shardfeed("init", root).returncode == 0
+    heading = "Validate on your own validation shards"
+    recipe = code_under("docs/3-guides/add-data.md", heading, "toml")
+    config = re.sub(r"(?m)^docs_per_source = .*", "", (root / "shardfeed.toml").read_text())
+    (root / "shardfeed.toml").write_text(config.replace("[val]\n", f"[val]\n{recipe}"))
+    assert shardfeed("build", root).returncode == 0
+    assert (root / "val.bin").read_bytes() == val_of(own, per_source=300)

@@ -21,6 +21,5 @@ output = subprocess.check_output([*COMMAND, "status", root], env=terminal, text=
 console = Console(record=True, width=80, file=io.StringIO())
 console.print(Text.from_ansi(output.rstrip()))
 svg = console.export_svg(title=f"shardfeed status {root}")
-Path(picture).write_text(
-    re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL)
-)  # no font is downloaded
+# With no addresses in it, the picture downloads no font.
+Path(picture).write_text(re.sub(r"@font-face \{.*?\}|<!--.*?-->", "", svg, flags=re.DOTALL))

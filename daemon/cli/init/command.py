@@ -22,6 +22,7 @@ from shardfeed.daemon.cli.terminal import echo, passed_over_lines
 from shardfeed.daemon.config.load import load_config
 from shardfeed.daemon.config.schema import CONFIG_NAME, Config
 from shardfeed.daemon.jobs.calibration.parts.job import PartsJob
+from shardfeed.daemon.jobs.calibration.parts.names import parts_by_set
 from shardfeed.daemon.jobs.shards.contents.layout import NotAShardError
 from shardfeed.daemon.jobs.shards.contents.separator_position import first_of_each_series
 from shardfeed.daemon.jobs.shards.folder import no_shard_warning, passed_over_status
@@ -40,7 +41,7 @@ from shardfeed.daemon.problems import (
 )
 from shardfeed.daemon.watching.listing import Tally
 from shardfeed.daemon.watching.scan import scan
-from shardfeed.protocol.text import counted
+from shardfeed.protocol.text import counted, listed
 
 _MOST_EXAMINED = 32
 _SPARE_VAL_PATH = "shardfeed-val.bin"
@@ -79,7 +80,8 @@ def _choose(config: Config, tokenizer: SpecialIds | None, *, is_for_text: bool) 
     """With `is_for_text`, a root that has no data yet is taken to wait for text."""
     folder, tokenizer_folder = config.resolve(config.text.dir), config.resolve(config.bpe.source)
     texts = {name: stamp.size for name, stamp in scan(text_spec(folder)).files.items()}
-    is_raw = bool(is_for_text or texts or scan(PartsJob.inputs(config)).files)
+    sets = parts_by_set(scan(PartsJob.inputs(config)).files)
+    is_raw = bool(is_for_text or texts or sets)
     files = read_files(tokenizer_folder) if is_raw and tokenizer_folder.exists() else {}
     shards = _foreign_shards(config)
     if texts and not (files or shards):
@@ -91,6 +93,8 @@ def _choose(config: Config, tokenizer: SpecialIds | None, *, is_for_text: bool) 
         choices |= {choice.key: choice for choice in tokenizer_choices(loaded)}
     if shards or not is_raw:  # the shards that are there know better than the tokenizer
         choices |= {choice.key: choice for choice in _choose_for_shards(config, tokenizer)}
+    if sets:
+        echo(f"Found {counted(len(sets), 'calibration set')}: {listed(sorted(sets))}.")
     if files and (texts or not shards):
         echo(f"Found {counted(len(texts), 'file')} of text in {folder}.")
         choices |= {choice.key: choice for choice in text_val_choices(folder, texts, shards)}

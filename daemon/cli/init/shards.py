@@ -193,5 +193,8 @@ def position_choices(heads: list[ExaminedHead]) -> Iterator[Choice]:
     elif position.is_before and not position.is_stated:
         yield Choice(key, "before", f"{evidence} But {differing[0]} differs.", is_sure=False)
     else:
-        evidence = f"{name} and {differing[0]} differ. Each header or index is followed."
+        evidence = (
+            f"The separator opens the documents in one of {name} and {differing[0]}, and closes them "
+            "in the other. Each is read as its header or index says."
+        )
         yield Choice(key, None, evidence)

@@ -71,7 +71,8 @@ def text_val_choices(folder: Path, texts: Mapping[str, int], shards: list[str]) 
 def _group_by_choices(texts: list[str], shards: list[str]) -> Iterator[Choice]:
     if not texts:
         evidence = (
-            "There is no text yet. Each folder that lands will be a source, as will each ending."
+            "There is no text yet. Each folder of text that lands will be a source, and loose files "
+            "will be grouped by their endings."
         )
         yield Choice("val.group_by", _BY_FOLDER_OR_ENDING, evidence)
         return

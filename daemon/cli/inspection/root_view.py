@@ -59,7 +59,7 @@ def _sources(screen: Screen, sources: list[tuple[str, Plain]]) -> Iterator[Text]
         yield from screen.lines(f"... and {len(sources) - _SOURCES_SHOWN:,} more; --json lists all")
     if sources:
         yield from screen.lines(
-            "DUPLICATES equal an earlier document. Only equal shards are left out.", "dim"
+            "DUPLICATES recur. They are trained on, unless their whole shard is a copy.", "dim"
         )
         yield from screen.lines("VAL COPIES equal a validation document, and are held out.", "dim")
 
