@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy.ma  # noqa: F401 - or `np.unique` imports it while a trainer waits for its first batch
 import zmq
 
 from shardfeed.daemon.feeder.control import (
