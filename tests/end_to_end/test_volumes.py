@@ -54,7 +54,8 @@ def test_a_hung_root(root, endpoint, serve, tmp_path):
     corpus, first_set = daemon.corpus()["snapshot"], daemon.snapshot()
 
     volume.hang()
-    until(lambda: hung(client).keys() == {"server", "val", "bpe", "encoder", "sets", "calibration"})
+    jobs = {"server", "text", "val", "bpe", "encoder", "sets", "calibration"}
+    until(lambda: hung(client).keys() == jobs)
     assert hung(client)["server"] == str(root)
     assert not client.status()["healthy"]
     with ExitStack() as stack:
