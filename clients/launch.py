@@ -61,7 +61,7 @@ def require_joined(processes: int, framework: str, remedy: str) -> None:
         raise UsageError(
             f"A launcher has started {launched} processes, but {framework} has not joined them, so each "
             f"would train a model of its own on the same batches. {remedy}. If each process is meant "
-            "to train alone, set RANK=0 and WORLD_SIZE=1 in its environment."
+            'to train alone, begin the program with: os.environ.update(RANK="0", WORLD_SIZE="1")'
         )
 
 

@@ -66,7 +66,7 @@ class StreamDataModule(LightningDataModule):
                 "ones. Leave it out, and in place of the data module write: "
                 "DataLoader(list(itertools.islice(Loader(stream), 2)), batch_size=None)"
             )
-        remedy = "Set its devices= to the processes on each host, and num_nodes= to the hosts"
+        remedy = "Start them with torchrun or srun, and set its devices= and num_nodes= to match"
         require_joined(self.trainer.world_size, "Lightning's Trainer", remedy)
         if self._val:
             self._val_dataloader()  # this refuses a wrong stream before the first step

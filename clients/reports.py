@@ -53,18 +53,22 @@ class _Pace:
 
     def __init__(self) -> None:
         self._since = time.monotonic()
-        self._seconds = self.waited = self.rows = self.job_rows = 0.0
+        self.waited = self.rows = self.job_rows = 0.0
+        """What has been counted since `rates` was last called."""
+        self._sums = [0.0] * 4
+        """The seconds, and then those three, of all the time before."""
 
     def rates(self, now: float) -> _Rates:
-        """Call this only as a batch is taken, so that a step's time and its rows grow old together."""
-        elapsed, self._since = now - self._since, now
-        sums = self.waited, self.rows, self.job_rows
+        """Call this only as a batch is taken, so that a step's time and its rows are counted together."""
+        latest = now - self._since, self.waited, self.rows, self.job_rows
+        self._since, self.waited, self.rows, self.job_rows = now, 0.0, 0.0, 0.0
+        age = latest[0] / _RECENT_SECONDS
+        # The latest counts are taken to be spread evenly over their time, so each has aged by a part of it.
+        kept, own = math.exp(-age), -math.expm1(-age) / age if age else 1.0
+        self._sums = [old * kept + new * own for old, new in zip(self._sums, latest, strict=True)]
         waited, rows, job_rows = (
-            one / max(self._seconds + elapsed, _REPORT_SECONDS) for one in sums
+            one / max(self._sums[0], _REPORT_SECONDS) for one in self._sums[1:]
         )
-        kept = math.exp(-elapsed / _RECENT_SECONDS)
-        self._seconds = (self._seconds + elapsed) * kept
-        self.waited, self.rows, self.job_rows = (one * kept for one in sums)
         return _Rates(min(1.0, waited), rows, job_rows)
 
 

@@ -1,5 +1,6 @@
 """What a slow trainer's reports say, and for how long the daemon believes them. The clock is simulated."""
 
+import math
 import time
 from types import SimpleNamespace
 
@@ -54,3 +55,11 @@ def test_a_slow_trainer_shows_its_true_rate_and_wait_all_through_its_step(monkey
     assert trainer.shown().samples_per_second == pytest.approx(1 / (step + wait))
     trainer.now += 4 * step
     assert trainer.shown().samples_per_second == 0
+
+
+def test_a_long_wait_fades_over_ten_seconds(monkeypatch):
+    trainer = Trainer(monkeypatch)
+    for wait in (0, 0, 60, *[0] * 10):
+        trainer.now += 1
+        trainer.take_a_batch(wait)
+    assert trainer.shown().waiting_share == pytest.approx(1 / math.e, abs=0.01)

@@ -414,9 +414,7 @@ def test_processes_that_the_trainer_has_not_joined_are_refused(trainer_of, monke
     trainer = trainer_of(Bigram(), max_steps=1)
     monkeypatch.setenv("SLURM_PROCID", "0")
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
-    with pytest.raises(
-        UsageError, match=r"started 2 processes.*use_cpu=True.*RANK=0 and WORLD_SIZE=1"
-    ):
+    with pytest.raises(UsageError, match=r"started 2 processes.*use_cpu=True.*os.environ"):
         trainer.train()
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "1")
