@@ -5,7 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import tokenizers
+
 from tests.support.batches import digests
+
+ENCODER = "tokenizer.enc.bin"
 
 
 def open_stream(client, kind, state=None, allow=None, **arguments):
@@ -42,17 +46,24 @@ def file_digest(path):
 def outputs(root):
     """The digest of val.bin, its manifest, the table and the encoder file, whatever their names."""
     paths = [*root.path.glob("*.bin"), *root.path.glob("*.json")]
-    return {path.name: file_digest(path) for path in sorted(paths)}
+    digests = {path.name: file_digest(path) for path in sorted(paths)}
+    if ENCODER in digests:
+        # The file names the version of tokenizers that made it, and that may differ from the recording's.
+        installed = tokenizers.__version__.encode()
+        digests[ENCODER] = _encoder_digest(root, lambda about: about.replace(installed, b"0.23.3"))
+    return digests
 
 
 def encoder_tables(root):
     """The digest of the encoder file without its `about`, which only says what it was made by."""
-    if not (path := root / "tokenizer.enc.bin").exists():
-        return None
+    return _encoder_digest(root, lambda _: b"") if (root / ENCODER).exists() else None
+
+
+def _encoder_digest(root, change_about):
     from shardfeed.daemon.jobs.encoder.layout import EncoderFile  # the first release has none
 
-    tables = replace(EncoderFile.unpack(path.read_bytes()), about=b"")
-    return hashlib.sha256(tables.pack()).hexdigest()
+    file = EncoderFile.unpack((root / ENCODER).read_bytes())
+    return hashlib.sha256(replace(file, about=change_about(file.about)).pack()).hexdigest()
 
 
 def fetched(client, name, version=None):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.stored.archives import releases_with, unpack
 from tests.stored.checks import assert_same_batches, assert_same_versions
-from tests.stored.results import encoder_tables, outputs
+from tests.stored.results import ENCODER, encoder_tables, outputs
 from tests.stored.script_roots import example_configuration
 
 pytestmark = pytest.mark.slow
@@ -14,7 +14,7 @@ CONFIGURED, UNCONFIGURED = "scripts_with_the_example_configuration", "scripts_wi
 
 def assert_same_results(daemon, expected):
     assert_same_versions(daemon, expected)
-    ignored = {"tokenizer.enc.bin": None}  # its bytes name the version of tokenizers, too
+    ignored = {ENCODER: None}  # its tables are compared by themselves
     assert outputs(daemon.root) | ignored == expected["outputs"] | ignored
     assert_same_batches(daemon.root, expected["streams"], expected["batches"])
 

@@ -252,7 +252,9 @@ class Job:
     def _new_step(self, info, state, newest):
         run, validation = self._run, {}
         if run and not self._snapshot and self._kind == "tokens":
-            if info.snapshot not in run.snapshots and info.snapshot != self._judge.snapshot:
+            # The round of the step before may be from before a wipe, and then it pins nothing.
+            before = self._steps[-1].info.snapshot if self._steps else self._judge.snapshot
+            if info.snapshot not in run.snapshots and info.snapshot != before:
                 validation = run.validation
                 _, version = versions_in(info.snapshot)
                 assert run.version in (None, version), f"the run's version is not held out: {info}"
