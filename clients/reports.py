@@ -54,9 +54,9 @@ class _Pace:
     def __init__(self) -> None:
         self._since = time.monotonic()
         self.waited = self.rows = self.job_rows = 0.0
-        """What has been counted since `rates` was last called."""
+        """The seconds waited, this rank's rows and all ranks' rows, since `rates` was last called."""
         self._sums = [0.0] * 4
-        """The seconds, and then those three, of all the time before."""
+        """The aged sums up to that call: the seconds that passed, `waited`, `rows` and `job_rows`."""
 
     def rates(self, now: float) -> _Rates:
         """Call this only as a batch is taken, so that a step's time and its rows are counted together."""
@@ -165,6 +165,7 @@ class Reporter:
             self._start_timer(now)
 
     def _measure_pace(self, now: float) -> None:
+        """The timer never measures the pace, since a burst of batches by itself would seem too fast."""
         self._due = now + _REPORT_SECONDS
         if self._has_had_batch:
             self._rates = self._pace.rates(now)

@@ -89,9 +89,8 @@ class Guard:
             self._is_lent = True
             result = read()
             self._end_loan()
-        except (
-            BaseException
-        ):  # `finally` would not serve, since Ctrl-C may interrupt `_end_loan` too
+        except BaseException:
+            # `finally` would not serve, since Ctrl-C may interrupt the first `_end_loan` too.
             self._end_loan()
             raise
         return result

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy.ma  # noqa: F401 - or `np.unique` imports it while a trainer waits for its first batch
+# `np.unique` would otherwise import this module while a trainer waits for its first batch.
+import numpy.ma  # noqa: F401
 import zmq
 
 from shardfeed.daemon.feeder.control import (

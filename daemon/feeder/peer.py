@@ -79,7 +79,8 @@ class Peer:
         self.needs = [key for version in needs for key in kind.keys_needed(version)] if kind else []
         now = time.monotonic()
         if last := self._report:
-            # A trainer reports often while it waits or accumulates gradients, and then not for long.
+            # A trainer reports often while it waits or accumulates gradients, and is then silent for
+            # a whole step. So its longest gap is forgotten slowly, and not at all during a wait.
             gap, has_moved = now - self._reported_at, report.step != last.step
             kept = 0.5 ** (gap / _GAP_HALF_LIFE_SECONDS) if has_moved else 1.0
             self._report_gap = max(gap, self._report_gap * kept)

@@ -123,9 +123,8 @@ class WindowSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (
-            self.pack
-        ):  # packed rows have `position_ids` either way, so the setting makes no difference
+        if self.pack:
+            # Packed rows have `position_ids` either way, so the setting makes no difference.
             object.__setattr__(self, "documents", False)
         whole_number("batch_size * seq_len", self.batch_size * self.seq_len, 1, MAX_BATCH_TOKENS)
 

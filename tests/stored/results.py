@@ -10,6 +10,8 @@ import tokenizers
 from tests.support.batches import digests
 
 ENCODER = "tokenizer.enc.bin"
+RECORDED_TOKENIZERS = "0.23.3"
+"""The version of tokenizers that the recorded encoder files name."""
 
 
 def open_stream(client, kind, state=None, allow=None, **arguments):
@@ -46,12 +48,12 @@ def file_digest(path):
 def outputs(root):
     """The digest of val.bin, its manifest, the table and the encoder file, whatever their names."""
     paths = [*root.path.glob("*.bin"), *root.path.glob("*.json")]
-    digests = {path.name: file_digest(path) for path in sorted(paths)}
-    if ENCODER in digests:
+    by_name = {path.name: file_digest(path) for path in sorted(paths)}
+    if ENCODER in by_name:
         # The file names the version of tokenizers that made it, and that may differ from the recording's.
-        installed = tokenizers.__version__.encode()
-        digests[ENCODER] = _encoder_digest(root, lambda about: about.replace(installed, b"0.23.3"))
-    return digests
+        installed, recorded = tokenizers.__version__.encode(), RECORDED_TOKENIZERS.encode()
+        by_name[ENCODER] = _encoder_digest(root, lambda about: about.replace(installed, recorded))
+    return by_name
 
 
 def encoder_tables(root):

@@ -4,10 +4,11 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 
 from tests.stored.archives import releases_with, unpack
 from tests.stored.checks import assert_as_recorded
-from tests.stored.results import ENCODER, fetched
+from tests.stored.results import ENCODER, RECORDED_TOKENIZERS, fetched
 from tests.support.daemon import serving, shardfeed, until
 from tests.support.metrics import metrics, with_metrics
 from tests.support.root import Root
@@ -48,8 +49,9 @@ def test_earlier_versions_can_be_fetched(upgraded):
 def test_a_sound_root_has_no_error_and_its_outputs_are_not_written_again(upgraded):
     status = upgraded.daemon.status()
     assert (status["healthy"], status["jobs"]["encoder"]["state"]) == (True, "ready")
-    # The encoder file is exported again, and changes with the version of tokenizers.
-    for name in upgraded.expected["outputs"].keys() - {ENCODER}:
+    # The encoder file names the version of tokenizers, so another version rightly writes it again.
+    may_change = set() if tokenizers.__version__ == RECORDED_TOKENIZERS else {ENCODER}
+    for name in upgraded.expected["outputs"].keys() - may_change:
         assert (upgraded.root / name).stat().st_ctime < upgraded.unpacked
     assert "matches val.json" in shardfeed("inspect", upgraded.root / "val.bin").stdout
 

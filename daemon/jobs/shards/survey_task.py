@@ -171,9 +171,8 @@ def _survey(progress: Progress, folder: Path, store: Store, request: SurveyReque
         if layout.assumed and (dtype := other_dtype(file, settings.separator)):
             raise wrong_width_error(file, dtype)
         shown, receipt = None, receipt_of_shard(path)
-        if (
-            receipt
-        ):  # its separators follow its documents, and the text job checks which id they are
+        if receipt:
+            # Its separators follow its documents, and the text job checks which id they are.
             settings = replace(settings, before=False)
         else:
             shown = shown_position(file, layout, settings.separator, settings.is_first)

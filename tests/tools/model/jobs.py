@@ -252,7 +252,7 @@ class Job:
     def _new_step(self, info, state, newest):
         run, validation = self._run, {}
         if run and not self._snapshot and self._kind == "tokens":
-            # The round of the step before may be from before a wipe, and then it pins nothing.
+            # A step that only continues the last step's snapshot makes no pin, even after a wipe.
             before = self._steps[-1].info.snapshot if self._steps else self._judge.snapshot
             if info.snapshot not in run.snapshots and info.snapshot != before:
                 validation = run.validation

@@ -44,7 +44,7 @@ def find_copies(index: IndexFile, span: Span, held_out: Hashes) -> Chunked[Hashe
     """Return those of the sorted `held_out` hashes that a document in the span has."""
     found = [NO_HASHES]
     for documents in in_chunks(index.overlapping(span.first, span.stop)):
-        # Sorting a chunk, and looking up the fewer hashes among the more, is ten times as fast.
+        # A search is several times as fast if both lists are sorted, and the shorter is looked up.
         fewer, more = sorted([np.sort(documents["hash"]), held_out], key=len)
         found.append(np.unique(fewer[are_among(fewer, more)]))
         yield
